@@ -1,0 +1,1 @@
+"""Checkpoints: their encoding, their commit, and the ranks that write them together."""

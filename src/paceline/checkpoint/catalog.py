@@ -1,0 +1,86 @@
+"""Finding, numbering and rotating the checkpoints under a project's directory. This module does not import torch."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from paceline.checkpoint.store import Store
+from paceline.core.errors import CheckpointError
+
+_NUMBERED = re.compile(r"checkpoint_([0-9]+)")
+
+
+def is_from_accelerate(directory: Path) -> bool:
+    return not Store(directory).exists() and any(directory.glob("random_states_*.pkl"))
+
+
+def is_checkpoint(directory: Path) -> bool:
+    """Whether a checkpoint was committed here, whole or not by now."""
+    store = Store(directory)
+    if store.exists():
+        return True
+    lost_its_manifest = (directory / "state.safetensors").exists() and (directory / "process_0.safetensors").exists()
+    return not store.is_being_removed() and (lost_its_manifest or is_from_accelerate(directory))
+
+
+def numbered(project: Path) -> dict[int, Path]:
+    found = {
+        int(match[1]): path for path in _folders(project / "checkpoints") if (match := _NUMBERED.fullmatch(path.name))
+    }
+    return dict(sorted(found.items()))
+
+
+def next_numbered(project: Path, at_least: int) -> tuple[int, Path]:
+    number = max([at_least, *(number + 1 for number, path in numbered(project).items() if is_checkpoint(path))])
+    return number, project / "checkpoints" / f"checkpoint_{number}"
+
+
+def newest_first(project: Path, numbered_only: bool = False) -> list[Path]:
+    """The checkpoints in `project` itself, in its folders, and in those of its `checkpoints` folder."""
+    in_order = [path for path in reversed(numbered(project).values()) if is_checkpoint(path)]
+    if numbered_only:
+        return in_order
+    others = [it for it in (project, *_folders(project), *_folders(project / "checkpoints")) if it not in in_order]
+    # Numbers outrank the clock, which may differ from one machine to the next.
+    times, latest = {}, 0
+    for path in reversed(in_order):
+        times[path] = latest = max(_created(path), latest + 1)
+    times.update(
+        {path: _created(path) for path in others if not path.name.startswith(".paceline") and is_checkpoint(path)}
+    )
+    return sorted(times, key=times.__getitem__, reverse=True)
+
+
+def rotate(newest: Path, series: str, keep: int | None, damaged: Collection[Path]) -> None:
+    """Clear what killed saves left beside `newest`, and remove all but `keep` checkpoints of its series."""
+    older = []
+    for path in numbered(newest.parent.parent).values():
+        store = Store(path)
+        if path == newest:
+            break
+        if store.is_leftover() and not is_checkpoint(path):
+            store.remove()
+        elif keep is not None and _info(store).get("series") == series:
+            older.append(path)
+        elif store.exists() and _info(store):
+            store.clear_leftovers()
+    older.sort(key=lambda path: path not in damaged)
+    for path in older[: max(len(older) + 1 - (keep or 0), 0)]:
+        Store(path).remove()
+
+
+def _folders(directory: Path) -> list[Path]:
+    return sorted(path for path in directory.glob("*") if path.is_dir() and os.access(path, os.X_OK))
+
+
+def _info(store: Store) -> dict[str, object]:
+    try:
+        return store.manifest().info
+    except CheckpointError:
+        return {}  # Whoever loads it is told why.
+
+
+def _created(directory: Path) -> int:
+    created = _info(Store(directory)).get("created")
+    return created if isinstance(created, int) else directory.stat().st_mtime_ns

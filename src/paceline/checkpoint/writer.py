@@ -1,0 +1,160 @@
+"""Writing one checkpoint. The main rank writes and commits it; the others hand in what only they have."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from paceline.checkpoint import codec, parts
+from paceline.checkpoint.codec import Encoded
+from paceline.checkpoint.meeting import Meeting
+from paceline.checkpoint.store import Store
+from paceline.core.errors import CheckpointError, warn
+
+ALONE = (
+    "holds only the main process's state, because the others did not call save_state in time. It lacks their random "
+    "generators, buffers, gradients of an open window and own data positions, so a resume from it is not exact."
+)
+_MARKER = ".main"
+
+
+@dataclass
+class Contents:
+    weights: dict[str, Encoded]
+    """Files that hold a model's tensors and nothing else."""
+    shared: dict[str, Encoded]
+    own: dict[str, Encoded]
+    """What may differ from rank to rank."""
+    info: dict[str, Any]
+
+    def parts(self) -> dict[str, Encoded]:
+        return {**self.weights, **self.shared, **self.own}
+
+
+@dataclass
+class Save:
+    store: Store
+    staging: Path
+    meeting: Meeting | None
+    may_write: bool
+    """This rank is the main one or, with `save_on_each_node`, the main one of its machine."""
+    wait: float
+    """Seconds that the main rank gives the others to come."""
+    deadline: float | None
+    """After this it saves alone. Without one, all must come."""
+    after_commit: Callable[[], None]
+    contents: Contents = field(init=False)
+
+    def run(self, contents: Contents) -> None:
+        self.contents = contents
+        try:
+            self._run()
+        except BaseException as error:
+            self.abandon(error)
+            if isinstance(error, OSError | SafetensorError):
+                raise CheckpointError(
+                    f"The checkpoint {self.store.directory} could not be written ({error}). Earlier ones are intact."
+                ) from error
+            raise
+
+    def abandon(self, error: BaseException) -> None:
+        if self.may_write:
+            shutil.rmtree(self.staging, ignore_errors=True)
+        if self.meeting is not None:
+            self.meeting.fail(error)
+
+    def _run(self) -> None:
+        meeting, name = self.meeting, self.store.directory.name
+        if meeting is None or meeting.rank == 0:
+            self._write_shared()
+            if meeting is not None and meeting.admit(name, self.deadline):
+                self._together(meeting, writes=True)
+                return
+            for part, encoded in self.contents.own.items():
+                parts.write_tensors(parts.with_structure(encoded), self.staging / _file(part, 0))
+            absent = [None] * (meeting.size - 1 if meeting else 0)
+            self.store.commit(
+                self.staging, {**self.contents.info, "parts": {it: [_file(it, 0), *absent] for it in self.contents.own}}
+            )
+            self.after_commit()
+            if absent:
+                warn(f"The checkpoint {ALONE} Call it on every process, which also spares a wait of {self.wait:g} s.")
+        elif meeting.is_admitted(name):
+            self._together(meeting, writes=self.may_write)
+        else:
+            warn(f"This process came to save_state too late, so the checkpoint {ALONE} Call wait_for_everyone() first.")
+
+    def _write_shared(self) -> None:
+        self.staging.mkdir(parents=True, exist_ok=True)
+        self.store.clear_leftovers(keep=self.staging)
+        for name, encoded in self.contents.weights.items():
+            # torch's own format keeps ties, so its readers expect every name.
+            parts.write_tensors(
+                codec.with_ties(encoded) if name.endswith(".bin") else encoded.tensors, self.staging / name
+            )
+        for name, encoded in self.contents.shared.items():
+            parts.write_tensors(parts.with_structure(encoded), self.staging / f"{name}.safetensors")
+
+    def _together(self, meeting: Meeting, writes: bool) -> None:
+        if meeting.rank == 0:
+            (self.staging / _MARKER).touch()
+            meeting.post("info", self.contents.info)
+        elif writes:
+            meeting.read("info")
+            # On a shared file system the main rank's checkpoint is this machine's too.
+            writes = self.may_write = not (self.staging / _MARKER).exists()
+        meeting.post(
+            f"offer/{meeting.rank}", [writes, {name: parts.digest(part) for name, part in self.contents.own.items()}]
+        )
+        if meeting.rank == 0:
+            offers = [meeting.read(f"offer/{rank}") for rank in range(meeting.size)]
+            (self.staging / _MARKER).unlink()
+            meeting.post("plan", _plan(offers))
+        elif writes:
+            self._write_shared()
+        writers, owners = meeting.read("plan")
+        self._exchange(meeting, writers, owners)
+        self._all_writers(meeting, writers, "written", lambda: None)
+        files = {name: [_file(name, owner) for owner in ranks] for name, ranks in owners.items()}
+        info = {**meeting.read("info"), "parts": files}
+        self._all_writers(meeting, writers, "committed", lambda: self.store.commit(self.staging, info))
+        # Only now does every machine have a checkpoint that the others have too.
+        self._all_writers(meeting, writers, "rotated", self.after_commit)
+        meeting.leave(self.wait)
+
+    def _exchange(self, meeting: Meeting, writers: list[int], owners: dict[str, list[int]]) -> None:
+        for name, ranks in owners.items():
+            for owner in sorted(set(ranks)):
+                file = _file(name, owner)
+                if owner == meeting.rank:
+                    if owner in writers:
+                        parts.write_tensors(parts.with_structure(self.contents.own[name]), self.staging / file)
+                    for writer in (writer for writer in writers if writer != owner):
+                        meeting.send(file, parts.to_bytes(self.contents.own[name]), writer)
+                elif meeting.rank in writers:
+                    with (self.staging / file).open("wb") as target:
+                        target.writelines(meeting.receive(file))
+
+    def _all_writers(self, meeting: Meeting, writers: list[int], stage: str, action: Callable[[], None]) -> None:
+        if meeting.rank in writers:
+            meeting.raise_if_failed()
+            action()
+            meeting.post(f"{stage}/{meeting.rank}", True)
+        for writer in writers:
+            meeting.read(f"{stage}/{writer}")
+
+
+def _plan(offers: list[tuple[bool, dict[str, str]]]) -> tuple[list[int], dict[str, list[int]]]:
+    """Who writes, and for each part and rank, the first rank that has the same contents."""
+    owners = {}
+    for name in offers[0][1]:
+        first: dict[str, int] = {}
+        owners[name] = [first.setdefault(digests[name], rank) for rank, (_, digests) in enumerate(offers)]
+    return [rank for rank, (writes, _) in enumerate(offers) if writes], owners
+
+
+def _file(part: str, rank: int) -> str:
+    return f"{part}_{rank}.safetensors"

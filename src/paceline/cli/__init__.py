@@ -1,0 +1,1 @@
+"""The `paceline` command. Nothing here imports torch until a subcommand needs it."""

@@ -1,0 +1,99 @@
+"""Train a small language model, kill a second run, resume it, and compare the weights."""
+
+import argparse
+import hashlib
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from paceline.checkpoint import catalog
+from paceline.checkpoint.store import Store
+from paceline.cli import jobs
+from paceline.core.errors import ConfigurationError, PacelineError
+
+SCRIPT = Path(__file__).parents[1] / "examples" / "train_language_model.py"
+SMALLEST, LARGEST = 1_000, 256 << 20
+KILL_AFTER = 5
+"""Checkpoints. The script takes one every 20 updates and has 75 in an epoch, so this is in the second epoch."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's documentation topics)")
+
+
+def run(options: argparse.Namespace) -> int:
+    text = _python_topics() if options.text is None else _read(options.text)
+    with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
+        folder = Path(scratch)
+        (folder / "text.txt").write_bytes(text.encode())
+        _say(f"The training script is {SCRIPT}")
+        _say("\n1. An uninterrupted run on 2 processes")
+        digests = {"uninterrupted on 2": _train(folder, "whole", 2)}
+        _say("\n2. The same run, killed with SIGKILL in mid-epoch")
+        _train_until_killed(folder, "killed")
+        for number, processes in enumerate((2, 3), 3):
+            _say(f"\n{number}. The killed run, resumed on {processes} processes")
+            shutil.copytree(folder / "killed", folder / f"resumed-{processes}")
+            digests[f"killed on 2, resumed on {processes}"] = _train(folder, f"resumed-{processes}", processes)
+    _say("\nSHA-256 of the final weights")
+    for name, digest in digests.items():
+        _say(f"  {name:<27}{digest}")
+    equal = len(set(digests.values())) == 1
+    _say("The weights are equal, bit for bit." if equal else "The weights DIFFER.")
+    return 0 if equal else 1
+
+
+def _python_topics() -> str:
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics[name] for name in sorted(topics))
+
+
+def _read(path: Path) -> str:
+    if not path.is_file():
+        raise ConfigurationError(f"--text {path} is not a file.")
+    if (size := path.stat().st_size) > LARGEST:
+        raise ConfigurationError(f"{path} has {size:,} bytes, and the demo takes up to {LARGEST:,}. Use a part of it.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigurationError(f"{path} is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ConfigurationError(f"{path} holds NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
+    if len(text) < SMALLEST:
+        raise ConfigurationError(f"{path} has {len(text):,} characters, and the demo needs at least {SMALLEST:,}.")
+    return text
+
+
+def _command(folder: Path, name: str) -> list[str]:
+    return [str(SCRIPT), str(folder / "text.txt"), "--project_dir", str(folder / name)]
+
+
+def _train(folder: Path, name: str, processes: int) -> str:
+    with jobs.launched(processes, _command(folder, name), ["--cpu"]) as job:
+        if job.wait():
+            raise PacelineError(f"The training script failed with exit code {job.returncode}.")
+    return hashlib.sha256((folder / name / "model" / "model.safetensors").read_bytes()).hexdigest()
+
+
+def _train_until_killed(folder: Path, name: str) -> None:
+    project = folder / name
+    with jobs.launched(2, _command(folder, name), ["--cpu"]) as job:
+        while catalog.next_numbered(project, 0)[0] < KILL_AFTER and job.poll() is None:
+            time.sleep(0.05)
+        time.sleep(0.3)  # Some updates after the checkpoint are lost, as they would be.
+        if job.poll() is not None:
+            raise PacelineError(f"The training script ended with exit code {job.returncode} before it could be killed.")
+    print(file=sys.stderr)
+    info = Store(catalog.newest_first(project)[0]).manifest().info
+    position = info["loaders"][0]
+    _say(
+        f"Killed. The last checkpoint is at update {info['updates']}: "
+        f"{position['samples']:,} of {position['length']:,} samples into epoch {position['epoch']}."
+    )
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)

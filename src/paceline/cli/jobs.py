@@ -1,0 +1,36 @@
+"""Starting and killing the jobs that `demo` and `verify` compare."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+
+@contextlib.contextmanager
+def launched(
+    processes: int, command: Sequence[str], flags: Sequence[str] = (), **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A job that does not outlive the block."""
+    launcher = [sys.executable, "-m", "paceline", "launch", *flags, f"--num_processes={processes}", "--"]
+    with subprocess.Popen([*launcher, *command], stdin=subprocess.DEVNULL, **options) as job:
+        try:
+            yield job
+        finally:
+            kill(job)
+
+
+def kill(job: subprocess.Popen[bytes]) -> None:
+    """SIGKILL to the launcher, its ranks and their workers, as when a machine is lost."""
+    import psutil
+
+    if job.poll() is None:
+        members = psutil.Process(job.pid).children(recursive=True)
+        job.kill()
+        for member in reversed(members):
+            with contextlib.suppress(psutil.NoSuchProcess):  # It has just ended.
+                member.suspend()  # So that none lives to report the death of another.
+        for member in members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        job.wait()

@@ -1,0 +1,1 @@
+"""Errors, configuration, nested batches, seeds and the shared step state."""

@@ -1,0 +1,53 @@
+"""A digest of a sample or an index that is the same in every process."""
+
+import numbers
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from paceline.core import nested
+
+
+def fingerprint(value: Any) -> int:
+    """Digest the numbers, text and arrays in `value`. Other objects count by their type alone."""
+    digest = xxhash.xxh3_64()
+    _feed(digest, value)
+    return digest.intdigest()
+
+
+def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor's values as one row of bytes, without a copy where its layout allows that."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
+def _feed(digest: Any, value: Any) -> None:
+    if isinstance(value, torch.Tensor):
+        if value.layout == torch.strided and not value.is_nested:
+            digest.update(tensor_bytes(value).cpu().numpy())
+    elif isinstance(value, np.ndarray):
+        if value.dtype.hasobject:
+            _feed(digest, value.tolist())
+        else:
+            digest.update(value.tobytes())
+    elif isinstance(value, bytes):
+        digest.update(value)
+    elif isinstance(value, str | numbers.Number | PurePath | range | slice):
+        digest.update(ascii(str(value)).encode())
+    elif isinstance(value, Mapping):
+        # Keys that came out of a set have another order in each process.
+        for key in sorted(value, key=str):
+            _feed(digest, value[key])
+    elif isinstance(value, list) and all(type(item) is int for item in value):
+        digest.update(str(value).encode())
+    elif nested.is_container(value):
+        for item in value if isinstance(value, list | tuple) else nested.leaves(value):
+            _feed(digest, item)
+    else:
+        digest.update(type(value).__name__.encode())

@@ -1,0 +1,101 @@
+"""Walking nested batches: mappings, sequences, named tuples and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def map_children(function: Callable[[Any], Any], value: Any) -> Any:
+    """Rebuild a container with `function` applied to its items. Anything else is returned as it is."""
+    if isinstance(value, Mapping):
+        return _with_items(value, {key: function(item) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        items = [function(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if _is_record(value):
+        # A copy keeps attributes that are not fields, and does not run __post_init__ again.
+        clone = copy.copy(value)
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):
+                object.__setattr__(clone, field.name, function(getattr(value, field.name)))
+        return clone
+    return value
+
+
+def is_container(value: object) -> bool:
+    return isinstance(value, Mapping | list | tuple) or _is_record(value)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor) or not is_container(value):
+        return function(value)
+    return map_children(lambda item: map_leaves(function, item), value)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
+
+
+def leaves(value: Any) -> list[Any]:
+    """The leaves, in the order in which `map_leaves` visits them."""
+    if isinstance(value, Mapping):
+        items = list(value.values())
+    elif isinstance(value, list | tuple):
+        items = list(value)
+    elif _is_record(value):
+        items = [getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    else:
+        return [value]
+    return [leaf for item in items for leaf in leaves(item)]
+
+
+def tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def with_tensors(value: Any, replacements: Collection[Any]) -> Any:
+    """`value` with its tensors replaced, in the order of `tensors(value)`."""
+    remaining = iter(replacements)
+    return map_tensors(lambda _: next(remaining), value)
+
+
+def send_to_device(
+    tensor: Any,
+    device: torch.device | str | int,
+    non_blocking: bool = False,
+    skip_keys: str | Collection[str] | None = None,
+) -> Any:
+    """Move everything in a nested batch that has a `to` method, except the values of `skip_keys`."""
+    skipped = {skip_keys} if isinstance(skip_keys, str) else set(skip_keys or ())
+
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(device, non_blocking=non_blocking)
+        if isinstance(value, Mapping) and skipped:
+            return _with_items(value, {key: item if key in skipped else move(item) for key, item in value.items()})
+        if callable(getattr(value, "to", None)) and not isinstance(value, type):
+            moved = value.to(device)
+            return value if moved is None else moved
+        return map_children(move, value)
+
+    return move(tensor)
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    kind: Any = type(mapping)
+    if kind is dict:
+        return items
+    # A shallow copy of any other mutable mapping could share its storage with the original.
+    if isinstance(mapping, dict) or (isinstance(mapping, MutableMapping) and hasattr(mapping, "__copy__")):
+        clone = copy.copy(mapping)
+        for key, item in items.items():
+            clone[key] = item
+        return clone
+    return kind(items)

@@ -1,0 +1,51 @@
+"""What comes with each batch."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """One rank's batch in a step. Its `real` samples come first, and the rest repeat other samples."""
+
+    rows: int
+    real: int
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Where a step lies in an update that `global_batch_size` has laid out."""
+
+    size: int
+    """The update's real micro-batches."""
+    step: int
+    closes: bool
+    micro_batches: tuple[int | None, ...]
+    """Which of them each rank has in this step; None for filling."""
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Which samples of a step count. Every rank holds the same receipt."""
+
+    shares: tuple[Share | None, ...]
+    """One for each rank; None for a rank that has no batch in this step."""
+    last: bool = False
+    """Some rank has no batch after this one."""
+    strided: bool = False
+    """The samples were dealt one at a time, as `DistributedSampler` does, and not one batch at a time."""
+    places: tuple[int, ...] = field(default=(), compare=False)
+    """The place in the epoch of each rank's first sample."""
+    window: Window | None = field(default=None, compare=False)
+
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks that have a batch."""
+        return [rank for rank, share in enumerate(self.shares) if share is not None]
+
+    @property
+    def padded(self) -> bool:
+        return any(share is not None and share.real < share.rows for share in self.shares)
+
+    @property
+    def uneven(self) -> bool:
+        return None in self.shares

@@ -1,0 +1,79 @@
+"""Keys, and the state of the global random generators."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+HostState = tuple[torch.Tensor, Any, Any]
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit key. Stored positions depend on this function, so it can never change."""
+    return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
+
+
+def draw() -> int:
+    """A seed from torch's global generator."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+
+def seed_host(key: int) -> None:
+    """Seed torch's CPU generator, numpy's and Python's. `torch.manual_seed` is far slower, and reseeds devices."""
+    # All three are Mersenne Twisters. Seeded alike, they would give one sequence three times.
+    torch.default_generator.manual_seed(key)
+    np.random.seed((key >> 31) & 0xFFFFFFFF)
+    random.seed(key)
+
+
+def host_state() -> HostState:
+    state: Any = np.random.get_state()
+    # numpy restores a list 18 times faster than the array that it hands out.
+    return torch.get_rng_state(), (state[0], state[1].tolist(), *state[2:]), random.getstate()
+
+
+def set_host_state(state: HostState) -> None:
+    torch.set_rng_state(state[0])
+    np.random.set_state(state[1])
+    random.setstate(state[2])
+
+
+@contextmanager
+def host_state_kept() -> Iterator[None]:
+    """Whatever is seeded or drawn inside leaves no trace in the host's generators."""
+    state = host_state()
+    try:
+        yield
+    finally:
+        set_host_state(state)
+
+
+def capture(device: torch.device) -> dict[str, Any]:
+    """The state of every global generator that a run on `device` draws from."""
+    state: dict[str, Any] = {"host": host_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device) -> None:
+    set_host_state(state["host"])
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def seed_all(key: int) -> None:
+    """Seed the generators of the host and of all devices."""
+    torch.manual_seed(key)
+    seed_host(key)
+
+
+def seed_loop(key: int, device: torch.device) -> None:
+    """Seed the generators that a training step on `device` draws from."""
+    seed_host(key)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(key)

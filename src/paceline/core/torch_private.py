@@ -1,0 +1,85 @@
+"""Every private name of torch that Paceline uses. tests/test_torch_private.py fails when one of them changes."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+class FixedBuckets(DistributedDataParallel):
+    """DDP whose gradient buckets are the same from its first step on.
+
+    DDP regroups its buckets after its first backward pass. On three or more ranks the grouping decides the order of
+    the sums, so the first step after a resume would round differently. Here the regrouping is ordered before any
+    backward pass, with the last parameters first, which is about the order in which gradients arrive.
+    """
+
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        super().__init__(module, **options)
+        self.reducer._push_all_rebuilt_params()
+
+    def _build_params_for_reducer(self) -> tuple[list[Any], list[bool]]:
+        parameters, sparse = super()._build_params_for_reducer()
+        if self.find_unused_parameters:  # Then DDP keeps its first buckets, and reverses them itself.
+            return parameters, sparse
+        return parameters[::-1], sparse[::-1]
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def timeout_seconds(group: Any) -> float:
+    """The timeout of a group's collectives."""
+    return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+
+
+def found_overflow(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the scaler skipped this optimizer's step. Fused optimizers give no other sign of it."""
+    return any(bool(found) for found in scaler._found_inf_per_device(optimizer).values())
+
+
+def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module that `torch.compile` wrapped, if `module` is such a wrapper."""
+    return module._modules.get("_orig_mod")
+
+
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    """Whether the scaler has been given a loss yet."""
+    return scaler._scale is not None
+
+
+def without_workers(loader: Any) -> Any:
+    """A shallow copy of a `DataLoader` that shares no persistent workers with it, and so can be pickled."""
+    clone = copy.copy(loader)
+    clone._iterator = None
+    return clone
+
+
+def show_to_worker(**fields: Any) -> None:
+    """Change what `get_worker_info()` says in this worker. Its result is frozen."""
+    for name, value in fields.items():
+        object.__setattr__(torch.utils.data.get_worker_info(), name, value)
+
+
+def stop_workers(iterator: Any) -> None:
+    """End a loader's workers now, not when the last traceback that mentions its iterator is gone."""
+    iterator._shutdown_workers()
+
+
+def pin(batch: Any) -> Any:
+    """Pin a batch as torch's loader does."""
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
+
+
+def compiled_like(compiled: Any, module: torch.nn.Module) -> torch.nn.Module:
+    """`module`, compiled with the settings of another compiled module."""
+    wrapper: torch.nn.Module = type(compiled)(module, compiled.dynamo_ctx)
+    return wrapper
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a sparse tensor, coalesced or not."""
+    return tensor._indices(), tensor._values()

@@ -1,0 +1,1 @@
+"""Prepared loaders: what each rank reads, and where it stands."""

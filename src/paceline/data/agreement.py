@@ -1,0 +1,131 @@
+"""What the ranks settle about a loader when it is prepared."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+
+from paceline.core import seeds
+from paceline.core.errors import ConfigurationError, warn
+from paceline.core.fingerprint import fingerprint
+from paceline.data import hf
+from paceline.data import layout as kinds
+from paceline.data.layout import Layout, Options
+from paceline.data.owned import SamplerState
+from paceline.runtime import messages
+from paceline.runtime.process import Runtime
+
+_PRESHARDED = "If each process is meant to have its own part, use prepare_data_loader(loader, presharded=True)."
+
+
+@dataclass(frozen=True, slots=True)
+class _Facts:
+    seed: int
+    steps: int | None
+    contents: dict[str, Any]
+    """What must be equal on all ranks, under a name for the error."""
+    generators: list[Any]
+    knows_rank: bool
+
+
+def recognise(loader: DataLoader[Any], options: Options, runtime: Runtime) -> Options:
+    """Note how the user has split the data by rank already, and what else is special about the loader."""
+    if getattr(loader, "next_iter_state", None) is not None:
+        raise ConfigurationError(
+            "This StatefulDataLoader was given a torchdata state, which Paceline cannot continue exactly. "
+            "Prepare a loader without one, and load a state that a prepared loader saved."
+        )
+    if not kinds.behaves_like(loader, DataLoader):
+        warn(
+            f"{type(loader).__name__} has an __iter__ of its own, so it is read as a stream of finished batches: by "
+            "the main process unless it is split by rank, and again from the start of the epoch on a resume, which "
+            "is exact only with the same num_workers and no persistent workers. To avoid that, move the work into "
+            "collate_fn."
+        )
+        options = replace(options, custom_iter=loader)
+    elif not loader.in_order:
+        warn("in_order=False cannot be resumed exactly, so the prepared loader gives its batches in order.")
+    options = replace(options, prepared_on=(runtime.rank, runtime.size))
+    samplers = kinds.all_samplers(loader)
+    distributed = next((it for it in samplers if isinstance(it, DistributedSampler)), None)
+    part = (distributed.rank, distributed.num_replicas) if distributed is not None else hf.split_by_node(loader.dataset)
+    if part is None or options.presharded or (part != options.prepared_on and 1 in (part[1], runtime.size)):
+        return options
+    if part != options.prepared_on:
+        raise ConfigurationError(
+            f"The data is split as part {part[0]} of {part[1]}, but this is process {runtime.rank} of {runtime.size}. "
+            f"Split it by accelerator.process_index and num_processes, or not at all. {_PRESHARDED}"
+        )
+    stock = kinds.behaves_like(distributed, DistributedSampler) and distributed is kinds.index_source(loader)[0]
+    if stock and options.custom_iter is None:
+        return replace(options, owns_sampler=True)
+    if distributed is not None and distributed.total_size > len(distributed.dataset):  # type: ignore[arg-type]
+        warn(
+            f"{type(distributed).__name__} repeats samples to give all processes equally many, and in this loader "
+            "Paceline cannot tell which, so gather_for_metrics counts them twice. Use a sampler that does not split."
+        )
+    return replace(options, presharded=runtime.size > 1)
+
+
+def agree(loader: DataLoader[Any], options: Options, runtime: Runtime, ordinal: int) -> tuple[int, int | None]:
+    """The loader's seed and, if the ranks read their own data, the most steps that any of them has."""
+    layout = kinds.describe(loader, options, runtime)
+    seed = _propose_seed(loader, options, layout, ordinal)
+    if runtime.size == 1:
+        return seed, None
+    state = SamplerState(kinds.all_samplers(loader))
+    dataset: Any = loader.dataset
+    knows_rank = any(getattr(dataset, name, None) == runtime.rank for name in ("rank", "process_index", "global_rank"))
+    own = _Facts(
+        seed, _steps(loader, options, layout), _contents(loader, options, layout), state.generator_states(), knows_rank
+    )
+    facts = messages.exchange(runtime, own)
+    for name in {name: None for fact in facts for name in fact.contents}:
+        values = [fact.contents.get(name) for fact in facts]
+        if any(value != values[0] for value in values):
+            raise ConfigurationError(
+                f"The processes were given different data: {name} is {values}. Samples would be lost and repeated. "
+                f"Build it alike on each, with one seed for any shuffle or random split. {_PRESHARDED}"
+            )
+    if layout.split:
+        steps = [fact.steps for fact in facts]
+        return facts[0].seed, None if None in steps else max(step or 0 for step in steps)
+    if isinstance(dataset, IterableDataset) and all(fact.knows_rank for fact in facts):
+        warn(f"{type(dataset).__name__} knows its rank, but Paceline takes it for the whole stream. {_PRESHARDED}")
+    state.set_generators(facts[0].generators)
+    return facts[0].seed, None
+
+
+def _propose_seed(loader: DataLoader[Any], options: Options, layout: Layout, ordinal: int) -> int:
+    data_seed = options.config.data_seed
+    if layout.order == kinds.SEEDABLE:
+        return torch.initial_seed() if data_seed is None else data_seed
+    if data_seed is None and loader.generator is not None:
+        data_seed = loader.generator.initial_seed()
+    return seeds.draw() if data_seed is None else seeds.derive(data_seed, ordinal)
+
+
+def _steps(loader: DataLoader[Any], options: Options, layout: Layout) -> int | None:
+    sized = loader.dataset if layout.is_stream else layout.sampler
+    if not layout.split or layout.sharded_here or not hasattr(sized, "__len__"):
+        return None
+    return layout.count_steps(loader, options)
+
+
+def _contents(loader: DataLoader[Any], options: Options, layout: Layout) -> dict[str, Any]:
+    dataset: Any = loader.dataset
+    contents: dict[str, Any] = {"whether it is split by rank": layout.split}
+    if layout.dispatch:
+        return contents
+    if not options.presharded or hf.split_by_node(dataset):
+        contents["the fingerprint of the stream's shuffle seeds"] = hf.shuffle_seeds(dataset)
+    if layout.split:
+        return contents
+    contents["the batch size"] = layout.batch_size
+    if not layout.is_stream:
+        contents["the dataset's length"] = len(dataset) if hasattr(dataset, "__len__") else None
+        contents["the fingerprint of its first and last row"] = hf.end_rows(dataset)
+        if isinstance(dataset, Subset):
+            contents["the fingerprint of the Subset's indices"] = fingerprint(dataset.indices)
+    return contents

@@ -1,0 +1,172 @@
+"""The iterator of a prepared loader."""
+
+import os
+import weakref
+from collections.abc import Generator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from paceline.core import nested, seeds
+from paceline.core.errors import ConfigurationError, DataError
+from paceline.data import plan
+from paceline.data.pipeline import Pipeline
+from paceline.data.position import Position, Step
+from paceline.data.progress import Run
+from paceline.runtime import messages
+
+if TYPE_CHECKING:
+    from paceline.data.loader import PreparedLoader
+
+
+class Batches:
+    """Commits each step's position as its batch is handed over. It reads nothing until the first `next`."""
+
+    def __init__(self, loader: "PreparedLoader") -> None:
+        self._loader, self._progress = loader, loader._progress
+        epochs, ordinal = self._progress.step.epochs, self._progress.ordinal
+        self._owed = epochs.owed[ordinal] > 0
+        if self._owed:
+            epochs.owed[ordinal] -= 1
+        else:
+            epochs.reach(ordinal)
+        self._record = self._progress.step.begin_pass(ordinal)
+        self._pipeline: Pipeline | None = None
+        self._run: Run | None = None
+        self._steps: Generator[Step, None, None] | None = None
+        self._count = self._skipped = 0
+        self._failed = False
+        self._process = os.getpid()
+        self._record.govern = weakref.WeakMethod(self._govern)
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        record = self._record
+        if self._failed:
+            raise DataError("This pass failed earlier, and cannot go on without losing samples. Start another one.")
+        if not record.live:
+            raise StopIteration
+        if record.step.probe:
+            record.step.probe.before_batch(record)
+        try:
+            step = None if self._owed else next(self._steps or self._begin(), None)
+        except BaseException:
+            self._failed = True
+            self.close()
+            raise
+        if step is None or not self._commit(step):
+            record.ran_out = True
+            record.trained |= self._owed
+            self.close()
+            raise StopIteration
+        batch = step.batches[self._progress.runtime.rank]
+        if not self._loader._places_batches:
+            return batch
+        return nested.send_to_device(batch, self._progress.runtime.device, self._progress.options.config.non_blocking)
+
+    def close(self) -> None:
+        if not self._record.live:
+            return
+        self._record.step.end_pass(self._record)
+        if self._steps is not None:
+            self._steps.close()
+        if self._pipeline is not None and self._run is not None:
+            self._progress.close(self._pipeline, self._run, self._failed)
+            if self._progress.options.reproducible and self._record.ran_out:
+                # Ranks have drawn different amounts. What follows the pass must not depend on which rank this is.
+                key = seeds.derive(self._progress.seed, self._run.start.epoch, "after")
+                seeds.seed_loop(key, self._progress.runtime.device)
+
+    def __del__(self) -> None:
+        # A forked worker inherits live iterators, and must not end them.
+        if getattr(self, "_process", None) == os.getpid():
+            self.close()
+
+    def _commit(self, step: Step) -> bool:
+        """Returns whether this rank has a batch in the step."""
+        assert self._pipeline is not None and self._run is not None
+        record, receipt, progress = self._record, step.receipt, self._progress
+        share = receipt.shares[progress.runtime.rank]
+        self._count += 1
+        record.handed += share is not None
+        progress.commit(self._pipeline, self._run, replace(step.position, steps=self._count))
+        if share is None:
+            return False
+        record.receipt = receipt
+        record.rows += share.rows
+        if not record.receipts or record.receipts[-1][1] != receipt:
+            record.receipts.append((record.handed, receipt))
+        record.step.note_batch(record)
+        if record.step.probe:
+            record.step.probe.batch(record, step.batches[progress.runtime.rank], progress.runtime.rank)
+        if progress.options.reproducible and receipt.places:
+            record.key = seeds.derive(progress.seed, step.position.epoch, "loop", receipt.places[progress.runtime.rank])
+            seeds.seed_loop(record.key, progress.runtime.device)
+        return True
+
+    def _govern(self) -> None:
+        """This pass has entered `accumulate()`, so `global_batch_size` applies to it from the batch in hand on."""
+        record, progress, pipeline, run = self._record, self._progress, self._pipeline, self._run
+        assert pipeline is not None and run is not None and record.receipt is not None and self._steps is not None
+        progress.govern(self._loader)
+        record.governed = True
+        if pipeline.layout.window is not None or (pipeline.layout.split and pipeline.layout.even):
+            return
+        receipt = record.receipt
+        cut = any(share is None or 0 < share.real < share.rows for share in receipt.shares)
+        if record.handed > 1 or self._skipped or receipt.strided or cut or pipeline.layout.split:
+            raise ConfigurationError(
+                "global_batch_size must know the training loader before it gives batches, and Paceline expected "
+                "another one. Prepare the training loader before the others."
+            )
+        self._steps.close()
+        progress.close(pipeline, run, failed=False)
+        progress.rewind(pipeline, run)
+        progress.upcoming = replace(progress.upcoming, late=True)
+        record.handed = record.rows = 0
+        record.receipts.clear()
+        self._commit(next(self._begin()))  # The same batch again, now with its place in the update.
+
+    def _begin(self) -> Generator[Step, None, None]:
+        loader, progress = self._loader, self._progress
+        pipeline = self._pipeline = progress.pipeline(loader)
+        self._run, walk = progress.claim(pipeline, self._record, loader._skip)
+        start = self._run.start
+        progress.last_pass = self._record
+        self._record.batch_size = pipeline.layout.size * progress.runtime.size
+        if pipeline.layout.split_batches and pipeline.layout.batch_size is None:
+            self._record.batch_size = 1
+        if not start.started:
+            self._share_generators()
+        skip = max(loader._skip - max(start.steps, steps_taken(pipeline, start)), 0)
+        self._count, self._skipped = start.steps + skip, skip
+        name = f"{progress.name}/{progress.passes}/{start.epoch}/{self._count}"
+        self._steps = pipeline.steps(progress.seed, start, skip, walk, name)
+        return self._steps
+
+    def _share_generators(self) -> None:
+        runtime = self._progress.runtime
+        if "torch" in self._loader._rng_types:
+            torch.set_rng_state(messages.share(runtime, torch.get_rng_state()))
+        if runtime.device.type != "cpu" and runtime.device.type in self._loader._rng_types:
+            module = torch.get_device_module(runtime.device)
+            module.set_rng_state(messages.share(runtime, module.get_rng_state(runtime.device)), runtime.device)
+
+
+def steps_taken(pipeline: Pipeline, position: Position) -> int:
+    """How many of this run's steps lie before a position, which another batch size may have reached."""
+    layout = pipeline.layout
+    if layout.batch_size is None or layout.is_stream or layout.split or pipeline.options.dropped_batches:
+        return position.steps
+    if layout.window is not None:
+        return (
+            plan.count_window_steps(plan.ceil_div(position.samples, layout.size), layout.window, layout.ranks)
+            + position.offset
+        )
+    return plan.ceil_div(position.samples, layout.size * layout.ranks)

@@ -1,0 +1,119 @@
+"""Reading and collating batches, in a worker or in the loop's own process."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import Subset, get_worker_info
+
+from paceline.core import seeds
+from paceline.core.errors import DataError
+from paceline.data.owned import DatasetState
+from paceline.data.plan import Slot
+from paceline.data.position import Frozen, Mark
+
+
+@dataclass(frozen=True, slots=True)
+class Begin:
+    """The ticket that puts a worker at its place in an epoch."""
+
+    epoch: int
+    key: int
+    """Keys all randomness in this epoch."""
+    origin: Frozen
+    """The dataset's state at the start of the epoch, if the worker's copy is not in it."""
+    mark: Mark
+
+
+class Source:
+    """Answers tickets. To torch's loader it is a map-style dataset whose indices are tickets."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, marks_state: bool) -> None:
+        self.dataset, self.collate, self.seeded, self.marks_state = dataset, collate, seeded, marks_state
+        self.state = DatasetState(dataset)
+        self.key = 0
+        self.epoch: int | None = None
+
+    def __getitem__(self, ticket: Any) -> Any:
+        if ticket is None:
+            return None
+        if isinstance(ticket, Begin):
+            # A worker that persists has a copy of the dataset that the loader's own set_epoch did not reach.
+            if self.epoch is not None and get_worker_info() is not None and hasattr(self.dataset, "set_epoch"):
+                self.dataset.set_epoch(ticket.epoch)
+            self.epoch, self.key = ticket.epoch, ticket.key
+            return self.begin(ticket)
+        return self.answer(ticket)
+
+    def begin(self, ticket: Begin) -> Any:
+        raise NotImplementedError
+
+    def answer(self, ticket: Any) -> Any:
+        raise NotImplementedError
+
+    def seed(self, purpose: str, place: int) -> None:
+        if self.seeded:
+            seeds.seed_host(seeds.derive(self.key, purpose, place))
+
+    def collated(self, samples: Any, place: int, what: Callable[[], str]) -> Any:
+        self.seed("collate", place)
+        try:
+            return self.collate(samples)
+        except Exception as error:
+            raise located(error, f"collating {what()}")  # noqa: B904
+
+
+class Fetcher(Source):
+    """Fetches slots of a map-style dataset."""
+
+    def __init__(
+        self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, marks_state: bool, batched: bool
+    ) -> None:
+        super().__init__(dataset, collate, seeded, marks_state)
+        self._batched = batched
+        self._reads_batches = batched and _reads_batches(dataset)
+
+    def begin(self, ticket: Begin) -> None:
+        self.state.put(ticket.mark.state or ticket.origin)
+
+    def answer(self, ticket: dict[int, Slot]) -> tuple[dict[int, Any], Frozen]:
+        batches = {rank: self._fetch(slot) for rank, slot in ticket.items()}
+        return batches, self.state.get() if self.marks_state else None
+
+    def _fetch(self, slot: Slot) -> Any:
+        indices: Sequence[Any] = slot.indices
+        first = slot.positions[0] if indices else 0
+        reading: Any = None
+        try:
+            if self._reads_batches:
+                self.seed("read", first)
+                reading = list(indices)
+                samples = self.dataset.__getitems__(reading)
+            else:
+                samples = []
+                for reading, place in zip(indices, slot.positions, strict=True):
+                    self.seed("read", place)
+                    samples.append(self.dataset[reading])
+        except Exception as error:
+            raise located(error, f"reading sample{'s' * self._reads_batches} {reading!r}")  # noqa: B904
+        return self.collated(samples if self._batched else samples[0], first, lambda: f"samples {list(indices)!r}")
+
+
+def located(error: Exception, doing: str) -> Exception:
+    """The error, saying where it happened. It keeps its type, unless that would end the epoch in silence."""
+    worker = get_worker_info()
+    where = f"while {doing}" + (f", in loader worker {worker.id}" if worker else "")
+    if isinstance(error, StopIteration):
+        replacement = DataError(
+            f"StopIteration was raised {where}. That would end the epoch early: raise another error."
+        )
+        replacement.__cause__ = error
+        return replacement
+    error.add_note(f"This happened {where}.")
+    return error
+
+
+def _reads_batches(dataset: Any) -> bool:
+    while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))

@@ -1,0 +1,74 @@
+"""What Paceline knows of Hugging Face `datasets`, private names included. It never imports that package first."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from paceline.core.fingerprint import fingerprint
+
+_LOSES_ROWS_ON_LOAD = {"BufferShuffledExamplesIterable"}
+# These give other rows when each shard is read by itself.
+_DEPENDS_ON_SHARDING = {
+    "SkipExamplesIterable",
+    "TakeExamplesIterable",
+    "CyclingMultiSourcesExamplesIterable",
+    "RandomlyCyclingMultiSourcesExamplesIterable",
+}
+
+
+def is_stream(dataset: Any) -> bool:
+    return _is_a(dataset, "IterableDataset")
+
+
+def streams_in(dataset: Any) -> list[Any]:
+    """The stream itself, or those that a user's dataset wraps."""
+    return [it for it in (dataset, *getattr(dataset, "__dict__", {}).values()) if is_stream(it)]
+
+
+def split_by_node(dataset: Any) -> tuple[int, int] | None:
+    """The rank and the number of ranks that `split_dataset_by_node` was given."""
+    for stream in streams_in(dataset):
+        if stream._distributed is not None:
+            return stream._distributed.rank, stream._distributed.world_size
+    return None
+
+
+def state_is_whole(dataset: Any) -> bool:
+    return not any(_stages(stream) & _LOSES_ROWS_ON_LOAD for stream in streams_in(dataset))
+
+
+def can_shard(dataset: Any, ranks: int) -> bool:
+    return is_stream(dataset) and dataset.num_shards >= ranks and not _stages(dataset) & _DEPENDS_ON_SHARDING
+
+
+def forget_state(dataset: Any) -> None:
+    """A stream would start from a loaded state again, each time that it is read in the same epoch."""
+    for stream in streams_in(dataset):
+        stream.load_state_dict(None)
+
+
+def shuffle_seeds(dataset: Any) -> int:
+    nodes = [node for stream in streams_in(dataset) for node in _nodes(stream._ex_iterable)]
+    return fingerprint([node.generator.bit_generator.state for node in nodes if hasattr(node, "generator")])
+
+
+def end_rows(dataset: Any) -> int | None:
+    """The fingerprint of a map-style dataset's first and last row, as stored: no transform runs."""
+    if not _is_a(dataset, "Dataset") or not len(dataset):
+        return None
+    rows = dataset.with_format("arrow")[[0, len(dataset) - 1]]
+    return fingerprint(rows.to_pylist())
+
+
+def _is_a(dataset: object, name: str) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), name, ()))
+
+
+def _stages(stream: Any) -> set[str]:
+    return {type(node).__name__ for node in _nodes(stream._ex_iterable)}
+
+
+def _nodes(node: Any) -> Iterator[Any]:
+    yield node
+    for child in [node.ex_iterable] if hasattr(node, "ex_iterable") else getattr(node, "ex_iterables", ()):
+        yield from _nodes(child)

@@ -1,0 +1,119 @@
+"""The steps of an epoch of map-style data."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import repeat
+from typing import Any
+
+from paceline.core.receipt import Receipt
+from paceline.data import layout as kinds
+from paceline.data import plan
+from paceline.data.fetch import Begin
+from paceline.data.layout import Layout
+from paceline.data.order import Walk
+from paceline.data.plan import Deal, Slot
+from paceline.data.position import Mark, Position, Step
+
+Planned = tuple[Deal, Receipt, Position]
+Answers = Callable[[Iterator[Any]], Iterator[Any]]
+
+
+def planned(layout: Layout, walk: Walk, start: Position, dropped_batches: int, skipped_steps: int) -> Iterator[Planned]:
+    """Each step's indices for all ranks, with its receipt and the position after it."""
+    batched, strided = layout.order == kinds.BATCH_SAMPLER, layout.order == kinds.DISTRIBUTED
+    units = (1 if layout.split_batches else layout.ranks) if batched else layout.ranks * layout.size
+    if not start.samples:
+        walk.skip(dropped_batches * (units if strided else layout.batch_size or 1))
+    walk.skip(skipped_steps * units)
+
+    def next_deal() -> Deal | None:
+        first, taken = walk.samples, walk.take(units)
+        # A DistributedSampler fills up before its loader decides whether the last batch is short.
+        length = plan.ceil_div(len(taken), layout.ranks) * layout.ranks if strided else len(taken)
+        if not taken or (layout.drop_last and length < units):
+            return None
+        return _deal(layout, walk, taken, first, short=len(taken) < units)
+
+    deal = next_deal()
+    while deal is not None:
+        samples, (digest, sampler) = walk.samples, walk.mark()
+        following = next_deal()
+        if following is None:
+            sampler = walk.mark()[1]
+        last = following is None or None in following
+        receipt = Receipt(tuple(slot.share if slot else None for slot in deal), last, strided, _places(deal))
+        yield deal, receipt, replace(start, samples=samples, digest=digest, sampler=sampler, finished=following is None)
+        deal = following
+
+
+def planned_in_windows(layout: Layout, walk: Walk, start: Position, dropped_batches: int) -> Iterator[Planned]:
+    """The same, where each update covers `layout.window` micro-batches whatever the number of ranks."""
+    assert layout.window is not None
+    batched = layout.order == kinds.BATCH_SAMPLER
+    size = 1 if batched else layout.size
+    if not start.samples:
+        walk.skip(dropped_batches * size)
+
+    def next_slots(count: int) -> list[Slot]:
+        first, taken = walk.samples, walk.take(count * size)
+        batches = taken if batched else [taken[at : at + size] for at in range(0, len(taken), size)]
+        kept = [batch for batch in batches if batched or len(batch) == size or not layout.drop_last]
+        return [slot for slot in plan.deal_batches(kept, first, len(kept), ()) if slot]
+
+    before, slots = start, next_slots(layout.window)
+    while slots:
+        samples, (digest, sampler) = walk.samples, walk.mark()
+        following = next_slots(layout.window)
+        sampler = sampler if following else walk.mark()[1]
+        after = replace(
+            start, samples=samples, digest=digest, sampler=sampler, finished=not following, offset=0, late=False
+        )
+        for window in plan.lay_out_window(len(slots), layout.ranks, before.late)[before.offset :]:
+            deal: Deal = [replace(slots[0], real=0) if at is None else slots[at] for at in window.micro_batches]
+            shares = tuple(slot.share if slot else None for slot in deal)
+            receipt = Receipt(shares, window.closes and not following, False, _places(deal), window)
+            yield deal, receipt, after if window.closes else replace(before, offset=window.step + 1)
+        before, slots = after, following
+
+
+def fetched(
+    steps: Iterator[Planned], start: Position, ranks: Sequence[int], begins: Sequence[Begin], answers: Answers
+) -> Iterator[Step]:
+    """The steps with the batches of `ranks`. `begins` has one ticket for each worker."""
+    waiting: deque[tuple[Receipt, Position]] = deque()
+
+    def tickets() -> Iterator[Any]:
+        yield from begins
+        yield from repeat(None, start.turn)
+        for deal, receipt, position in steps:
+            waiting.append((receipt, position))
+            yield {rank: slot for rank in ranks if (slot := deal[rank]) is not None}
+
+    marks, turn = list(start.marks), start.turn
+    for answer in answers(tickets()):
+        if answer is None:
+            continue
+        batches, state = answer
+        receipt, position = waiting.popleft()
+        if marks:
+            marks[turn], turn = Mark(state=state), (turn + 1) % len(marks)
+            position = replace(position, marks=tuple(marks), turn=turn)
+        yield Step(batches, receipt, position)
+
+
+def _deal(layout: Layout, walk: Walk, taken: Sequence[Any], first: int, short: bool) -> Deal:
+    ranks = layout.ranks
+    if layout.order == kinds.DISTRIBUTED:
+        return plan.deal_strided(taken, first, ranks, walk.head(ranks) if short else ())
+    if layout.order == kinds.BATCH_SAMPLER and layout.split_batches:
+        # Any batch may be too short to go round, and a rank cannot sit out a step in mid-epoch.
+        return plan.deal_samples(taken[0], first, ranks, plan.ceil_div(len(taken[0]), ranks) or 1, walk.head(1)[0])
+    filling = walk.head(ranks * layout.size) if short and layout.even and ranks > 1 else ()
+    if layout.order == kinds.BATCH_SAMPLER:
+        return plan.deal_batches(taken, first, ranks, filling)
+    return plan.deal_samples(taken, first, ranks, layout.size, filling)
+
+
+def _places(deal: Deal) -> tuple[int, ...]:
+    return tuple(slot.positions[0] if slot and slot.positions else 0 for slot in deal)

@@ -1,0 +1,109 @@
+"""What the ranks tell each other about a pass, where they cannot each work it out."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from paceline.core.errors import DataError, ResumeError
+from paceline.core.receipt import Receipt, Share
+from paceline.data.position import Position, Step
+from paceline.data.streams import Lanes
+from paceline.runtime import messages, wire
+from paceline.runtime.process import Runtime
+
+READ_AHEAD = 8
+"""Steps between two agreements of ranks that each read their own data."""
+
+
+def arrive(runtime: Runtime, lanes: Lanes | None, start: Position) -> None:
+    """Bring the lanes to their marks. The ranks meet several times a second, so none of them waits long."""
+    total = sum(mark.count for mark in start.marks)
+    with tqdm(
+        total=total, desc="Replaying the stream", unit=" samples", delay=1, leave=False, disable=runtime.rank > 0
+    ) as bar:
+        while True:
+            failure: Exception | None = None
+            if lanes is not None and not lanes.arrived:
+                try:
+                    lanes.seek()
+                except Exception as error:
+                    failure = error
+                bar.update(sum(lanes.replayed) - bar.n)
+            reports = messages.exchange(runtime, _report(failure) or lanes is None or lanes.arrived)
+            if failure is not None:
+                raise failure
+            for rank, report in enumerate(reports):
+                if isinstance(report, str):
+                    raise ResumeError(f"Process {rank} could not return to its place in the stream. {report}")
+            if all(reports):
+                return
+
+
+def sent(runtime: Runtime, steps: Iterator[Step]) -> Iterator[Step]:
+    """On the main process: send each rank its own batch."""
+    others = range(1, runtime.size)
+    while True:
+        try:
+            step = next(steps, None)
+            parcels = {rank: wire.pack(step and _parcel(step, rank)) for rank in others}
+        except Exception as error:
+            messages.send(runtime, dict.fromkeys(others, wire.pack(_report(error))))
+            raise
+        messages.send(runtime, parcels)
+        if step is None:
+            return
+        yield step
+        if step.position.finished:
+            return
+
+
+def received(runtime: Runtime, start: Position) -> Iterator[Step]:
+    while (parcel := messages.receive(runtime, 0)) is not None:
+        if isinstance(parcel, str):
+            raise DataError(f"The main process, which reads for all, failed. {parcel}")
+        batch, receipt, (samples, offset, late, finished) = parcel
+        yield Step(
+            {runtime.rank: batch}, receipt, replace(start, samples=samples, offset=offset, late=late, finished=finished)
+        )
+        if finished:
+            return
+
+
+def aligned(runtime: Runtime, steps: Iterator[Step], start: Position, even: bool) -> Iterator[Step]:
+    """Join ranks that each read their own data. With `even`, one that has run out repeats another's batches."""
+    ranks, position = list(range(runtime.size)), start
+    while runtime.rank in ranks:
+        own = list(islice(steps, READ_AHEAD))
+        goes_on = len(own) == READ_AHEAD and not own[-1].position.finished
+        reports = messages.exchange(runtime, ([step.receipt.shares[0] for step in own], goes_on), ranks)
+        coming = {rank: shares for rank, (shares, _) in zip(ranks, reports, strict=True)}
+        continuing = [rank for rank, (_, more) in zip(ranks, reports, strict=True) if more]
+        for number in range(max(map(len, coming.values())) if even else len(own)):
+            shares = {rank: ahead[number] for rank, ahead in coming.items() if number < len(ahead)}
+            ending = {rank for rank in shares if number + 1 == len(coming[rank]) and rank not in continuing}
+            finished = len(ending) == len(shares) if even else runtime.rank in ending
+            batch, position = (own[number].batches[0], own[number].position) if number < len(own) else (None, position)
+            filling = None
+            if even and len(shares) < runtime.size:
+                donor, share = next(iter(shares.items()))
+                repeat, filling = messages.share(runtime, batch, donor), Share(share.rows if share else 0, 0)
+                batch = batch if number < len(own) else repeat
+            receipt = Receipt(
+                tuple(shares.get(rank, filling) for rank in range(runtime.size)),
+                finished or (not even and bool(ending)),
+            )
+            yield Step({runtime.rank: batch}, receipt, replace(position, finished=finished))
+        if not (even and continuing):
+            ranks = continuing
+
+
+def _parcel(step: Step, rank: int) -> tuple[Any, ...]:
+    position = step.position
+    return step.batches.get(rank), step.receipt, (position.samples, position.offset, position.late, position.finished)
+
+
+def _report(error: Exception | None) -> str | None:
+    return None if error is None else " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])

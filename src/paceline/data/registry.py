@@ -1,0 +1,242 @@
+"""The loaders of one accelerator, and which saved state belongs to which."""
+
+import importlib.util
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from paceline.core import checks, torch_private
+from paceline.core.config import DataLoaderConfiguration
+from paceline.core.errors import ConfigurationError, ResumeError, warn
+from paceline.core.fingerprint import fingerprint
+from paceline.core.step import StepState
+from paceline.data import agreement
+from paceline.data import layout as kinds
+from paceline.data.layout import Options
+from paceline.data.loader import PreparedLoader
+from paceline.data.position import LoaderState
+from paceline.data.progress import Progress
+from paceline.data.skip import SkippedLoader
+from paceline.runtime.process import Runtime
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """One loader's state, with how it is to be restored."""
+
+    state: LoaderState
+    seek: bool
+    restart: bool
+    same_on_all_ranks: bool
+
+
+class Loaders:
+    """Holds loaders weakly, by the order in which they were prepared."""
+
+    def __init__(self, step: StepState, runtime: Runtime) -> None:
+        self._step, self._runtime = step, runtime
+        self._loaders: weakref.WeakValueDictionary[int, PreparedLoader] = weakref.WeakValueDictionary()
+        self._kept: dict[int, PreparedLoader] = {}
+        self._count = 0
+        self._set_up = 0
+        """How many were prepared before the loop began. Later ones may be made anew in each epoch."""
+        self._waiting: dict[int, Saved] = {}
+        self._saved_counts = (0, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loaders": None, "_kept": dict(self._loaders)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loaders=weakref.WeakValueDictionary(state["_kept"]))
+
+    def prepare(
+        self,
+        loader: DataLoader[Any],
+        options: Options,
+        places_batches: bool,
+        rng_types: Sequence[str],
+    ) -> PreparedLoader:
+        if isinstance(loader, PreparedLoader):
+            self._adopt(loader if loader._viewed is None else loader._viewed)
+            return loader
+        dropped = 0
+        if isinstance(loader, SkippedLoader):
+            loader, dropped = loader.unskipped, loader.skipped
+        config = replace(options.config)  # Checks fields that were assigned later, and keeps later changes out.
+        if options.global_batch_size and config.split_batches:
+            raise ConfigurationError(
+                "global_batch_size already fixes the samples of an update. Leave out split_batches."
+            )
+        options = replace(
+            options, config=config, presharded=options.presharded and self._runtime.size > 1, dropped_batches=dropped
+        )
+        options = agreement.recognise(torch_private.without_workers(loader), options, self._runtime)
+        ordinal = self._next_ordinal()
+        seed, longest = agreement.agree(loader, options, self._runtime, ordinal)
+        progress = Progress(self._step, self._runtime, options, ordinal, seed, loader.persistent_workers)
+        progress.longest = longest
+        if self._runtime.size > 1:
+            progress.name = str(self._runtime.store("loaders").add(str(self._runtime.rank), 1))
+        prepared = _loader_class(loader, config)(loader, progress, places_batches, rng_types)
+        progress.pipeline(prepared)
+        if options.global_batch_size:
+            self._guess_driver(prepared)
+        self._register(prepared, ordinal)
+        return prepared
+
+    def state(self) -> dict[str, Any]:
+        states = {ordinal: saved.state for ordinal, saved in self._waiting.items()}
+        for ordinal, loader in self._loaders.items():
+            if ordinal < self._set_up or loader._progress.where().started:
+                states[ordinal] = loader._progress.state(loader)
+        runs = [loader._progress.run for loader in self._loaders.values()]
+        if any(
+            record.trained and not any(run and run.record is record for run in runs)
+            for record in self._step.live_passes()
+        ):
+            warn(
+                "The loop runs on a copy of a prepared loader, whose position is not saved. Pass the copy to prepare()."
+            )
+        counts = max(self._set_up, self._saved_counts[0]), max(self._count, self._saved_counts[1])
+        return {"counts": counts, "states": {ordinal: state.to_dict() for ordinal, state in states.items()}}
+
+    def read(self, by_rank: Sequence[dict[str, Any] | None], seek: bool, restart: bool) -> tuple[dict[int, Saved], Any]:
+        """Choose this rank's states from those of all ranks, and check them. Nothing changes yet."""
+        main, rank = by_rank[0], self._runtime.rank
+        assert main is not None
+        own = by_rank[rank] if len(by_rank) == self._runtime.size else None
+        chosen = {}
+        for ordinal, stored in main["states"].items():
+            copies = [part and part["states"].get(ordinal) for part in by_rank] if own is None else []
+            alike = None not in copies and len({_dataset_states(it) for it in copies}) == 1
+            if own is not None and not stored["shape"]["dispatched"]:
+                stored = own["states"].get(ordinal, stored)
+            chosen[ordinal] = Saved(LoaderState.from_dict(stored), seek, restart, alike)
+        for ordinal, loader in self._loaders.items():
+            if ordinal in chosen and not restart and (seek or _in_mid_epoch(chosen[ordinal].state)):
+                loader._progress.check(loader, chosen[ordinal].state, seek, chosen[ordinal].same_on_all_ranks)
+        if self._set_up > main["counts"][1] and seek:
+            warn(
+                f"The checkpoint has {main['counts'][1]} loaders and this run has {self._set_up}. The rest start afresh."
+            )
+        return chosen, main["counts"]
+
+    def restore(self, chosen: dict[int, Saved], counts: tuple[int, int]) -> None:
+        self._saved_counts = counts
+        self._waiting = {ordinal: saved for ordinal, saved in chosen.items() if ordinal >= self._count}
+        for ordinal, loader in self._loaders.items():
+            if ordinal in chosen:
+                _restore(loader, chosen[ordinal])
+
+    def restore_if_used(self, chosen: dict[int, Saved]) -> None:
+        """Restore again those loaders that have been through a pass since they were restored."""
+        for ordinal, loader in self._loaders.items():
+            if ordinal in chosen and (run := loader._progress.run) is not None and not run.record.live:
+                _restore(loader, chosen[ordinal])
+
+    @contextmanager
+    def overriding(self, even_batches: bool | None) -> Iterator[None]:
+        configs = [] if even_batches is None else [loader._progress.options.config for loader in self._loaders.values()]
+        before = [config.even_batches for config in configs]
+        for config in configs:
+            config.even_batches = checks.flag("even_batches", even_batches)
+        try:
+            yield
+        finally:
+            for config, even in zip(configs, before, strict=True):
+                config.even_batches = even
+
+    def clear(self) -> None:
+        self._loaders.clear()
+        self._kept, self._waiting = {}, {}
+        self._count, self._set_up, self._saved_counts = 0, 0, (0, 0)
+
+    def require_driver(self, loaders: Sequence[PreparedLoader]) -> None:
+        """Say now why none of these, which came with an optimizer, can be the training loader."""
+        if loaders and not any(loader._progress.options.governed for loader in self._loaders.values()):
+            loaders[0]._progress.govern(loaders[0])
+
+    def _guess_driver(self, loader: PreparedLoader) -> None:
+        """Expect the first loader to be the training one, or the first that shuffles. Its `len` is needed early."""
+        guess = self._step.guessed_driver and self._step.guessed_driver()
+        governed = [it for it in self._loaders.values() if it._progress.options.governed]
+        if self._in_loop() or any(
+            it._progress is not guess or _shuffles(it) or not _shuffles(loader) for it in governed
+        ):
+            return
+        # It may be an evaluation loader, which need not fit. If it does drive accumulate(), that raises this error.
+        with suppress(ConfigurationError):
+            loader._progress.govern(loader)
+            self._step.guessed_driver = weakref.ref(loader._progress)
+
+    def _adopt(self, loader: PreparedLoader) -> None:
+        """Take on a copy of a prepared loader, or one that another accelerator prepared."""
+        if any(loader is known for known in self._loaders.values()):
+            return
+        progress = loader._progress
+        if progress.step is not self._step and not progress.step.is_orphan:
+            warn("A loader that another Accelerator prepared now belongs to this one. Prepare the original for each.")
+        progress.step, progress.ordinal = self._step, self._next_ordinal()
+        self._register(loader, progress.ordinal)
+
+    def _next_ordinal(self) -> int:
+        """After a resume, loaders that are made inside the loop go on with the interrupted run's numbers."""
+        set_up, count = self._saved_counts
+        if self._count < set_up and (self._count in self._waiting or not self._in_loop()):
+            return self._count
+        return min(self._waiting, default=max(self._count, count))
+
+    def _in_loop(self) -> bool:
+        return self._step.work > 0 or self._step.epochs.body is not None
+
+    def _register(self, loader: PreparedLoader, ordinal: int) -> None:
+        if ordinal in self._waiting:
+            _restore(loader, self._waiting[ordinal])
+            del self._waiting[ordinal]
+        self._loaders[ordinal] = loader
+        self._count = ordinal + 1
+        if not self._in_loop() and ordinal == self._set_up:
+            self._set_up += 1
+
+
+def _restore(loader: PreparedLoader, saved: Saved) -> None:
+    progress, state = loader._progress, saved.state
+    if saved.restart:
+        try:
+            fits = progress.check(loader, state, True, saved.same_on_all_ranks)
+        except ResumeError:
+            fits = False  # This is the case that restart_epoch is for.
+        progress.restart(loader, state, with_origin=fits)
+    elif progress.check(loader, state, saved.seek, saved.same_on_all_ranks):
+        progress.restore(loader, state, saved.seek)
+    else:
+        position = replace(state.position, epoch=state.position.epoch + state.position.finished)
+        progress.restart(loader, replace(state, position=position), with_origin=False)
+
+
+def _shuffles(loader: PreparedLoader) -> bool:
+    progress = loader._progress
+    return kinds.describe(loader, progress.options, progress.runtime).order not in (kinds.SEQUENTIAL, kinds.STREAM)
+
+
+def _in_mid_epoch(state: LoaderState) -> bool:
+    return state.position.started and not state.position.finished
+
+
+def _dataset_states(stored: Any) -> int:
+    return fingerprint([stored["now"]["dataset"], stored["position"]["marks"], stored["position"]["origin"]["lanes"]])
+
+
+def _loader_class(loader: DataLoader[Any], config: DataLoaderConfiguration) -> type[PreparedLoader]:
+    wanted = config.use_stateful_dataloader or any(
+        kind.__module__.startswith("torchdata.") for kind in type(loader).__mro__
+    )
+    if not wanted or importlib.util.find_spec("torchdata") is None:
+        return PreparedLoader
+    from paceline.data.stateful import PreparedStatefulLoader
+
+    return PreparedStatefulLoader

@@ -1,0 +1,119 @@
+"""Having tickets answered in order: by torch's worker processes, or in this one."""
+
+import ctypes
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from paceline.core import seeds, torch_private
+from paceline.data.fetch import Source
+
+_SHIELDED = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+
+
+class InProcess:
+    def __init__(self, source: Source, loader: DataLoader[Any]) -> None:
+        self._source = source
+        self._pin = loader.pin_memory and torch.accelerator.is_available()
+
+    def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
+        for ticket in tickets:
+            with seeds.host_state_kept() if self._source.seeded else nullcontext():
+                answer = self._source[ticket]
+            yield torch_private.pin(answer) if self._pin else answer
+
+    def close(self) -> None:
+        pass
+
+
+class Pool:
+    """A stock loader over tickets. It gives ticket i to worker i modulo the number of workers."""
+
+    def __init__(self, source: Source, loader: DataLoader[Any], workers: int, key: int, persistent: bool) -> None:
+        self._job = source.collate, workers
+        self._feed = _Feed()
+        self._released = multiprocessing.RawValue(ctypes.c_bool, False)
+        # At exit, multiprocessing sends its children SIGTERM, which these ignore, and then waits for them.
+        self._release = multiprocessing.util.Finalize(self, setattr, (self._released, "value", True), exitpriority=0)
+        self._answers: Iterator[Any] | None = None
+        self._loader: DataLoader[Any] | None = DataLoader(
+            source,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._feed,
+            num_workers=workers,
+            collate_fn=unchanged,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            worker_init_fn=_WorkerStart(source, loader.worker_init_fn, self._released),
+            multiprocessing_context=loader.multiprocessing_context,
+            generator=torch.Generator().manual_seed(key),
+            prefetch_factor=loader.prefetch_factor,
+            persistent_workers=persistent,
+        )
+
+    def serves(self, source: Source, workers: int) -> bool:
+        return self._job == (source.collate, workers)
+
+    def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
+        assert self._loader is not None
+        self._feed.tickets = tickets
+        # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
+        try:
+            self._answers = iter(self._loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return self._answers
+
+    def close(self) -> None:
+        if self._answers is not None:
+            torch_private.stop_workers(self._answers)
+        self._answers = self._loader = None
+        self._release()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+class _Feed:
+    """A sampler that goes on where it was, because torch calls `iter` on it twice."""
+
+    tickets: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.tickets
+
+
+class _WorkerStart:
+    def __init__(self, source: Source, users_function: Callable[[int], None] | None, released: Any) -> None:
+        self._source, self._users_function, self._released = source, users_function, released
+
+    def __call__(self, worker: int) -> None:
+        # Schedulers and launchers signal whole process groups. A worker that died of it would fail its rank's save.
+        # A handler, unlike SIG_IGN, is not passed on to the programs that a dataset starts.
+        for number in _SHIELDED:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHIELDED)
+        threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
+        torch_private.show_to_worker(dataset=self._source.dataset)
+        if self._users_function is not None:
+            self._users_function(worker)
+
+    def _watch(self, parent: int) -> None:
+        owner = multiprocessing.parent_process()
+        while os.getppid() == parent and not self._released.value and (owner is None or owner.is_alive()):
+            time.sleep(0.2)
+        os._exit(0)

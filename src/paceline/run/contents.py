@@ -1,0 +1,149 @@
+"""Everything that an accelerator saves, and how it is taken."""
+
+import json
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paceline._version import __version__
+from paceline.checkpoint import codec, weights
+from paceline.checkpoint.writer import Contents
+from paceline.core import seeds
+from paceline.core.errors import warn
+from paceline.core.step import StepState
+from paceline.data.registry import Loaders
+from paceline.runtime.process import Runtime
+from paceline.training import models, replica, reproducible
+from paceline.training.engine import Engine
+
+Hooks = dict[int, Callable[..., None]]
+
+
+@dataclass
+class Run:
+    runtime: Runtime
+    step: StepState
+    engine: Engine
+    loaders: Loaders
+    registered: list[Any] = field(default_factory=list)
+    save_hooks: Hooks = field(default_factory=OrderedDict)
+    load_hooks: Hooks = field(default_factory=OrderedDict)
+    created: int = 0
+    """The time of the last checkpoint that was saved or loaded. The next one is later, whatever the clock says."""
+    unclaimed: dict[str, int] = field(default_factory=dict)
+    """How many models, optimizers and schedulers the loaded checkpoint had."""
+
+
+def capture(run: Run, staging: Path, writes: bool, safe: bool, series: str | None) -> Contents:
+    """The run's state, with its own tensors and not copies. A rank that writes no files leaves out what all share."""
+    engine, step = run.engine, run.step
+    if any(it not in engine.optimizers for it in step.stepped_optimizers):
+        warn("A copy of a prepared optimizer has been stepped, and is not saved. Pass it and its model to prepare().")
+    if step.scaling:
+        step.scaling.settle()
+    states = [models.bare(model).state_dict() for model in engine.models] if writes or run.save_hooks else []
+    for hook in list(run.save_hooks.values()):
+        staging.mkdir(parents=True, exist_ok=True)
+        hook(list(engine.models), states, str(staging))
+    loaders = run.loaders.state()
+    own = {
+        "process": codec.encode(
+            {"generators": seeds.capture(run.runtime.device), "loaders": loaders}, "A loader's state"
+        ),
+        "replica": codec.encode(replica.capture(engine), "A model's buffers"),
+        "registered": codec.encode(
+            {f"{at}.{type(it).__name__}": it.state_dict() for at, it in enumerate(run.registered)},
+            "A registered object",
+        ),
+    }
+    loop = _loop(run)
+    contents = Contents({}, {}, own, _info(run, loop, loaders, series))
+    if writes:
+        _add_shared(contents, run, states, loop, safe)
+    pickled = [what for part in contents.parts().values() for what in part.pickled]
+    if pickled:
+        warn(
+            f"{'. '.join(pickled[:3])}. Only pickle can store that, so this checkpoint will load only with "
+            "weights_only=False. To avoid it, keep to tensors, arrays, numbers, text and the built-in containers."
+        )
+    contents.info["needs_pickle"] = bool(pickled)
+    return contents
+
+
+def _add_shared(contents: Contents, run: Run, states: list[dict[str, Any]], loop: dict[str, Any], safe: bool) -> None:
+    engine, described = run.engine, []
+    for number, state in enumerate(states):
+        file = weights.weights_file(number, safe)
+        encoded = contents.weights[file] = codec.encode(dict(state), f"Model {number}")
+        # Modules read their version from `_metadata` when they load.
+        described.append(
+            {"file": file, "structure": json.dumps(encoded.structure), "versions": getattr(state, "_metadata", None)}
+        )
+    for number, optimizer in enumerate(engine.optimizers):
+        contents.shared[optimizer_part(number)] = codec.encode(optimizer.state_dict(), f"Optimizer {number}")
+    state = {
+        "loop": loop,
+        "models": described,
+        "optimizers": [type(optimizer.optimizer).__name__ for optimizer in engine.optimizers],
+        "schedulers": [scheduler.saved_state() for scheduler in engine.schedulers],
+        "scaler": run.step.scaling.scaler.state_dict() if run.step.scaling else None,
+        "settings": settings(run),
+    }
+    contents.shared["state"] = codec.encode(state, "The state")
+
+
+def optimizer_part(number: int) -> str:
+    return f"optimizer_{number}" if number else "optimizer"
+
+
+def settings(run: Run) -> dict[str, Any]:
+    engine = run.engine
+    return {
+        "mixed_precision": engine.settings.precision.mode,
+        "global_batch_size": engine.global_batch_size,
+        "reproducible": engine.reproducible is not None,
+        "numerics": reproducible.numerics(run.runtime.device),
+    }
+
+
+def _loop(run: Run) -> dict[str, Any]:
+    step, epochs = run.step, run.step.epochs
+    live = step.live_passes()
+    in_pass = any(step.drives(record) or record.handed > 1 for record in live)
+    epoch = epochs.resumes_at(in_pass)
+    epochs.note_save(in_pass, has_batch=bool(live))
+    return {
+        "updates": step.updates,
+        "micro_step": step.micro_step,
+        "window_is_open": run.engine.window_is_open,
+        "sync_gradients": step.sync_gradients,
+        "num_steps": step.num_steps,
+        "global_batch": step.global_batch,
+        "epoch": epoch,
+        "in_epochs": epochs.body is not None,
+        "between_epochs": epoch > epochs.epoch,
+        "passes_done": dict(epochs.done if epochs.body is not None else epochs.owed) if epoch == epochs.epoch else {},
+    }
+
+
+def _info(run: Run, loop: dict[str, Any], loaders: dict[str, Any], series: str | None) -> dict[str, Any]:
+    run.created = max(time.time_ns(), run.created + 1)
+    return {
+        "id": uuid.uuid4().hex,
+        "created": run.created,
+        "paceline": __version__,
+        "series": series,
+        "processes": run.runtime.size,
+        "updates": loop["updates"],
+        "micro_step": loop["micro_step"],
+        "epoch": loop["epoch"],
+        "loaders": [
+            {"loader": ordinal, "length": state["shape"]["length"]}
+            | {name: state["position"][name] for name in ("epoch", "samples", "steps", "finished")}
+            for ordinal, state in sorted(loaders["states"].items())
+        ],
+    }

@@ -1,0 +1,194 @@
+"""Putting a verified checkpoint into a run. Everything is read and checked before anything changes."""
+
+import json
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.checkpoint import codec, parts
+from paceline.checkpoint.manifest import Manifest
+from paceline.checkpoint.store import Store
+from paceline.checkpoint.writer import ALONE
+from paceline.core import seeds
+from paceline.core.errors import DamagedCheckpointError, ResumeError, warn
+from paceline.core.fingerprint import fingerprint
+from paceline.data.position import RESTART
+from paceline.data.registry import Saved
+from paceline.run import contents, fit
+from paceline.run.contents import Run
+from paceline.training import models, replica
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    seek: bool
+    everything: bool
+    """The run must have all the objects that were saved. A script that only evaluates has no optimizer."""
+    restart_epoch: bool
+    weights_only: bool
+    strict: bool = True
+
+
+class _Reader:
+    def __init__(self, directory: Path, manifest: Manifest, weights_only: bool) -> None:
+        self.store, self.manifest, self._weights_only = Store(directory), manifest, weights_only
+
+    def part(self, file: str) -> Any:
+        return parts.read(self._path(file), self._weights_only)
+
+    def of_rank(self, name: str, rank: int) -> Any:
+        """A rank's part, or the main one's where that rank saved none."""
+        files = self.manifest.info["parts"][name]
+        return self.part((files[rank] if rank < len(files) else None) or files[0])
+
+    def weights(self, described: dict[str, Any]) -> dict[str, Any]:
+        tensors = parts.read_tensors(self._path(described["file"]))
+        state = OrderedDict(codec.decode(json.loads(described["structure"]), tensors, self._weights_only, copy=False))
+        vars(state)["_metadata"] = described["versions"]
+        return state
+
+    def _path(self, file: str) -> Path:
+        if file not in self.manifest.files:
+            raise DamagedCheckpointError(
+                f"{self.store.directory} refers to {file!r}, which its manifest does not list."
+            )
+        return self.store.locate(file)
+
+
+def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> None:
+    reader, engine, runtime = _Reader(directory, manifest, request.weights_only), run.engine, run.runtime
+    state, files = reader.part("state.safetensors"), manifest.info["parts"]
+    alone, resized = None in files["process"], manifest.info["processes"] != runtime.size
+    loop = _checked_loop(run, state["loop"], manifest.info["processes"], alone, request)
+    registered = list(reader.of_rank("registered", runtime.rank).values())
+    fit.check_count("registered objects", len(registered), len(run.registered), fewer_is_fine=False)
+    for kind in ("optimizers", "schedulers"):
+        fit.check_count(kind, len(state[kind]), len(getattr(engine, kind)), not request.everything)
+    optimizers = [reader.part(f"{contents.optimizer_part(at)}.safetensors") for at in range(len(engine.optimizers))]
+    for number, (optimizer, saved) in enumerate(zip(engine.optimizers, optimizers, strict=True)):
+        fit.check_optimizer(number, optimizer.optimizer, saved, state["optimizers"][number])
+    if resized or alone:
+        processes = {rank: reader.part(file) for rank, file in enumerate(files["process"]) if file}
+    else:
+        processes = {rank: reader.of_rank("process", rank) for rank in {0, runtime.rank}}
+    by_rank = [processes[rank]["loaders"] if rank in processes else None for rank in range(len(files["process"]))]
+    loaders, counts = run.loaders.read(by_rank, request.seek, request.restart_epoch)
+    own_replica = reader.of_rank("replica", 0 if resized else runtime.rank)
+    weights = [reader.weights(described) for described in state["models"]]
+    targets = list(engine.models)
+    if run.load_hooks:
+        with reader.store.whole(manifest) as folder:
+            for hook in list(run.load_hooks.values()):
+                hook(targets, str(folder))
+    fit.check_count("models", len(weights), len(targets), not request.everything or bool(run.load_hooks))
+    for number, (model, saved) in enumerate(zip(targets, weights, strict=False)):
+        fit.check_model(number, models.bare(model), saved, request.strict)
+
+    for model, saved in zip(targets, weights, strict=False):
+        models.bare(model).load_state_dict(saved, strict=request.strict)
+    for optimizer, saved in zip(engine.optimizers, optimizers, strict=True):
+        optimizer.load_state_dict(saved)
+    for scheduler, saved in zip(engine.schedulers, state["schedulers"], strict=False):
+        scheduler.load_saved_state(saved)
+    for holder, saved in zip(run.registered, registered, strict=True):
+        holder.load_state_dict(saved)
+    run.loaders.restore(loaders, counts)
+    _restore_step(run, loop, state["scaler"])
+    if state["loop"]["window_is_open"] and not loop["window_is_open"]:
+        own_replica.update(gradients={}, mean={}, weighted=None, reproducible={})
+    complete = (len(own_replica["buffers"]), len(own_replica["optimizers"])) == (
+        len(engine.models),
+        len(engine.optimizers),
+    )
+    replica.restore(engine, own_replica, own=not (resized or alone), complete=complete and request.strict)
+    generators = processes.get(runtime.rank, processes[0])["generators"]
+    _restore_generators(run, generators, own=runtime.rank in processes)
+    _restore_epochs(run, loop, loaders, request)
+    run.created = max(run.created, manifest.info["created"])
+    run.unclaimed = {
+        "models": len(weights),
+        "optimizers": len(state["optimizers"]),
+        "schedulers": len(state["schedulers"]),
+    }
+    _compare_settings(run, state["settings"])
+    if alone and not resized:
+        warn(f"The checkpoint {directory} {ALONE}")
+    if resized and len(set(files["registered"])) > 1:
+        warn(
+            f"Registered objects had a different state on each of {len(files['registered'])} processes. On {runtime.size}, "
+            "each process gets the state of the same rank, or else the main process's."
+        )
+
+
+def _checked_loop(run: Run, loop: dict[str, Any], processes: int, alone: bool, request: Request) -> dict[str, Any]:
+    if not loop["window_is_open"]:
+        return loop
+    if request.restart_epoch or not (run.engine.optimizers or run.step.num_steps > 1 or request.everything):
+        return {**loop, "window_is_open": False, "micro_step": 0, "sync_gradients": True}
+    steps_differ = loop["num_steps"] != run.step.num_steps and not run.engine.global_batch_size
+    if processes != run.runtime.size or steps_differ:
+        raise ResumeError(
+            f"The checkpoint was saved inside an accumulation window, on {processes} processes with {loop['num_steps']} "
+            f"accumulation steps, but this run has {run.runtime.size} and {run.step.num_steps}. Use the same until the "
+            f"next checkpoint, or {RESTART}"
+        )
+    if alone:
+        raise ResumeError(
+            "The checkpoint was saved inside an accumulation window by the main process alone, so it lacks the other "
+            f"processes' gradients. Use an earlier one, or {RESTART}"
+        )
+    return loop
+
+
+def _restore_step(run: Run, loop: dict[str, Any], scaler: dict[str, Any] | None) -> None:
+    step = run.step
+    step.updates, step.micro_step, step.sync_gradients = loop["updates"], loop["micro_step"], loop["sync_gradients"]
+    step.global_batch, step.counted = loop["global_batch"], False
+    step.backwards_stepped = step.backwards_at_window = step.backwards
+    step.backwards += loop["window_is_open"]
+    if step.scaling and scaler:
+        step.scaling.load_state_dict(scaler, run.runtime.device)
+
+
+def _restore_generators(run: Run, state: dict[str, Any], own: bool) -> None:
+    if own:
+        seeds.restore(state, run.runtime.device)
+    else:  # A rank that is new must not repeat another's random numbers.
+        seeds.seed_all(seeds.derive(fingerprint(state), run.step.updates, run.runtime.rank))
+
+
+def _restore_epochs(run: Run, loop: dict[str, Any], loaders: dict[int, Saved], request: Request) -> None:
+    positions = {ordinal: saved.state.position for ordinal, saved in loaders.items() if saved.state.position.started}
+    continues = request.seek and not request.restart_epoch
+    finished = bool(positions) and all(position.finished for position in positions.values())
+    # Without seeking, a loader that was on its last batch restores as the next epoch, and so does the counter.
+    moves_on = (
+        loop["in_epochs"] and not loop["between_epochs"] and finished and not (request.seek or request.restart_epoch)
+    )
+    epochs, device = run.step.epochs, run.runtime.device
+    epochs.restore(loop["epoch"] + moves_on, {} if moves_on else loop["passes_done"])
+    if continues and loop["in_epochs"] and (loop["between_epochs"] or positions):
+        # What the script does on its way back to the point of the save was done before the save too.
+        generators, interrupted = seeds.capture(device), set() if loop["between_epochs"] else set(positions)
+        idle = {ordinal: saved for ordinal, saved in loaders.items() if ordinal not in positions}
+
+        def rejoin() -> None:
+            run.loaders.restore_if_used(idle)
+            seeds.restore(generators, device)
+
+        epochs.rejoin_at(interrupted, rejoin)
+
+
+def _compare_settings(run: Run, saved: dict[str, Any]) -> None:
+    here = contents.settings(run)
+    if not run.engine.optimizers:
+        return
+    then, now = dict(saved), dict(here)
+    for settings in (then, now):
+        numerics = settings.pop("numerics")
+        settings.update(numerics if saved["reproducible"] and here["reproducible"] else {})
+    if changes := [f"{name} was {then[name]!r} and is {now[name]!r}" for name in now if then[name] != now[name]]:
+        warn(
+            f"The run goes on with other settings, and so with other bits than if it had not stopped: {'; '.join(changes)}."
+        )

@@ -1,0 +1,1 @@
+"""Ranks, devices, process groups and collectives."""

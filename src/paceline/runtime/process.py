@@ -1,0 +1,152 @@
+"""This process's place in its job, and the process groups that join the job."""
+
+import atexit
+import os
+import signal
+import threading
+import time
+import uuid
+import weakref
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from paceline.core import checks, environment, torch_private
+from paceline.core.config import DistributedType, InitProcessGroupKwargs
+from paceline.core.environment import Placement
+from paceline.core.errors import ConfigurationError, warn
+
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def placement() -> Placement:
+    """Where this process stands, without joining the job."""
+    if not dist.is_initialized():
+        return environment.placement()
+    rank = dist.get_rank()
+    return Placement(rank, dist.get_world_size(), environment.number("LOCAL_RANK", rank))
+
+
+class Runtime:
+    """A handle on the job. It pickles as its settings, and so attaches to whichever job loads it."""
+
+    def __init__(self, cpu: bool = False, options: InitProcessGroupKwargs | None = None) -> None:
+        self.cpu = cpu
+        self.options = options or InitProcessGroupKwargs()
+        place = placement()
+        self.rank, self.size, self.local_rank = place.rank, place.size, place.local_rank
+        self.device = _device(cpu, place)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runtime, (self.cpu, self.options)
+
+    @property
+    def distributed_type(self) -> DistributedType:
+        if self.size == 1:
+            return DistributedType.NO
+        return DistributedType.__members__.get(f"MULTI_{self.device.type.upper()}", DistributedType.MULTI_GPU)
+
+    def start(self) -> "Runtime":
+        """Select the device and join the job."""
+        if self.device.index is not None and self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device.index)
+        if self.size > 1:
+            self.host_group()
+            wanted = self.options.timeout
+            if wanted is not None and wanted.total_seconds() != self.timeout:
+                warn(
+                    f"timeout={wanted} has no effect: the process group exists already, with {self.timeout:g} s. "
+                    "Pass the timeout to the first Accelerator or PartialState of the process."
+                )
+        return self
+
+    def host_group(self) -> Any:
+        """The group for what lives on the CPU: the default one, unless that serves devices only."""
+        if not dist.is_initialized():
+            self._join()
+        world = dist.group.WORLD
+        if "gloo" in dist.get_backend():
+            return world
+        if world not in _host_groups:
+            _host_groups[world] = dist.new_group(backend="gloo", timeout=self.options.timeout)
+        return _host_groups[world]
+
+    def group_for(self, tensor: torch.Tensor) -> Any:
+        host = self.host_group()
+        return host if tensor.device.type == "cpu" else dist.group.WORLD
+
+    @property
+    def timeout(self) -> float:
+        """Seconds that one rank waits for another."""
+        return torch_private.timeout_seconds(self.host_group())
+
+    def store(self, prefix: str) -> Any:
+        """The job's key-value store, for what ranks tell each other without all waiting at one point."""
+        self.host_group()
+        # The launcher's store outlives a restart of the ranks.
+        attempt = environment.number("TORCHELASTIC_RESTART_COUNT", 0)
+        return dist.PrefixStore(f"paceline/{attempt}/{prefix}", torch_private.default_store())  # type: ignore[attr-defined]
+
+    def token(self, name: str) -> str:
+        """A random text that is the same on every rank that asks for `name`."""
+        proposal = uuid.uuid4().hex[:16]
+        return proposal if self.size == 1 else first_to_say(self.store("token"), name, proposal)
+
+    def _join(self) -> None:
+        backend = self.options.backend
+        if backend in (None, "nccl"):
+            backend = dist.Backend.default_device_backend_map.get(self.device.type)
+            if backend is None or self.device.type == "mps":
+                raise ConfigurationError(f"torch cannot join processes on {self.device.type}. Pass cpu=True.")
+        if ":" not in backend:
+            backend = checks.choice("backend", backend, [b for b in dist.Backend.backend_list if b != "undefined"])
+        if backend != "gloo" and self.device.type != "cpu":
+            if self.local_rank >= (count := torch.accelerator.device_count()):
+                raise ConfigurationError(
+                    f"This is process {self.local_rank + 1} on a machine with {count} {self.device.type} devices. "
+                    f"Start at most {count} processes on it, or pass cpu=True."
+                )
+            torch.accelerator.set_device_index(self.device.index)
+        dist.init_process_group(
+            backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
+        )
+        atexit.register(_leave, os.getpid())
+        if launcher := environment.number(environment.LAUNCHER_PID, 0):
+            threading.Thread(target=_die_with, args=(launcher,), name="paceline-launcher-watch", daemon=True).start()
+
+
+def first_to_say(store: Any, key: str, value: str) -> str:
+    """Set `key` unless another rank has, and return what it holds. This waits for nobody."""
+    return str(store.compare_set(key, "", value), "utf-8")
+
+
+def _device(cpu: bool, place: Placement) -> torch.device:
+    if cpu or environment.switch(environment.USE_CPU):
+        return torch.device("cpu")
+    if named := environment.text(environment.DEVICE):
+        device = torch.device(named)
+    elif (found := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        device = found
+    else:
+        return torch.device("cpu")
+    if place.size == 1 or device.type == "cpu" or device.index is not None:
+        return device
+    return torch.device(device.type, place.local_rank % torch.accelerator.device_count())
+
+
+def _leave(pid: int) -> None:
+    if os.getpid() == pid and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _die_with(launcher: int) -> None:
+    """A rank that outlived its launcher would go on writing checkpoints beside the job that replaces it."""
+    while psutil.pid_exists(launcher) and (os.getppid() == launcher or _is_ancestor(launcher)):
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _is_ancestor(pid: int) -> bool:
+    return any(parent.pid == pid for parent in psutil.Process().parents())

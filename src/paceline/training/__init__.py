@@ -1,0 +1,1 @@
+"""Prepared models, optimizers and schedulers, and the loop that drives them."""

@@ -1,0 +1,273 @@
+"""The prepared models, optimizers and schedulers of one accelerator, and the steps that drive them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+from torch.optim import Optimizer
+
+from paceline.core import checks
+from paceline.core.errors import ConfigurationError, warn
+from paceline.core.passes import Pass
+from paceline.core.step import StepState
+from paceline.runtime.process import Runtime
+from paceline.training import ddp, models, weighting
+from paceline.training.models import ModelSettings
+from paceline.training.optimizer import PreparedOptimizer, accumulating
+from paceline.training.reproducible import Reproducible
+from paceline.training.scheduler import PreparedScheduler
+from paceline.training.weighting import WeightedMean
+
+
+class Engine:
+    def __init__(
+        self,
+        step: StepState,
+        runtime: Runtime,
+        settings: ModelSettings,
+        global_batch_size: int | None,
+        reproducible: bool,
+    ) -> None:
+        self.step, self.runtime, self.settings = step, runtime, settings
+        self.global_batch_size = global_batch_size
+        self.reproducible = Reproducible(runtime) if reproducible else None
+        self.clear()
+
+    def clear(self) -> None:
+        self.models: list[Module] = []
+        self.optimizers: list[PreparedOptimizer] = []
+        self.schedulers: list[PreparedScheduler] = []
+        self.mean = WeightedMean()
+        self.weighted: bool | None = None
+        """Whether the open window's micro-batches have weights."""
+        self.joining = False
+        self.prepared_alone: list[Module] = []
+        """Trained models that have no DDP because there was one process. A pickle may bring them to several."""
+        self.driver: Pass | None = None
+        self.accumulated: Sequence[Any] = ()
+        if self.reproducible:
+            self.reproducible.load_state({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "driver": None, "accumulated": ()}
+
+    def prepare_model(self, model: Module, place: bool, evaluation_mode: bool) -> Module:
+        module = models.bare(checks.instance("model", model, Module))
+        known = next((at for at, it in enumerate(self.models) if models.bare(it) is module), None)
+        if known is not None and (model is not module or evaluation_mode):
+            return model
+        if known is not None and models.replicated(self.models[known]):
+            return self.models[known]  # A second DDP over the same parameters would average them twice.
+        if self.reproducible and models.replicated(model):
+            raise ConfigurationError(
+                "reproducible=True sums gradients itself. Prepare the model without DDP around it."
+            )
+        prepared = models.prepare(model, self.runtime, self.settings, place, evaluation_mode)
+        if not evaluation_mode and self.reproducible:
+            self.reproducible.adopt(module)
+        elif not evaluation_mode and self.runtime.size == 1 and known is None:
+            self.prepared_alone.append(module)
+        if known is None:
+            self.models.append(prepared)
+        else:
+            self.models[known] = prepared
+        return prepared
+
+    def prepare_optimizer(self, optimizer: Optimizer, place: bool) -> PreparedOptimizer:
+        checks.instance("optimizer", optimizer, Optimizer)
+        for known in self.optimizers:
+            if optimizer is known or optimizer is known.optimizer:
+                return known
+        if isinstance(optimizer, PreparedOptimizer):
+            if optimizer._step_state is not self.step and not optimizer._step_state.is_orphan:
+                warn(
+                    "An optimizer that another Accelerator prepared now belongs to this one, and follows its accumulation."
+                )
+            optimizer.join(self.step)
+        else:
+            if place and optimizer.state and self.runtime.device.type != "cpu":
+                optimizer.load_state_dict(optimizer.state_dict())  # This moves each state to its parameter's device.
+            optimizer = PreparedOptimizer(optimizer, self.step)
+        self.optimizers.append(optimizer)
+        for scheduler in self.schedulers:
+            scheduler.optimizers = scheduler.optimizers or self._optimizers_of(scheduler.scheduler)
+        return optimizer
+
+    def prepare_scheduler(self, scheduler: Any, follows_optimizer: bool, per_process: bool) -> PreparedScheduler:
+        for known in self.schedulers:
+            if scheduler is known or scheduler is known.scheduler:
+                return known
+        if isinstance(scheduler, PreparedScheduler):
+            scheduler._step_state = self.step
+        elif not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
+            raise ConfigurationError(
+                f"scheduler must have step, state_dict and load_state_dict, but is a {type(scheduler).__name__}."
+            )
+        else:
+            per_process = per_process and not self.global_batch_size
+            scheduler = PreparedScheduler(
+                scheduler, self._optimizers_of(scheduler), self.step, self.runtime, follows_optimizer, per_process
+            )
+        self.schedulers.append(scheduler)
+        return scheduler  # type: ignore[no-any-return]
+
+    @property
+    def window_is_open(self) -> bool:
+        """Whether gradients are waiting for an optimizer, through `accumulate()` or the script's own counting."""
+        step = self.step
+        if step.micro_step or (step.accumulating and not step.counted):
+            return True
+        waiting = step.backwards > step.backwards_stepped
+        return waiting and bool(self.optimizers) and any(it.grad is not None for it in self.parameters())
+
+    def parameters(self) -> list[Parameter]:
+        return [parameter for parameter in self.all_parameters() if parameter.requires_grad]
+
+    def all_parameters(self) -> list[Parameter]:
+        """Those of the models and the optimizers, once each."""
+        modules = [*self.models, *(it for it in self.accumulated if isinstance(it, Module))]
+        groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
+        return list(
+            dict.fromkeys(it for some in (*(module.parameters() for module in modules), *groups) for it in some)
+        )
+
+    @contextmanager
+    def accumulate(self, given: Sequence[Any]) -> Iterator[None]:
+        step = self.step
+        if step.accumulating:  # One block for each model, nested, is one micro-batch.
+            with models.unsynced(given if self._skips_sync() else ()):
+                yield
+            return
+        driver = self.driver = self._governed_pass() if self.global_batch_size else step.current_pass()
+        receipt = driver.receipt if driver else None
+        if self.reproducible:
+            assert driver is not None and receipt is not None and receipt.window is not None
+            self.reproducible.enter(receipt.window, driver.key, self.models)
+        step.begin_micro_step(receipt)
+        self.accumulated, token = given, accumulating.set(step)
+        try:
+            if self.runtime.size > 1 and self._skips_sync():
+                with models.unsynced(given):
+                    yield
+            else:
+                yield
+        finally:
+            accumulating.reset(token)
+            self.accumulated, step.accumulating = (), False
+        step.end_micro_step()
+
+    def backward(self, loss: torch.Tensor, weight: Any, options: dict[str, Any]) -> None:
+        step = self.step
+        step.note_work()
+        step.backwards += 1
+        if (
+            self.runtime.size > 1
+            and not self.joining
+            and (current := step.current_pass())
+            and current.receipt
+            and current.receipt.uneven
+        ):
+            warn(
+                "Some processes have no batch in this step, so DDP will wait for their gradients. Use "
+                "even_batches=True, or run the loop inside accelerator.join_uneven_inputs."
+            )
+        if weight is None and not self.global_batch_size:
+            self._note_weighting(False)
+            self._backward(loss / step.num_steps if step.num_steps > 1 else loss, options)
+        else:
+            self._weighted_backward(loss, weight, options)
+        if self.runtime.size > 1 and step.sync_gradients and self.prepared_alone:
+            copies = [it for it in self.accumulated if isinstance(it, Module) and not models.replicated(it)]
+            ddp.average_gradients(
+                self.runtime, (it for model in (*self.prepared_alone, *copies) for it in model.parameters())
+            )
+
+    def unscale(self, optimizers: Iterable[Optimizer]) -> None:
+        # Inside a window more scaled gradients are still to be added.
+        if self.step.scaling and self.step.sync_gradients:
+            for optimizer in optimizers:
+                self.step.scaling.unscale(
+                    optimizer.optimizer if isinstance(optimizer, PreparedOptimizer) else optimizer
+                )
+
+    def clip_grad_norm(self, parameters: Any, max_norm: float, norm_type: float) -> torch.Tensor:
+        parameters, step = self._unscaled(parameters), self.step
+        if step.sync_gradients:
+            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        norm = torch.nn.utils.get_total_norm([it.grad for it in parameters if it.grad is not None], norm_type)
+        return norm / step.scaling.scaler.get_scale() if step.scaling else norm
+
+    def clip_grad_value(self, parameters: Any, clip_value: float) -> None:
+        parameters = self._unscaled(parameters)
+        if self.step.sync_gradients and any(parameter.grad is not None for parameter in parameters):
+            torch.nn.utils.clip_grad_value_(parameters, clip_value)
+
+    def _unscaled(self, parameters: Any) -> list[torch.Tensor]:
+        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        if self.step.scaling:
+            wanted = set(listed)
+            optimizers = dict.fromkeys([*self.optimizers, *self.step.stepped_optimizers])
+            self.unscale(
+                it for it in optimizers if any(p in wanted for group in it.param_groups for p in group["params"])
+            )
+        return listed
+
+    def _backward(self, loss: torch.Tensor, options: dict[str, Any]) -> None:
+        (self.step.scaling.scale(loss) if self.step.scaling else loss).backward(**options)
+
+    def _weighted_backward(self, loss: torch.Tensor, given: Any, options: dict[str, Any]) -> None:
+        step = self.step
+        if not step.accumulating and (self.global_batch_size or (step.num_steps > 1 and step.sync_gradients)):
+            raise ConfigurationError(
+                "With global_batch_size, or with weights and accumulation, backward() must be called inside "
+                "`with accelerator.accumulate(model):`, which knows where an update ends."
+            )
+        current = self.driver if step.accumulating else step.current_pass()
+        receipt = current.receipt if current else None
+        share = receipt.shares[self.runtime.rank] if receipt else None
+        self._note_weighting(given is not None)
+        weight = share.rows if given is None and share else weighting.checked(given)
+        if share and share.real < share.rows:
+            if share.real:
+                warn(
+                    "A weighted batch is filled up with repeated samples, and they count in its loss. "
+                    "Use global_batch_size, which leaves a short batch short."
+                )
+            weight *= bool(share.real)
+        if self.reproducible:
+            assert receipt is not None and receipt.window is not None
+            parameters = self.parameters()
+            self._backward(loss * self.reproducible.next_factor(weight, receipt.window, parameters), options)
+            self.reproducible.collect(weight, receipt.window, parameters, self.models)
+            return
+        factor = self.mean.next_factor(weight, step, self.runtime, self.parameters, receipt.ranks if receipt else None)
+        with nullcontext() if weight else weighting.gradients_discarded(self.parameters()):
+            self._backward(loss * factor, options)
+
+    def _note_weighting(self, weighted: bool) -> None:
+        if self.weighted not in (None, weighted):
+            raise ConfigurationError(
+                "Some micro-batches of this update have a weight and some have none. Give all one."
+            )
+        self.weighted = None if self.step.sync_gradients else weighted
+
+    def _governed_pass(self) -> Pass:
+        live = self.step.live_passes()
+        laid_out = [it for it in live if it.governed or (it.receipt and it.receipt.window)]
+        if not live:
+            raise ConfigurationError(
+                "global_batch_size needs accumulate() to run inside a loop over a prepared loader."
+            )
+        driver = (laid_out or live)[-1]
+        if not driver.governed and driver.govern and (govern := driver.govern()):
+            govern()
+        return driver
+
+    def _skips_sync(self) -> bool:
+        return not (self.step.sync_gradients or self.step.plugin.sync_each_batch)
+
+    def _optimizers_of(self, scheduler: Any) -> list[PreparedOptimizer]:
+        own = getattr(scheduler, "optimizer", None)
+        return [it for it in self.optimizers if own is it or own is it.optimizer]

@@ -1,0 +1,115 @@
+"""Preparing and unwrapping models."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch.nn import DataParallel, Module
+from torch.nn.parallel import DistributedDataParallel
+
+from paceline.core import torch_private
+from paceline.core.config import DistributedDataParallelKwargs, TorchDynamoPlugin
+from paceline.core.errors import ConfigurationError, UnsupportedError, warn
+from paceline.runtime.process import Runtime
+from paceline.training import precision
+from paceline.training.ddp import Replicated
+from paceline.training.precision import Precision
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSettings:
+    precision: Precision
+    ddp: DistributedDataParallelKwargs | None
+    """None where something else keeps the ranks' models equal."""
+    dynamo: TorchDynamoPlugin
+
+
+def layers(model: Module) -> list[Module]:
+    """A model's wrappers from the outside in, and last the user's module."""
+    found = [model]
+    while True:
+        outer = found[-1]
+        inner = (
+            outer.module
+            if isinstance(outer, DistributedDataParallel | DataParallel)
+            else torch_private.compiled_original(outer)
+        )
+        if inner is None:
+            return found
+        found.append(inner)
+
+
+def bare(model: Module) -> Module:
+    return layers(model)[-1]
+
+
+def replicated(model: Any) -> DistributedDataParallel | None:
+    wrappers = layers(model) if isinstance(model, Module) else []
+    return next((layer for layer in wrappers if isinstance(layer, DistributedDataParallel)), None)
+
+
+@contextmanager
+def unsynced(models: Sequence[Any]) -> Iterator[None]:
+    """Backward passes through these models keep their gradients on this rank."""
+    with ExitStack() as stack:
+        for model in models:
+            if (wrapper := replicated(model)) is not None:
+                stack.enter_context(wrapper.no_sync())
+        yield
+
+
+def persistent_buffers(model: Module) -> dict[str, torch.Tensor]:
+    buffers = dict(model.named_buffers())
+    saved = model.state_dict(keep_vars=True) if buffers else {}
+    return {name: buffer for name, buffer in buffers.items() if name in saved}
+
+
+def prepare(model: Module, runtime: Runtime, settings: ModelSettings, place: bool, evaluation_mode: bool) -> Module:
+    module = bare(model)
+    _refuse_what_cannot_be_replicated(module, runtime, evaluation_mode)
+    if place and not hasattr(module, "hf_device_map"):
+        model.to(runtime.device)
+    if (before := precision.applied(module)) not in (None, settings.precision):
+        warn(f"This model was prepared with mixed_precision={before.mode!r}, and now uses {settings.precision.mode!r}.")
+    precision.apply(module, settings.precision, runtime)
+    trains = not evaluation_mode and any(parameter.requires_grad for parameter in model.parameters())
+    if runtime.size > 1 and settings.ddp and trains and replicated(model) is None:
+        model = Replicated(model, runtime, settings.ddp, sync=True)
+    dynamo = settings.dynamo
+    if dynamo.backend not in (None, "no") and not any(
+        torch_private.compiled_original(it) is not None for it in layers(model)
+    ):
+        options = {"mode": dynamo.mode, "dynamic": dynamo.dynamic, "options": dynamo.options, "disable": dynamo.disable}
+        model = cast(Module, torch.compile(model, backend=dynamo.backend, fullgraph=bool(dynamo.fullgraph), **options))
+    return model
+
+
+def extract_model_from_parallel(
+    model: Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True, recursive: bool = False
+) -> Module:
+    """The model without DDP. `keep_fp32_wrapper=False` takes mixed precision off the model itself."""
+    if not isinstance(model, Module):
+        return model
+    *wrappers, module = layers(model)
+    if recursive:
+        for name, child in module.named_children():
+            setattr(module, name, extract_model_from_parallel(child, keep_fp32_wrapper, keep_torch_compile, True))
+    if not keep_fp32_wrapper:
+        precision.remove(module)
+    compiled = next((it for it in wrappers if torch_private.compiled_original(it) is not None), None)
+    if compiled is None or not keep_torch_compile:
+        return module
+    return compiled if compiled is wrappers[-1] else torch_private.compiled_like(compiled, module)
+
+
+def _refuse_what_cannot_be_replicated(module: Module, runtime: Runtime, evaluation_mode: bool) -> None:
+    devices = set(map(str, getattr(module, "hf_device_map", {}).values()))
+    if len(devices) > 1 and runtime.size > 1 and not evaluation_mode:
+        raise ConfigurationError(
+            f"This model is spread over the devices {sorted(devices)}, so it cannot be replicated. "
+            "Load it without a device_map, or run one process."
+        )
+    if any(type(parameter).__name__ == "DTensor" for parameter in module.parameters()):
+        raise UnsupportedError("Paceline does not implement sharded models (DTensor parameters). Prepare a whole one.")

@@ -1,0 +1,121 @@
+"""The prepared optimizer."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from paceline.core.errors import ConfigurationError, warn
+from paceline.core.step import StepState
+
+accumulating: ContextVar[StepState | None] = ContextVar("accumulating", default=None)
+"""Set inside `accumulate()`, for an optimizer that was pickled apart from its accelerator to join it again."""
+
+_OWN = frozenset({"optimizer", "step_was_skipped", "_step_state", "_round", "_backwards"})
+
+
+class PreparedOptimizer(Optimizer):
+    """Steps, and drops gradients, only at the end of an accumulation window."""
+
+    def __init__(self, optimizer: Optimizer, step: StepState) -> None:
+        self.optimizer = optimizer
+        self.step_was_skipped = False
+        self.join(step)
+
+    def join(self, step: StepState) -> None:
+        self._step_state, self._round, self._backwards = step, -1, step.backwards
+        step.has_optimizer = True
+        if step.scaling:
+            step.scaling.add(self.optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN:
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch's schedulers replace `step` on the optimizer that they are given.
+        if name in _OWN or name == "step":
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.optimizer, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name in _OWN}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        return f"Prepared{self.optimizer!r}"
+
+    @property
+    def holds_unused_gradients(self) -> bool:
+        return self._step_state.backwards > self._backwards
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def train(self) -> None:
+        """Passed on to optimizers that have modes, such as schedule-free ones."""
+        getattr(self.optimizer, "train", lambda: None)()
+
+    def eval(self) -> None:
+        getattr(self.optimizer, "eval", lambda: None)()
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        step = self._state()
+        if not step.sync_gradients:
+            return
+        if step.accumulating and step.backwards_at_entry == step.backwards > max(
+            self._backwards, step.backwards_at_window
+        ):
+            warn(
+                "zero_grad() came before backward() in the last micro-batch of a window, and dropped the gradients of "
+                "the earlier ones. Call it after optimizer.step()."
+            )
+        if set_to_none is None:
+            self.optimizer.zero_grad()
+        else:
+            self.optimizer.zero_grad(set_to_none=set_to_none)
+        if step.scaling:
+            step.scaling.finish(self.optimizer)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        step = self._state()
+        if not step.sync_gradients:
+            if closure is None:
+                return None
+            # The closure holds this micro-batch's backward pass, which must not be lost.
+            with torch.enable_grad():
+                return closure()
+        if step.probe:
+            step.probe.before_step()
+        result = None
+        if step.scaling is None:
+            result = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        else:
+            if closure is not None:
+                if isinstance(self.optimizer, torch.optim.LBFGS):
+                    raise ConfigurationError("LBFGS cannot run with fp16 loss scaling. Use mixed_precision='bf16'.")
+                with torch.enable_grad():
+                    result = closure()
+            self.step_was_skipped = step.scaling.step(self.optimizer)
+        self._round, self._backwards = step.note_optimizer_step(self._round), step.backwards
+        step.stepped_optimizers.add(self)
+        if step.probe:
+            step.probe.after_step()
+        return result
+
+    def _state(self) -> StepState:
+        if self._step_state.is_orphan and (current := accumulating.get()) is not None:
+            self.join(current)
+        return self._step_state

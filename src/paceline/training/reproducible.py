@@ -1,0 +1,212 @@
+"""Updates whose bits do not depend on the number of processes. This takes the place of DDP."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module, Parameter, SyncBatchNorm
+
+from paceline.core import environment, nested, seeds
+from paceline.core.errors import ConfigurationError
+from paceline.core.receipt import Window
+from paceline.runtime import collectives, messages
+from paceline.runtime.process import Runtime
+from paceline.training import tree
+from paceline.training.models import persistent_buffers
+
+Sums = dict[str, Tensor]
+"""All gradients of one type in one row, by the name of the type."""
+
+
+@dataclass
+class Update:
+    """One rank's part in the update that is being accumulated."""
+
+    estimate: float = 0.0
+    """Of the total weight, from micro-batch 0 alone. It keeps fp16 gradients in range."""
+    steps: int = 0
+    key: int = 0
+    """Of this rank's first micro-batch."""
+    weights: list[float] = field(default_factory=list)
+    partial: dict[tree.Node, Sums] = field(default_factory=dict)
+    used: set[int] = field(default_factory=set)
+    """The parameters that have had a gradient."""
+    buffers_before: list[Tensor] = field(default_factory=list)
+    buffers_after: list[Tensor] = field(default_factory=list)
+
+
+class Reproducible:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.update = Update()
+        self._awaits_backward = False
+        fix_numerics()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        fix_numerics()
+
+    def adopt(self, model: Module) -> None:
+        """Start all ranks from the main one's weights."""
+        if any(isinstance(module, SyncBatchNorm) for module in model.modules()):
+            raise ConfigurationError(
+                "reproducible=True cannot train with SyncBatchNorm, whose statistics depend on the number of "
+                "processes. Use BatchNorm, GroupNorm or LayerNorm."
+            )
+        collectives.broadcast(self._runtime, [*model.parameters(), *model.buffers()], 0)
+
+    def enter(self, window: Window, key: int, models: Sequence[Module]) -> None:
+        """Give a micro-batch the randomness and the buffers that it has on any number of processes."""
+        if self._awaits_backward or window.step != self.update.steps:
+            raise ConfigurationError(
+                "With reproducible=True every batch must enter accumulate() once and call backward() once. To leave a "
+                "batch out, call backward(loss, weight=0)."
+            )
+        self._awaits_backward = True
+        if window.step == 0:
+            self.update.key = key
+            self.update.buffers_before = [buffer.clone() for buffer in _buffers(models)]
+        else:
+            _set_buffers(models, self.update.buffers_before)
+        seeds.seed_loop(seeds.derive(key, "accumulate"), self._runtime.device)
+
+    def next_factor(self, weight: float, window: Window, parameters: Sequence[Parameter]) -> float:
+        if not self._awaits_backward:
+            raise ConfigurationError(
+                "With reproducible=True each micro-batch has one backward(). Add the losses, and call it once."
+            )
+        if window.step == 0:
+            self.update.estimate = window.size * (messages.share(self._runtime, weight) or 1.0)
+        for parameter in parameters:
+            parameter.grad = None
+        return weight / self.update.estimate
+
+    def collect(self, weight: float, window: Window, parameters: Sequence[Parameter], models: Sequence[Module]) -> None:
+        """Take a micro-batch's gradients. After the last one, leave the update's mean in the parameters."""
+        self._awaits_backward = False
+        update, micro_batch = self.update, window.micro_batches[self._runtime.rank]
+        update.steps += 1
+        if micro_batch is not None:
+            update.weights.append(weight)
+            if weight:
+                update.used.update(at for at, parameter in enumerate(parameters) if parameter.grad is not None)
+            tree.fold(update.partial, (0, micro_batch), self._flatten(parameters, bool(weight)), window.size, _add)
+        if micro_batch == 0:
+            update.buffers_after = [buffer.clone() for buffer in _buffers(models)]
+        for parameter in parameters:
+            parameter.grad = None
+        if window.closes:
+            self.update = Update()
+            self._finish(update, window, parameters, models)
+
+    def state(self) -> dict[str, Any]:
+        return dict(vars(self.update))
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.update, self._awaits_backward = Update(**nested.send_to_device(state, self._runtime.device)), False
+
+    def _flatten(self, parameters: Sequence[Parameter], counts: bool) -> Sums:
+        sums = {}
+        for name, group in _by_type(parameters).items():
+            rows = []
+            for parameter in group:
+                gradient = parameter.grad if counts else None
+                if gradient is not None and gradient.layout != torch.strided:
+                    raise ConfigurationError("reproducible=True cannot sum sparse gradients. Use sparse=False.")
+                rows.append(
+                    parameter.new_zeros(parameter.numel()) if gradient is None else gradient.detach().reshape(-1)
+                )
+            rows.append(group[0].new_zeros(-sum(map(len, rows)) % self._runtime.size))
+            sums[name] = torch.cat(rows)
+        return sums
+
+    def _finish(
+        self, update: Update, window: Window, parameters: Sequence[Parameter], models: Sequence[Module]
+    ) -> None:
+        runtime = self._runtime
+        reports = messages.exchange(runtime, (list(update.partial), update.weights, update.used, update.key))
+        total = math.fsum(weight for _, weights, _, _ in reports for weight in weights) or 1.0
+        used = {parameters[at] for _, _, numbers, _ in reports for at in numbers}
+        for name, group in _by_type(parameters).items():
+            own = [sums.pop(name) for sums in update.partial.values()]
+            length = sum(parameter.numel() for parameter in group)
+            row = self._sum(own, [nodes for nodes, *_ in reports], window.size, group[0], length)
+            row.mul_(update.estimate / total)
+            for parameter, values in zip(group, row[:length].split([it.numel() for it in group]), strict=True):
+                if parameter in used:
+                    values = values.view(parameter.shape)
+                    parameter.grad = values if parameter.is_contiguous() else torch.empty_like(parameter).copy_(values)
+        if update.buffers_before:
+            _set_buffers(models, messages.share(runtime, update.buffers_after))
+        # The optimizer may draw too, and must draw the same on every rank.
+        seeds.seed_loop(seeds.derive(reports[0][3], "update"), runtime.device)
+
+    def _sum(self, own: list[Tensor], nodes: list[list[tree.Node]], leaves: int, like: Tensor, length: int) -> Tensor:
+        """Each rank finishes the tree for one slice of the row, so the traffic is near an all-reduce's."""
+        runtime = self._runtime
+        if runtime.size == 1:
+            return own[0]
+        width, group = -(-length // runtime.size), runtime.group_for(like)
+        received = like.new_empty(sum(map(len, nodes)), width)
+        if len(own) == 1:
+            sent = own[0].view(runtime.size, width)
+        else:
+            sent = (
+                torch.stack([row.view(runtime.size, width) for row in own], 1).view(-1, width) if own else received[:0]
+            )
+        dist.all_to_all_single(received, sent, list(map(len, nodes)), [len(own)] * runtime.size, group)
+        partial: dict[tree.Node, Tensor] = {}
+        for node, values in zip((node for some in nodes for node in some), received, strict=True):
+            tree.fold(partial, node, values, leaves, Tensor.add_)
+        (finished,) = partial.values()
+        row = like.new_empty(runtime.size, width)
+        dist.all_gather(list(row), finished, group)
+        return row.view(-1)
+
+
+def fix_numerics() -> None:
+    """Launchers give a lone process all cores and several processes one each, and the count changes the bits."""
+    torch.set_num_threads(environment.number("OMP_NUM_THREADS", 1))
+    environment.set_default("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+
+
+def numerics(device: torch.device) -> dict[str, Any]:
+    """What decides the bits, apart from the script."""
+    if device.type == "cpu":
+        kind = f"cpu ({torch.backends.cpu.get_cpu_capability()})"
+    else:
+        kind = getattr(torch.get_device_module(device), "get_device_name", str)(device)
+    return {
+        "torch": str(torch.__version__),
+        "device": kind,
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+
+
+def _add(left: Sums, right: Sums) -> Sums:
+    return {name: row.add_(right[name]) for name, row in left.items()}
+
+
+def _by_type(parameters: Sequence[Parameter]) -> dict[str, list[Parameter]]:
+    groups: dict[str, list[Parameter]] = {}
+    for parameter in parameters:
+        groups.setdefault(f"{parameter.device.type} {parameter.dtype}", []).append(parameter)
+    return groups
+
+
+def _buffers(models: Sequence[Module]) -> list[Tensor]:
+    return [buffer for model in models for buffer in persistent_buffers(model).values()]
+
+
+def _set_buffers(models: Sequence[Module], values: Sequence[Tensor]) -> None:
+    if values:
+        for buffer, value in zip(_buffers(models), values, strict=True):
+            buffer.detach().copy_(value)
