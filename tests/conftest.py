@@ -1,6 +1,8 @@
 import os
 
-os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(
+    OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", GLOO_SOCKET_IFNAME="lo"
+)
 
 import pytest
 import torch

@@ -20,7 +20,15 @@ from paceline import PacelineWarning
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["paceline._api", "torch._dynamo", "torchdata.stateful_dataloader", "datasets", "pytest", "hypothesis", "cloudpickle"]
+    [
+        "paceline._api",
+        "torch._dynamo",
+        "torchdata.stateful_dataloader",
+        "datasets",
+        "pytest",
+        "hypothesis",
+        "cloudpickle",
+    ]
 )
 
 
@@ -34,8 +42,19 @@ def run(size, function, *args, may_die=False, per_machine=None, env=None, second
     job = cloudpickle.dumps((function, args))
     processes, pipes = [], []
     for rank in range(size):
-        place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % (per_machine or size), "MASTER_PORT": store.port}
-        variables = {**os.environ, **place, "MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_USE_AGENT_STORE": True, **(env or {})}
+        place = {
+            "RANK": rank,
+            "WORLD_SIZE": size,
+            "LOCAL_RANK": rank % (per_machine or size),
+            "MASTER_PORT": store.port,
+        }
+        variables = {
+            **os.environ,
+            **place,
+            "MASTER_ADDR": "127.0.0.1",
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            **(env or {}),
+        }
         reader, writer = _CONTEXT.Pipe(duplex=False)
         processes.append(_CONTEXT.Process(target=_rank, args=(job, variables, writer)))
         processes[-1].start()
@@ -44,7 +63,9 @@ def run(size, function, *args, may_die=False, per_machine=None, env=None, second
     results, deadline = {}, time.monotonic() + seconds
     try:
         while len(results) < size:
-            waiting = [it for rank in range(size) if rank not in results for it in (pipes[rank], processes[rank].sentinel)]
+            waiting = [
+                it for rank in range(size) if rank not in results for it in (pipes[rank], processes[rank].sentinel)
+            ]
             assert multiprocessing.connection.wait(waiting, deadline - time.monotonic()), "the ranks hang"
             for rank in set(range(size)) - set(results):
                 alive = processes[rank].is_alive()

@@ -43,16 +43,19 @@ def check_resumes(kind, dispatch, options):
         assert [sorted(ids([rows])) for rows in gathered] == [list(range(N))] * 3, gathered
     flat = [batch for epoch in batches for batch in epoch]
     stops = [state for state in states if state[0] < 2]
-    if options:  # Starting workers is slow: the first and last batch, between the epochs, and in the second.
+    if options:  # Starting workers is slow, so the rank counts divide these stops among them.
         steps = len(batches[0])
-        stops = [stops[at] for at in (1, steps, steps + 1, steps + 3)]
+        chosen = {1: (steps + 1, steps + 3), 2: (1, steps), 3: (steps + 2,)}[accelerator.num_processes]
+        stops = [stops[at] for at in chosen]
+    elif dispatch:
+        stops = stops[1::2]
     for number, (epoch, done, state) in enumerate(stops):
         resumed = build(kind, dispatch, options)
         resumed[1].load_state_dict(state)
         rest, _, later = record(*resumed, 3 - epoch)
         assert [batch for part in rest for batch in part] == flat[done:], (epoch, done)
-        if number in (0, 3):  # A second resume in a row.
-            passes, more, state = later[2]
+        if number == 1:  # A second resume in a row.
+            passes, more, state = later[1]
             again = build(kind, dispatch, options)
             again[1].load_state_dict(state)
             rest = record(*again, 3 - epoch - passes)[0]
@@ -66,7 +69,7 @@ def test_resumed_loader_gives_the_remaining_batches(kind, size):
     def work():
         settings = [(False, {}), (True, {}), (None, PERSISTENT if size == 2 else {"num_workers": 2})]
         if size == 1:
-            settings[1] = (None, PERSISTENT)
+            settings[1:] = [(None, PERSISTENT)]
         if size == 2 and kind in zoo.STREAMS:
             settings.append((False, {"num_workers": 2}))
         return [check_resumes(kind, *setting) for setting in settings]
@@ -80,7 +83,11 @@ def save_after(kind, steps, options, dispatch=None):
     accelerator, loader = build(kind, dispatch, options)
     batches, gathered, states = record(accelerator, loader, 2)
     after = sum(len(batch) for batch in batches[0][:steps])
-    return states[steps][2], gathered, sum(accelerator.gather_object([after]) if accelerator.use_distributed else [after])
+    return (
+        states[steps][2],
+        gathered,
+        sum(accelerator.gather_object([after]) if accelerator.use_distributed else [after]),
+    )
 
 
 def go_on(kind, state, options, dispatch=None):

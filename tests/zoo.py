@@ -254,8 +254,12 @@ MAP_STYLE = {
     "shuffled": lambda r, n, **o: DataLoader(Augmented(), 3, shuffle=True, collate_fn=noisy_collate, **o),
     "drop_last": lambda r, n, **o: DataLoader(Augmented(), 3, shuffle=True, drop_last=True, **o),
     "generator": lambda r, n, **o: DataLoader(Augmented(), 3, shuffle=True, generator=seeded(), **o),
-    "replacement": lambda r, n, **o: DataLoader(Augmented(), 3, sampler=RandomSampler(range(N), True, 20, seeded()), **o),
-    "weighted": lambda r, n, **o: DataLoader(Augmented(), 3, sampler=WeightedRandomSampler(range(1, N + 1), N, False), **o),
+    "replacement": lambda r, n, **o: DataLoader(
+        Augmented(), 3, sampler=RandomSampler(range(N), True, 20, seeded()), **o
+    ),
+    "weighted": lambda r, n, **o: DataLoader(
+        Augmented(), 3, sampler=WeightedRandomSampler(range(1, N + 1), N, False), **o
+    ),
     "subset sampler": lambda r, n, **o: DataLoader(Augmented(40), 3, sampler=SubsetRandomSampler(range(N)), **o),
     "subset": lambda r, n, **o: DataLoader(Subset(Augmented(40), range(N)), 3, shuffle=True, **o),
     "getitems": lambda r, n, **o: DataLoader(Batched(), 3, shuffle=True, **o),
@@ -280,7 +284,9 @@ STREAMS = {
     "buffered stream": lambda r, n, **o: DataLoader(Buffered(), 3, **o),
     "datasets 1 shard": lambda r, n, **o: DataLoader(hf_stream(1), 3, **o),
     "datasets 7 shards": lambda r, n, **o: DataLoader(hf_stream(7).map(lambda row: {"i": row["i"] + noise()}), 3, **o),
-    "datasets buffer": lambda r, n, **o: DataLoader(hf_stream(6).shuffle(1, buffer_size=6), 3, collate_fn=noisy_collate, **o),
+    "datasets buffer": lambda r, n, **o: DataLoader(
+        hf_stream(6).shuffle(1, buffer_size=6), 3, collate_fn=noisy_collate, **o
+    ),
     "datasets interleaved": lambda r, n, **o: DataLoader(hf_interleaved(), 3, **o),
     "datasets by node": lambda r, n, **o: DataLoader(hf_by_node(r, n), 3, **o),
     "presharded stream": lambda r, n, **o: DataLoader(Stream(lopsided(r, n)), 2, **o),

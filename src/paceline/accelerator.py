@@ -109,7 +109,7 @@ class Accelerator(ProcessControl):
             global_batch_size = checks.integer("global_batch_size", global_batch_size, 1)
         elif checks.flag("reproducible", reproducible):
             raise ConfigurationError("reproducible=True needs global_batch_size, which fixes the samples of an update.")
-        config = dataloader_config or DataLoaderConfiguration()
+        config = DataLoaderConfiguration() if dataloader_config is None else dataloader_config
         self.dataloader_config = copy.copy(checks.instance("dataloader_config", config, DataLoaderConfiguration))
         if split_batches is not None:
             self.dataloader_config.split_batches = checks.flag("split_batches", split_batches)
@@ -281,7 +281,7 @@ class Accelerator(ProcessControl):
         return models.extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
 
     def free_memory(self, *objects: Any) -> list[None]:
-        """Forget all prepared objects and the loop's counts, ready for another training. Returns a None for each object."""
+        """Forget all prepared objects and the loop's counts. Returns a None for each of `objects`."""
         self._saver.reset()
         self._engine.clear()
         self._run.loaders.clear()
@@ -376,7 +376,7 @@ class Accelerator(ProcessControl):
 
     @contextmanager
     def join_uneven_inputs(self, joinables: Sequence[Any], even_batches: bool | None = None) -> Iterator[None]:
-        """Let processes train on different numbers of batches. `even_batches` overrides the loaders' inside the block."""
+        """Let processes train on different numbers of batches. `even_batches` overrides the loaders' meanwhile."""
         with self._run.loaders.overriding(even_batches), join.joined(self._engine, joinables):
             yield
 
@@ -393,7 +393,7 @@ class Accelerator(ProcessControl):
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False, *, loader: Any = None) -> Any:
         """Gather one row for each sample of the current batch, in order, without those that filled it up.
 
-        With `loader`, calls are matched with that loader's batches in turn: for zipped loaders, and loops that read ahead.
+        For zipped loaders and loops that read ahead, pass `loader`. Calls are then matched with its batches in turn.
         """
         receipt = receipt_for(self._step, input_data, use_gather_object, loader, self._runtime)
         return metrics.gather_for_metrics(self._runtime, input_data, receipt, use_gather_object)

@@ -195,7 +195,8 @@ class _Decoder:
             return array if tag == "array" else array[()]
         if self._weights_only:
             raise CheckpointError(
-                f"{node['what']}, and loading that runs code from the checkpoint. If you trust it, pass weights_only=False."
+                f"{node['what']}, and loading that runs code from the checkpoint. If you trust it, pass "
+                "weights_only=False."
             )
         return pickle.loads(tensor.numpy().tobytes())
 

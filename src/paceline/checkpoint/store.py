@@ -174,7 +174,8 @@ class Store:
             aside = next(it for it in names if not os.path.lexists(it))
             path.rename(aside)
             warn(
-                f"{path} was in the way of this save, and is not a file that the last one wrote. It is now {aside.name}."
+                f"{path} was in the way of this save, and is not a file that the last one wrote. It is now "
+                f"{aside.name}."
             )
 
     def _fault(self, path: Path, entry: Entry) -> str | None:

@@ -16,7 +16,7 @@ from paceline.core.errors import ConfigurationError, PacelineError
 SCRIPT = Path(__file__).parents[1] / "examples" / "train_language_model.py"
 SMALLEST, LARGEST = 1_000, 256 << 20
 KILL_AFTER = 5
-"""Checkpoints. The script takes one every 20 updates and has 75 in an epoch, so this is in the second epoch."""
+"""Checkpoints. The script takes one every 15 updates and has 50 in an epoch, so this is in the second epoch."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -60,10 +60,10 @@ def _lines(report: dict[str, Any]) -> list[str]:
     rows = [("checkpoint", report["path"]), ("integrity", "whole" if report["whole"] else "DAMAGED")]
     rows += [("", fault) for fault in report["faults"]]
     if "files" in report:
-        window = f" updates and {report['micro_step']} micro-batches" if report["micro_step"] else " updates"
+        window = f", and {report['micro_step']} of the next one's micro-batches" if report["micro_step"] else ""
         rows += [
             ("saved", f"{report['created']} by Paceline {report['paceline']}, format {report['format_version']}"),
-            ("step", f"{report['updates']:,}{window}"),
+            ("step", f"update {report['updates']:,}{window}"),
             ("epoch", f"{report['epoch']} (as epochs() counts)"),
             ("processes", f"{report['processes']}" + ", saved by the main one alone" * report["main_process_only"]),
         ]

@@ -13,6 +13,8 @@ def launched(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A job that does not outlive the block."""
     launcher = [sys.executable, "-m", "paceline", "launch", *flags, f"--num_processes={processes}", "--"]
+    if processes == 1 and not flags:
+        launcher = [sys.executable]  # That spares the launcher's import of torch.
     with subprocess.Popen([*launcher, *command], stdin=subprocess.DEVNULL, **options) as job:
         try:
             yield job

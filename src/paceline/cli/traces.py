@@ -71,7 +71,7 @@ def _cause(part: str, reference: Trace, other: Trace, number: int, resumed: bool
     want, got = reference.updates[number][0], other.updates[number][0]
     if other.processes != reference.processes:
         if not reference.reproducible:
-            return "the same bits on another number of processes need Accelerator(global_batch_size=..., reproducible=True)."
+            return "equal bits on other numbers of processes need global_batch_size and reproducible=True."
         return f"something in the script depends on num_processes or process_index, and reaches the {part}."
     if not resumed and reference.initial_weights != other.initial_weights:
         return "the model starts from other weights in each run. Call set_seed before building it."
@@ -94,7 +94,7 @@ def _cause(part: str, reference: Trace, other: Trace, number: int, resumed: bool
     suspects = lost or _changed(want, got, "variables")
     named = f" These variables differ after the resume: {', '.join(suspects)}." if suspects else ""
     if part == "learning rate":
-        return f"a scheduler was not passed to accelerator.prepare, or the rate follows a counter that is not saved.{named}"
+        return f"a scheduler was not passed to accelerator.prepare, or the rate follows an unsaved counter.{named}"
     if part == "random generators":
         return f"the script seeds or draws after resume(), in a way that the uninterrupted run did not.{named}"
     return (

@@ -41,7 +41,7 @@ class Epochs:
         self._worked = False
         self._broke = False
         self._saved: _Saved | None = None
-        self._rejoin: tuple[set[int], Callable[[], None]] | None = None
+        self._rejoin: tuple[set[int], Callable[[bool], None]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_rejoin": None}
@@ -53,7 +53,7 @@ class Epochs:
             self._turns += 1
             self.body = self._turns
             self.done, self._worked, self._broke = Counter(), False, False
-            self.reach(None)
+            self._reach(arrived=False)
             yield self.epoch
             self.epoch += 1
             self.body, self._rejoin = None, None
@@ -97,14 +97,31 @@ class Epochs:
         self.epoch, self.body, self.owed = epoch, None, Counter(owed)
         self._saved, self._rejoin = None, None
 
-    def rejoin_at(self, loaders: set[int], action: Callable[[], None]) -> None:
-        """Run `action` when the script is back where it saved: at one of `loaders`, or else at the next turn."""
+    def rejoin_at(self, loaders: set[int], action: Callable[[bool], None]) -> None:
+        """Call `action` as the first turn begins, and again at a pass over one of `loaders` if there are any.
+
+        Its argument says whether the script is now back where it saved.
+        """
         self._rejoin = loaders, action
 
-    def reach(self, ordinal: int | None) -> None:
-        """The script begins a pass over a loader or, with None, a turn."""
+    @property
+    def awaits_first_turn(self) -> bool:
+        return self._rejoin is not None and self.body is None
+
+    def begin_pass(self, ordinal: int) -> bool:
+        """Returns whether the interrupted turn had finished this pass."""
+        if self.body is None:
+            return False
+        if self.owed[ordinal] > 0:
+            self.owed[ordinal] -= 1
+            return True
+        if self._rejoin is not None and ordinal in self._rejoin[0]:
+            self._reach(arrived=True)
+        return False
+
+    def _reach(self, arrived: bool) -> None:
         if self._rejoin is not None:
             loaders, action = self._rejoin
-            if ordinal in loaders if loaders else ordinal is None:
-                self._rejoin = None
-                action()
+            arrived = arrived or not loaders
+            self._rejoin = None if arrived else self._rejoin
+            action(arrived)

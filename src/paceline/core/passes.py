@@ -50,7 +50,7 @@ class Pass:
     @property
     def is_peek(self) -> bool:
         """A look at one batch, as in `next(iter(loader))`."""
-        return self.handed <= 1 and not self.ran_out and self.step.work == self.work_before
+        return self.handed <= 1 and not self.completed and self.step.work == self.work_before
 
     @property
     def completed(self) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from paceline.core import torch_private
-from paceline.core.errors import ConfigurationError
+from paceline.core.errors import ConfigurationError, warn
 
 
 class LossScaling:
@@ -40,6 +40,20 @@ class LossScaling:
         if optimizer not in self._unscaled and _has_gradients(optimizer):
             self.scaler.unscale_(optimizer)
             self._unscaled.add(optimizer)
+
+    def unscale_owners(self, parameters: list[torch.Tensor]) -> None:
+        left = {parameter for parameter in parameters if parameter.grad is not None}
+        wanted = set(left)
+        for optimizer in list(self._optimizers):
+            own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+            if own & wanted:
+                self.unscale(optimizer)
+                left -= own
+        if left:
+            warn(
+                f"{len(left)} of the clipped parameters are in no prepared optimizer, so their fp16 gradients are "
+                "still scaled. Clip only what is optimized, or freeze the rest."
+            )
 
     def step(self, optimizer: Optimizer) -> bool:
         """Step unless the gradients overflowed. Returns whether they did."""

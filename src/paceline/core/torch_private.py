@@ -1,6 +1,7 @@
 """Every private name of torch that Paceline uses. tests/test_torch_private.py fails when one of them changes."""
 
 import copy
+import multiprocessing.connection
 from typing import Any
 
 import torch
@@ -20,8 +21,18 @@ class FixedBuckets(DistributedDataParallel):
         super().__init__(module, **options)
         self.reducer._push_all_rebuilt_params()
 
+    def regroup_around_gradients(self) -> None:
+        """Do the pending regrouping now, without making the present gradients views of the new buckets."""
+        gradients = [(parameter, parameter.grad) for parameter in self.parameters()]
+        self.reducer._rebuild_buckets()
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+    def has_gradients_in_buckets(self) -> bool:
+        return any(it.grad is not None and it.grad._is_view() for it in self.parameters())
+
     def _build_params_for_reducer(self) -> tuple[list[Any], list[bool]]:
-        parameters, sparse = super()._build_params_for_reducer()
+        parameters, sparse = super()._build_params_for_reducer()  # type: ignore[no-untyped-call]
         if self.find_unused_parameters:  # Then DDP keeps its first buckets, and reverses them itself.
             return parameters, sparse
         return parameters[::-1], sparse[::-1]
@@ -83,3 +94,9 @@ def compiled_like(compiled: Any, module: torch.nn.Module) -> torch.nn.Module:
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and values of a sparse tensor, coalesced or not."""
     return tensor._indices(), tensor._values()
+
+
+def dead_workers(iterator: Any) -> list[tuple[int, int, int]]:
+    """The number, process id and exit code of each worker that has died, or does within a moment."""
+    multiprocessing.connection.wait([worker.sentinel for worker in iterator._workers], 0.5)
+    return [(at, it.pid, it.exitcode) for at, it in enumerate(iterator._workers) if it.exitcode]

@@ -25,12 +25,8 @@ class Batches:
 
     def __init__(self, loader: "PreparedLoader") -> None:
         self._loader, self._progress = loader, loader._progress
-        epochs, ordinal = self._progress.step.epochs, self._progress.ordinal
-        self._owed = epochs.owed[ordinal] > 0
-        if self._owed:
-            epochs.owed[ordinal] -= 1
-        else:
-            epochs.reach(ordinal)
+        ordinal = self._progress.ordinal
+        self._owed = self._progress.step.epochs.begin_pass(ordinal)
         self._record = self._progress.step.begin_pass(ordinal)
         self._pipeline: Pipeline | None = None
         self._run: Run | None = None

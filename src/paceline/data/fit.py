@@ -34,8 +34,8 @@ def check(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> No
         here.window,
     ):
         _refuse(
-            f"The loader was saved inside an update of {saved.window} batches of {saved.batch_size} on {saved.processes} "
-            f"processes, but now has {here.window} of {here.batch_size} on {here.processes}.",
+            f"The loader was saved inside an update of {saved.window} batches of {saved.batch_size} on "
+            f"{saved.processes} processes, but now has {here.window} of {here.batch_size} on {here.processes}.",
             "number of processes and batch sizes",
         )
     if moved and (saved.split or here.split):
@@ -59,7 +59,8 @@ def check(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> No
 def check_length(saved: Shape, here: Shape) -> None:
     if saved.length != here.length and not (saved.split and saved.processes != here.processes):
         _refuse(
-            f"The loader was saved with a dataset of {saved.length or 0:,} samples, but this one has {here.length or 0:,}.",
+            f"The loader was saved with a dataset of {saved.length or 0:,} samples, but this one has "
+            f"{here.length or 0:,}.",
             "dataset",
         )
 

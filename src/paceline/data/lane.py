@@ -107,7 +107,8 @@ class Lane(Source):
         now = f"it ends after {self._count:,}" if self._ahead is _END else f"it has {fingerprint(self._ahead):016x}"
         raise ResumeError(
             f"The stream is not the one that was saved: after {mark.count:,} samples came one with the fingerprint "
-            f"{mark.upcoming or 0:016x}, and now {now}. Make the stream repeatable or give it a state_dict. Or {RESTART}"
+            f"{mark.upcoming or 0:016x}, and now {now}. Make the stream repeatable or give it a state_dict. Or "
+            f"{RESTART}"
         )
 
     def _is_at(self, mark: Mark) -> bool:

@@ -162,7 +162,8 @@ def micro_batches(loader: DataLoader[Any], options: Options, runtime: Runtime) -
             else f"the loader's batch size, {size}"
         )
         raise ConfigurationError(
-            f"global_batch_size={total} is not a multiple of {what}. Use {plan.ceil_div(total, unit) * unit}, for instance."
+            f"global_batch_size={total} is not a multiple of {what}. Use {plan.ceil_div(total, unit) * unit}, for "
+            "instance."
         )
     if options.reproducible and (options.presharded or hf.split_by_node(loader.dataset)):
         raise ConfigurationError(

@@ -54,7 +54,8 @@ class Permutation:
         for key in _mix(np.arange(1, _ROUNDS + 1, dtype=np.uint64) * _GOLDEN + self._key):
             left, right = right, (left ^ _mix(right * _GOLDEN + key)) & ((one << high) - one)
             low, high = high, low
-        return np.bitwise_or(left << low, right)
+        joined: Words = (left << low) | right
+        return joined
 
 
 def _mix(values: Words) -> Words:

@@ -42,7 +42,7 @@ class Pipeline:
 
     def begin(self, position: Position) -> Position:
         """Complete a position from which a pass is about to start."""
-        if position.marks and position.started:
+        if position.started and (position.marks or self.dataset_state.carries):
             if position.workers != self.workers and not position.finished:
                 warn(
                     f"The loader was saved with num_workers={position.workers}, and its dataset has a state in each "
@@ -148,7 +148,7 @@ class Pipeline:
         )
 
     def _start(self, source: Source, seed: int, start: Position) -> tuple[list[Begin], indexed.Answers]:
-        workers = start.workers if start.marks else self.workers
+        workers = start.workers if start.marks or self.dataset_state.carries else self.workers
         persistent = self.loader.persistent_workers and workers == self.workers
         new = self.pool is None or not persistent or not self.pool.serves(source, workers)
         if not workers:

@@ -124,6 +124,9 @@ class Progress:
         if previous is None or previous.record not in record.companions:
             self.settle(pipeline)
         self._use_bookmark(pipeline, record, skip)
+        if self.upcoming.finished and self.step.epochs.awaits_first_turn:
+            # A look at the data before the loop must find some. The first turn restores the position again.
+            self.upcoming = Position(self.upcoming.epoch)
         walk, self._walk = self._walk, None
         if walk is None:
             self._tell_epoch(pipeline, self.upcoming.epoch)
@@ -255,8 +258,9 @@ class Progress:
             self._walk = self._open_walk(pipeline, position)
         elif state.attributes not in (None, pipeline.sampler_state.attributes(dataset)) and not pipeline.layout.split:
             warn(
-                "The sampler's attributes differ from those at the save. If it remembers anything from one epoch to the "
-                "next, its order now differs from the uninterrupted run's: give it state_dict and load_state_dict."
+                "The sampler's attributes differ from those at the save. If it remembers anything from one epoch to "
+                "the next, its order now differs from the uninterrupted run's: give it state_dict and "
+                "load_state_dict."
             )
         self._epochs_seen = _epochs_shown(pipeline)
 

@@ -121,7 +121,8 @@ class Loaders:
                 loader._progress.check(loader, chosen[ordinal].state, seek, chosen[ordinal].same_on_all_ranks)
         if self._set_up > main["counts"][1] and seek:
             warn(
-                f"The checkpoint has {main['counts'][1]} loaders and this run has {self._set_up}. The rest start afresh."
+                f"The checkpoint has {main['counts'][1]} loaders and this run has {self._set_up}. The rest start "
+                "afresh."
             )
         return chosen, main["counts"]
 

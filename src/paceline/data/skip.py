@@ -40,7 +40,7 @@ class _Tail:
 
 
 def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
-    """A loader whose passes begin `num_batches` after the start of the epoch. Map-style samples before it are not read."""
+    """A loader whose passes begin `num_batches` after the start of the epoch. Map-style data is not read for it."""
     batches = checks.integer("num_batches", num_batches, 0)
     if isinstance(checks.instance("dataloader", dataloader, DataLoader), PreparedLoader):
         assert isinstance(dataloader, PreparedLoader)

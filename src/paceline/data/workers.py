@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from paceline.core import seeds, torch_private
+from paceline.core.errors import DataError
 from paceline.data.fetch import Source
 
 _SHIELDED = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
@@ -72,7 +73,7 @@ class Pool:
             self._answers = iter(self._loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return self._answers
+        return _naming_dead_workers(self._answers)
 
     def close(self) -> None:
         if self._answers is not None:
@@ -82,6 +83,15 @@ class Pool:
 
     def __del__(self) -> None:
         self.close()
+
+
+def _naming_dead_workers(answers: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from answers
+    except (EOFError, ConnectionError) as error:  # torch may lose a worker in the middle of receiving its batch.
+        for number, pid, code in torch_private.dead_workers(answers):
+            raise DataError(f"Loader worker (pid {pid}), number {number}, died with exit code {code}.") from error
+        raise
 
 
 def unchanged(value: Any) -> Any:

@@ -14,6 +14,8 @@ from paceline import Accelerator, set_seed
 
 CONTEXT = 48
 WIDTH = 64
+PASSAGES = 2400
+GLOBAL_BATCH = 48
 
 
 class Passages(Dataset[Tensor]):
@@ -68,15 +70,15 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=2)
     options = parser.parse_args()
 
-    accelerator = Accelerator(project_dir=options.project_dir, global_batch_size=48, reproducible=True)
+    accelerator = Accelerator(project_dir=options.project_dir, global_batch_size=GLOBAL_BATCH, reproducible=True)
     set_seed(0)
     text = torch.frombuffer(bytearray(options.text.read_text(encoding="utf-8-sig").encode()), dtype=torch.uint8)
     cut = len(text) * 9 // 10
-    train = DataLoader(Passages(text[:cut], 3600, jitter=True), batch_size=8, shuffle=True, num_workers=1)
+    train = DataLoader(Passages(text[:cut], PASSAGES, jitter=True), batch_size=8, shuffle=True, num_workers=1)
     validation = DataLoader(Passages(text[cut:], 250, jitter=False), batch_size=32)
     model: nn.Module = LanguageModel()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
-    updates = options.epochs * 3600 // 48
+    updates = options.epochs * PASSAGES // GLOBAL_BATCH
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda update: min((update + 1) / 10, 1 - update / updates)
     )
@@ -95,7 +97,7 @@ def main() -> None:
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
-            accelerator.checkpoint(every=20)
+            accelerator.checkpoint(every=15)
         accelerator.print(f"epoch {epoch}: validation loss {evaluate(accelerator, model, validation):.3f}")
     accelerator.save_model(model, options.project_dir / "model")
     accelerator.end_training()

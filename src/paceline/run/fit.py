@@ -25,8 +25,8 @@ def check_model(number: int, module: Module, saved: dict[str, Any], strict: bool
     missing, extra = [key for key in own if key not in saved], [key for key in saved if key not in own]
     if strict and (missing or extra):
         raise ResumeError(
-            f"Model {number} is not the saved one: the checkpoint lacks {_some(missing)} and has {_some(extra)} besides. "
-            "Build the same model, or pass strict=False."
+            f"Model {number} is not the saved one: the checkpoint lacks {_some(missing)} and has {_some(extra)} "
+            "besides. Build the same model, or pass strict=False."
         )
     first_names: dict[Any, str] = {}
     for key, value in own.items():
@@ -55,7 +55,8 @@ def check_optimizer(number: int, optimizer: Optimizer, saved: dict[str, Any], ki
     )
     if then != now:
         raise ResumeError(
-            f"Optimizer {number} was saved with groups of {then} parameters, but has {now}. Build it with the same groups."
+            f"Optimizer {number} was saved with groups of {then} parameters, but has {now}. Build it with the same "
+            "groups."
         )
 
 

@@ -54,9 +54,9 @@ def restore(run: Run, directory: Path, request: Request) -> None:
     if generators is not None:
         _restore_generators(run, generators)
     warn(
-        f"{directory} was written by Accelerate. That format has no checksums, count of updates or epochs, shuffle seed, "
-        "exact data position or gradients of an open window, so the run will not repeat the uninterrupted one bit for "
-        "bit. Loaders start at epoch 0: use set_epoch and skip_first_batches."
+        f"{directory} was written by Accelerate. That format has no checksums, count of updates or epochs, shuffle "
+        "seed, exact data position or gradients of an open window, so the run will not repeat the uninterrupted one "
+        "bit for bit. Loaders start at epoch 0: use set_epoch and skip_first_batches."
         + ("" if generators else f" It has no random generators for process {rank}.")
     )
 

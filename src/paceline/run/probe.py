@@ -58,7 +58,7 @@ class Probe:
 
     def before_step(self) -> None:
         if not self._entry:
-            self._write(initial_weights=self._weights())
+            self._write(initial_weights=fingerprint(self._run.engine.all_parameters()))
         self._rates = [
             float(group["lr"]) for it in self._run.engine.optimizers for group in it.param_groups if "lr" in group
         ]

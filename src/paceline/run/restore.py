@@ -116,8 +116,8 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
         warn(f"The checkpoint {directory} {ALONE}")
     if resized and len(set(files["registered"])) > 1:
         warn(
-            f"Registered objects had a different state on each of {len(files['registered'])} processes. On {runtime.size}, "
-            "each process gets the state of the same rank, or else the main process's."
+            f"Registered objects had a different state on each of {len(files['registered'])} processes. On "
+            f"{runtime.size}, each process gets the state of the same rank, or else the main process's."
         )
 
 
@@ -129,9 +129,9 @@ def _checked_loop(run: Run, loop: dict[str, Any], processes: int, alone: bool, r
     steps_differ = loop["num_steps"] != run.step.num_steps and not run.engine.global_batch_size
     if processes != run.runtime.size or steps_differ:
         raise ResumeError(
-            f"The checkpoint was saved inside an accumulation window, on {processes} processes with {loop['num_steps']} "
-            f"accumulation steps, but this run has {run.runtime.size} and {run.step.num_steps}. Use the same until the "
-            f"next checkpoint, or {RESTART}"
+            f"The checkpoint was saved inside an accumulation window, on {processes} processes with "
+            f"{loop['num_steps']} accumulation steps, but this run has {run.runtime.size} and {run.step.num_steps}. "
+            f"Use the same until the next checkpoint, or {RESTART}"
         )
     if alone:
         raise ResumeError(
@@ -171,11 +171,11 @@ def _restore_epochs(run: Run, loop: dict[str, Any], loaders: dict[int, Saved], r
     if continues and loop["in_epochs"] and (loop["between_epochs"] or positions):
         # What the script does on its way back to the point of the save was done before the save too.
         generators, interrupted = seeds.capture(device), set() if loop["between_epochs"] else set(positions)
-        idle = {ordinal: saved for ordinal, saved in loaders.items() if ordinal not in positions}
 
-        def rejoin() -> None:
-            run.loaders.restore_if_used(idle)
-            seeds.restore(generators, device)
+        def rejoin(arrived: bool) -> None:
+            run.loaders.restore_if_used(loaders)
+            if arrived:
+                seeds.restore(generators, device)
 
         epochs.rejoin_at(interrupted, rejoin)
 
@@ -190,5 +190,6 @@ def _compare_settings(run: Run, saved: dict[str, Any]) -> None:
         settings.update(numerics if saved["reproducible"] and here["reproducible"] else {})
     if changes := [f"{name} was {then[name]!r} and is {now[name]!r}" for name in now if then[name] != now[name]]:
         warn(
-            f"The run goes on with other settings, and so with other bits than if it had not stopped: {'; '.join(changes)}."
+            "The run goes on with other settings, and so with other bits than if it had not stopped: "
+            f"{'; '.join(changes)}."
         )

@@ -65,7 +65,8 @@ class Saver:
             return self._save_numbered("save_state", self.project.total_limit, safe, blocking)
         if output_dir is None:
             raise ConfigurationError(
-                "save_state needs an output_dir, or ProjectConfiguration(project_dir, automatic_checkpoint_naming=True)."
+                "save_state needs an output_dir, or ProjectConfiguration(project_dir, "
+                "automatic_checkpoint_naming=True)."
             )
         directory = self.output("output_dir", output_dir)
         self._save(directory, None, None, safe, blocking)

@@ -38,6 +38,7 @@ class Replicated(torch_private.FixedBuckets):
         devices = None if runtime.device.type == "cpu" or next(module.parameters()).is_cpu else [runtime.device]
         super().__init__(module, device_ids=devices, init_sync=sync, **arguments)
         self._runtime, self._options = runtime, options
+        self._has_restored_gradients = False
         self._compression: Any = None
         if options.comm_hook in (Hook.POWER_SGD, Hook.BATCHED_POWER_SGD):
             self._compression = powerSGD_hook.PowerSGDState(None, **options.comm_state_option)
@@ -50,9 +51,17 @@ class Replicated(torch_private.FixedBuckets):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _attach, (self.module, self._runtime, self._options, self.training)
 
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._has_restored_gradients and torch.is_grad_enabled():
+            # DDP divides a gradient that lies in its bucket, and multiplies one that does not. The two round apart.
+            self._has_restored_gradients = False
+            self.regroup_around_gradients()
+        return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
+
     def replica_state(self) -> dict[str, Any]:
         """What this rank's wrapper carries from one step to the next."""
         state: dict[str, Any] = {"syncs_buffers": self.require_forward_param_sync}
+        state["gradients_apart"] = self.gradient_as_bucket_view and not self.has_gradients_in_buckets()
         if self._compression is not None:
             state["compression"] = {name: getattr(self._compression, name) for name in _POWER_SGD_MEMORY}
             state["compression_generator"] = self._compression.rng.get_state(legacy=False)
@@ -60,6 +69,7 @@ class Replicated(torch_private.FixedBuckets):
 
     def load_replica_state(self, state: dict[str, Any]) -> None:
         self.require_forward_param_sync = state["syncs_buffers"]
+        self._has_restored_gradients = state.get("gradients_apart", False)
         if self._compression is not None and "compression" in state:
             for name, value in nested.send_to_device(state["compression"], self.device).items():
                 setattr(self._compression, name, value)

@@ -83,7 +83,8 @@ class Engine:
         if isinstance(optimizer, PreparedOptimizer):
             if optimizer._step_state is not self.step and not optimizer._step_state.is_orphan:
                 warn(
-                    "An optimizer that another Accelerator prepared now belongs to this one, and follows its accumulation."
+                    "An optimizer that another Accelerator prepared now belongs to this one, and follows its "
+                    "accumulation."
                 )
             optimizer.join(self.step)
         else:
@@ -206,12 +207,8 @@ class Engine:
 
     def _unscaled(self, parameters: Any) -> list[torch.Tensor]:
         listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        if self.step.scaling:
-            wanted = set(listed)
-            optimizers = dict.fromkeys([*self.optimizers, *self.step.stepped_optimizers])
-            self.unscale(
-                it for it in optimizers if any(p in wanted for group in it.param_groups for p in group["params"])
-            )
+        if self.step.scaling and self.step.sync_gradients:
+            self.step.scaling.unscale_owners(listed)
         return listed
 
     def _backward(self, loss: torch.Tensor, options: dict[str, Any]) -> None:

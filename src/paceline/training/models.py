@@ -74,15 +74,16 @@ def prepare(model: Module, runtime: Runtime, settings: ModelSettings, place: boo
     if (before := precision.applied(module)) not in (None, settings.precision):
         warn(f"This model was prepared with mixed_precision={before.mode!r}, and now uses {settings.precision.mode!r}.")
     precision.apply(module, settings.precision, runtime)
-    trains = not evaluation_mode and any(parameter.requires_grad for parameter in model.parameters())
-    if runtime.size > 1 and settings.ddp and trains and replicated(model) is None:
-        model = Replicated(model, runtime, settings.ddp, sync=True)
+    # Inside DDP, not around it: there torch compiles nothing of a model that is made of its own modules only.
     dynamo = settings.dynamo
     if dynamo.backend not in (None, "no") and not any(
         torch_private.compiled_original(it) is not None for it in layers(model)
     ):
         options = {"mode": dynamo.mode, "dynamic": dynamo.dynamic, "options": dynamo.options, "disable": dynamo.disable}
         model = cast(Module, torch.compile(model, backend=dynamo.backend, fullgraph=bool(dynamo.fullgraph), **options))
+    trains = not evaluation_mode and any(parameter.requires_grad for parameter in model.parameters())
+    if runtime.size > 1 and settings.ddp and trains and replicated(model) is None:
+        model = Replicated(model, runtime, settings.ddp, sync=True)
     return model
 
 

@@ -47,6 +47,8 @@ class PreparedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if self._step_state.scaling:
+            self._step_state.scaling.add(self.optimizer)
 
     def __repr__(self) -> str:
         return f"Prepared{self.optimizer!r}"

@@ -123,7 +123,8 @@ class PreparedScheduler:
             warn(
                 f"The learning-rate schedule was saved on {saved['processes']} processes, and on {size} it gives "
                 f"{'the saved rate but another curve' if kept else 'another rate'}, from its saved position and from "
-                "the rescaled one. Give the schedule a length that is fixed, or proportional to the number of processes."
+                "the rescaled one. Give the schedule a length that is fixed, or proportional to the number of "
+                "processes."
             )
 
     def _state(self) -> StepState:
