@@ -17,7 +17,7 @@ from paceline import Accelerator, ConfigurationError, UnsupportedError
 
 def parameters(function):
     found = inspect.signature(function).parameters.values()
-    return [(it.name, it.default) for it in found if it.kind is it.POSITIONAL_OR_KEYWORD]
+    return [(it.name, getattr(it.default, "value", it.default)) for it in found if it.kind is it.POSITIONAL_OR_KEYWORD]
 
 
 def shared(ours, theirs, names):

@@ -73,7 +73,9 @@ def accumulation(
 def dynamo(backend: str | None, plugin: TorchDynamoPlugin | None) -> TorchDynamoPlugin:
     if plugin is not None and backend is not None:
         raise ConfigurationError("Pass dynamo_backend or dynamo_plugin, not both.")
-    plugin = checks.instance("dynamo_plugin", TorchDynamoPlugin(backend) if plugin is None else plugin, TorchDynamoPlugin)
+    plugin = checks.instance(
+        "dynamo_plugin", TorchDynamoPlugin(backend) if plugin is None else plugin, TorchDynamoPlugin
+    )
     backend = plugin.backend or environment.text(environment.DYNAMO_BACKEND) or "no"
     if str(getattr(backend, "value", backend)).lower() == "no":
         return replace(plugin, backend="no")
