@@ -18,6 +18,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/loaders.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/reproducible.py
 

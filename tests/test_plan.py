@@ -136,8 +136,8 @@ def test_shuffle_of_a_large_dataset_is_uniform_in_place_and_in_neighbours(length
 def test_shuffle_and_keys_never_change():
     """Stored positions refer to them."""
     assert seeds.derive(1, 2, "order") == 4536111585210990168
-    assert Permutation(10, 7)[:] == [7, 8, 3, 2, 5, 9, 1, 6, 4, 0]
-    assert Permutation(10**9, 7)[5000:5003] == [789072825, 234264676, 16088273]
+    assert list(Permutation(10, 7)[:]) == [7, 8, 3, 2, 5, 9, 1, 6, 4, 0]
+    assert list(Permutation(10**9, 7)[5000:5003]) == [789072825, 234264676, 16088273]
 
 
 def test_seeking_in_a_billion_samples_reads_none_and_needs_no_table():

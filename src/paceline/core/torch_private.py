@@ -2,11 +2,13 @@
 
 import copy
 import multiprocessing.connection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data._utils import collate as collation
 
 
 class FixedBuckets(DistributedDataParallel):
@@ -100,3 +102,22 @@ def dead_workers(iterator: Any) -> list[tuple[int, int, int]]:
     """The number, process id and exit code of each worker that has died, or does within a moment."""
     multiprocessing.connection.wait([worker.sentinel for worker in iterator._workers], 0.5)
     return [(at, it.pid, it.exitcode) for at, it in enumerate(iterator._workers) if it.exitcode]
+
+
+def is_stock_collation(function: Any) -> bool:
+    """Whether this is torch's `default_collate`, and nobody has changed how that treats tensors."""
+    return (
+        function is collation.default_collate
+        and collation.default_collate_fn_map[torch.Tensor] is collation.collate_tensor_fn
+    )
+
+
+def collation_into(stack: Callable[[list[torch.Tensor]], torch.Tensor | None]) -> Callable[[Any], Any]:
+    """`default_collate`, with tensors stacked by `stack` wherever that returns one."""
+
+    def collate_tensors(samples: Any, *, collate_fn_map: Any = None) -> Any:
+        stacked = stack(list(samples))
+        return collation.collate_tensor_fn(samples, collate_fn_map=collate_fn_map) if stacked is None else stacked
+
+    functions = {**collation.default_collate_fn_map, torch.Tensor: collate_tensors}
+    return lambda samples: collation.collate(samples, collate_fn_map=functions)

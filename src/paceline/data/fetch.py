@@ -11,6 +11,7 @@ from paceline.core.errors import DataError
 from paceline.data.owned import DatasetState
 from paceline.data.plan import Slot
 from paceline.data.position import Frozen, Mark
+from paceline.data.shortcut import TensorRows
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,8 @@ class Fetcher(Source):
         super().__init__(dataset, collate, seeded, marks_state)
         self._batched = batched
         self._reads_batches = batched and _reads_batches(dataset)
+        self._rows = TensorRows.of(dataset, collate) if batched else None
+        self.seeded = seeded and self._rows is None  # Nothing is drawn in reading those.
 
     def begin(self, ticket: Begin) -> None:
         self.state.put(ticket.mark.state or ticket.origin)
@@ -82,6 +85,8 @@ class Fetcher(Source):
 
     def _fetch(self, slot: Slot) -> Any:
         indices: Sequence[Any] = slot.indices
+        if self._rows is not None and (batch := self._rows.read(indices)) is not None:
+            return batch
         first = slot.positions[0] if indices else 0
         reading: Any = None
         try:

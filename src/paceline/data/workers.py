@@ -8,7 +8,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch.utils.data import DataLoader
 from paceline.core import seeds, torch_private
 from paceline.core.errors import DataError
 from paceline.data.fetch import Source
+from paceline.data.transport import SPARE_SLOTS, Arena, Receiver, Sender
 
 _SHIELDED = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
@@ -27,9 +27,13 @@ class InProcess:
         self._pin = loader.pin_memory and torch.accelerator.is_available()
 
     def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
+        source = self._source
         for ticket in tickets:
-            with seeds.host_state_kept() if self._source.seeded else nullcontext():
-                answer = self._source[ticket]
+            if source.seeded:
+                with seeds.host_state_kept():
+                    answer = source[ticket]
+            else:
+                answer = source[ticket]
             yield torch_private.pin(answer) if self._pin else answer
 
     def close(self) -> None:
@@ -46,8 +50,15 @@ class Pool:
         # At exit, multiprocessing sends its children SIGTERM, which these ignore, and then waits for them.
         self._release = multiprocessing.util.Finalize(self, setattr, (self._released, "value", True), exitpriority=0)
         self._answers: Iterator[Any] | None = None
+        self._receiver: Receiver | None = None
+        answerer: Any = source
+        # torch pins in a thread that knows only its own transport.
+        if Arena.is_possible() and not (loader.pin_memory and torch.accelerator.is_available()):
+            in_flight = workers * (loader.prefetch_factor or 2) + 1
+            arena = Arena(in_flight + SPARE_SLOTS)
+            answerer, self._receiver = Sender(source, arena), Receiver(arena, in_flight)
         self._loader: DataLoader[Any] | None = DataLoader(
-            source,  # type: ignore[arg-type]
+            answerer,
             batch_size=None,
             sampler=self._feed,
             num_workers=workers,
@@ -66,19 +77,20 @@ class Pool:
 
     def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
         assert self._loader is not None
-        self._feed.tickets = tickets
+        self._feed.tickets = self._receiver.orders(tickets) if self._receiver else tickets
         # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
         try:
             self._answers = iter(self._loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return _naming_dead_workers(self._answers)
+        answers = _naming_dead_workers(self._answers)
+        return map(self._receiver.open, answers) if self._receiver else answers
 
     def close(self) -> None:
         if self._answers is not None:
             torch_private.stop_workers(self._answers)
-        self._answers = self._loader = None
+        self._answers = self._loader = self._receiver = None
         self._release()
 
     def __del__(self) -> None:
