@@ -593,6 +593,21 @@ def test_ranks_with_different_data_are_refused():
     assert any("different orders" in (said or "") for said in ranks.run(2, work))
 
 
+def test_map_style_dataset_that_is_split_by_node_is_not_split_again():
+    def work():
+        from datasets.distributed import split_dataset_by_node
+
+        accelerator, seen = Accelerator(), []
+        for rows in (zoo.hf_rows(), zoo.hf_rows().shuffle(1), zoo.hf_rows(24)):
+            loader = accelerator.prepare(DataLoader(split_dataset_by_node(rows, accelerator.process_index, 3), 2))
+            seen.append(sorted(ids(accelerator.gather_for_metrics(batch["i"]) for batch in loader)))
+        with pytest.raises(ConfigurationError, match="different data"):
+            accelerator.prepare(DataLoader(zoo.hf_rows().shuffle(accelerator.process_index)))
+        return seen
+
+    assert ranks.run(3, work) == [[list(range(N)), list(range(N)), list(range(24))]] * 3
+
+
 def test_loader_that_is_freed_does_not_shift_the_others_states(tmp_path):
     def script(load):
         accelerator = Accelerator(project_dir=tmp_path)

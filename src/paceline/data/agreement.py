@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
@@ -50,6 +51,8 @@ def recognise(loader: DataLoader[Any], options: Options, runtime: Runtime) -> Op
     samplers = kinds.all_samplers(loader)
     distributed = next((it for it in samplers if isinstance(it, DistributedSampler)), None)
     part = (distributed.rank, distributed.num_replicas) if distributed is not None else hf.split_by_node(loader.dataset)
+    if part is None and not options.presharded and _are_parts_of_a_table(loader.dataset, runtime):
+        part = options.prepared_on
     if part is None or options.presharded or (part != options.prepared_on and 1 in (part[1], runtime.size)):
         return options
     if part != options.prepared_on:
@@ -95,6 +98,20 @@ def agree(loader: DataLoader[Any], options: Options, runtime: Runtime, ordinal: 
         warn(f"{type(dataset).__name__} knows its rank, but Paceline takes it for the whole stream. {_PRESHARDED}")
     state.set_generators(facts[0].generators)
     return facts[0].seed, None
+
+
+def _are_parts_of_a_table(dataset: Any, runtime: Runtime) -> bool:
+    """Whether `split_dataset_by_node` made each rank's `datasets.Dataset`. It leaves no mark on one, so all must fit."""
+    if runtime.size == 1 or not hf.is_table(dataset):
+        return False
+    own = hf.selected_rows(dataset)
+    reports = messages.exchange(runtime, (hf.can_have_split(), len(dataset), hf.end_rows(dataset), own[:1000]))
+    imported, lengths, ends, heads = zip(*reports, strict=True)
+    ends = tuple(end for end in ends if end is not None)
+    if not all(imported) or max(lengths) - min(lengths) > 1 or len(set(ends)) < len(ends):
+        return False
+    overlaps = any(np.isin(head, own).any() for rank, head in enumerate(heads) if rank != runtime.rank)
+    return not any(messages.exchange(runtime, overlaps))
 
 
 def _propose_seed(loader: DataLoader[Any], options: Options, layout: Layout, ordinal: int) -> int:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from paceline.core.fingerprint import fingerprint
 
 _LOSES_ROWS_ON_LOAD = {"BufferShuffledExamplesIterable"}
@@ -52,9 +54,23 @@ def shuffle_seeds(dataset: Any) -> int:
     return fingerprint([node.generator.bit_generator.state for node in nodes if hasattr(node, "generator")])
 
 
+def is_table(dataset: Any) -> bool:
+    return _is_a(dataset, "Dataset")
+
+
+def can_have_split() -> bool:
+    """Whether the script has imported `split_dataset_by_node`. The package does not do that by itself."""
+    return "datasets.distributed" in sys.modules
+
+
+def selected_rows(dataset: Any) -> Any:
+    """Which rows of its table a shuffled or filtered dataset has; none are listed if it has all."""
+    return np.empty(0) if dataset._indices is None else dataset._indices.column(0).to_numpy()
+
+
 def end_rows(dataset: Any) -> int | None:
     """The fingerprint of a map-style dataset's first and last row, as stored: no transform runs."""
-    if not _is_a(dataset, "Dataset") or not len(dataset):
+    if not is_table(dataset) or not len(dataset):
         return None
     rows = dataset.with_format("arrow")[[0, len(dataset) - 1]]
     return fingerprint(rows.to_pylist())
