@@ -18,6 +18,11 @@ class Private(Points):
         return x + self.generator.random(), y
 
 
+class Trainer:
+    def __init__(self, average):
+        self.average = average
+
+
 def main(fault, folder):
     exact = {} if fault == "default mode" else {"global_batch_size": 8, "reproducible": True}
     accelerator = Accelerator(project_dir=folder, **exact)
@@ -29,12 +34,12 @@ def main(fault, folder):
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     if fault != "scheduler":
         scheduler = accelerator.prepare(scheduler)
-    average = torch.optim.swa_utils.AveragedModel(accelerator.unwrap_model(model))
+    trainer = Trainer(torch.optim.swa_utils.AveragedModel(accelerator.unwrap_model(model)))
     if fault != "average":
-        accelerator.register_for_checkpointing(average)
+        accelerator.register_for_checkpointing(trainer.average)
     if fault != "resume":
         accelerator.resume()
-    for _ in accelerator.epochs(1000):
+    for _ in range(2) if fault == "range" else accelerator.epochs(1000):
         for x, y in loader:
             with accelerator.accumulate(model):
                 accelerator.backward((model(x) - y).square().mean())
@@ -42,7 +47,7 @@ def main(fault, folder):
                 optimizer.zero_grad()
             if accelerator.sync_gradients:
                 scheduler.step()
-                average.update_parameters(accelerator.unwrap_model(model))
+                trainer.average.update_parameters(accelerator.unwrap_model(model))
             accelerator.checkpoint(every=500)
         accelerator.save_model(model, folder)
 

@@ -538,3 +538,85 @@ def test_directory_that_accelerate_wrote_loads_and_says_what_it_lacks(tmp_path, 
     assert train() == want
     with pytest.raises(ResumeError, match="written by Accelerate"):
         Accelerator(project_dir=tmp_path).resume()
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_save_by_the_main_process_is_not_taken_for_the_next_one_of_all(tmp_path, blocking):
+    def work():
+        warnings.filterwarnings("ignore", "The checkpoint holds only the main")
+        accelerator = Accelerator(project_dir=tmp_path)
+        if accelerator.is_main_process:
+            accelerator.save_state(tmp_path / "last/state")
+        accelerator.wait_for_everyone()
+        accelerator.save_state(tmp_path / "last/state")
+        if accelerator.is_main_process:
+            accelerator.save_state(tmp_path / "best/state", blocking=blocking)
+        saved = accelerator.checkpoint()
+        accelerator.end_training()
+        paths = tmp_path / "best/state", tmp_path / "last/state", Path(saved)
+        return [None in Manifest.read(path / "paceline.json").info["parts"]["process"] for path in paths]
+
+    assert ranks.run(2, work, env={"PACELINE_SAVE_WAIT": 2}) == [[True, False, False]] * 2
+
+
+def test_resume_prefers_numbered_checkpoints_and_notices_others(tmp_path):
+    accelerator = Accelerator(project_dir=tmp_path)
+    accelerator.save_state(tmp_path / "saves" / "step_1")
+    with pytest.warns(PacelineWarning, match="starts afresh.*saves/step_1"):
+        assert accelerator.resume() is None
+    saved = accelerator.checkpoint()
+    accelerator.save_state(tmp_path / "averaged")
+    accelerator.end_training()
+    assert accelerator.resume() == saved
+    for name in ("paceline.json", "state.safetensors"):
+        Path(saved, name).unlink()
+    with pytest.warns(PacelineWarning, match=r"paceline\.json is missing"):
+        assert accelerator.resume() == str(tmp_path / "averaged")
+
+
+def test_weights_that_were_moved_into_place_are_not_taken_for_pacelines(tmp_path):
+    accelerator, model = Accelerator(), nn.Linear(2, 2)
+    accelerator.save(nn.Linear(2, 2).state_dict(), tmp_path / "best", safe_serialization=True)
+    best = (tmp_path / "best").read_bytes()
+    accelerator.save_model(model, tmp_path)
+    (tmp_path / "best").replace(tmp_path / "model.safetensors")
+    with pytest.warns(PacelineWarning, match="replaced-1"):
+        accelerator.save_model(model, tmp_path)
+    assert (tmp_path / "model.safetensors.replaced-1").read_bytes() == best
+
+
+def test_save_model_into_a_checkpoints_folder_leaves_it_loadable(tmp_path):
+    job = Job(project_dir=tmp_path)
+    job.accelerator.save_state(tmp_path)
+    want = digest(job.model)
+    job.fit(1)
+    with pytest.warns(PacelineWarning, match="replaced-1"):
+        job.accelerator.save_model(job.model, tmp_path)
+    job.accelerator.resume()
+    assert digest(job.model) == want
+
+
+def test_hook_that_writes_beside_its_folder_is_told_and_loses_nothing(tmp_path):
+    accelerator = Accelerator()
+    accelerator.register_save_state_pre_hook(lambda models, weights, folder: Path(f"{folder}-ema").write_text("mine"))
+    with pytest.warns(PacelineWarning, match="beside its output_dir"):
+        accelerator.save_state(tmp_path)
+    assert [path.read_text() for path in tmp_path.glob("*-ema")] == ["mine"]
+
+
+def test_objects_in_another_order_or_of_another_kind_are_refused(tmp_path):
+    class Other(Holder):
+        pass
+
+    def build(kinds, schedule):
+        accelerator, optimizer = Accelerator(), torch.optim.SGD(nn.Linear(1, 1).parameters())
+        accelerator.prepare(optimizer, schedule(optimizer, 5))
+        accelerator.register_for_checkpointing(*(kind() for kind in kinds))
+        return accelerator
+
+    schedules = torch.optim.lr_scheduler
+    build([Holder, Other], schedules.StepLR).save_state(tmp_path)
+    with pytest.raises(ResumeError, match="same order"):
+        build([Other, Holder], schedules.StepLR).load_state(tmp_path)
+    with pytest.raises(ResumeError, match="saved as StepLR, but is CosineAnnealingLR"):
+        build([Holder, Other], schedules.CosineAnnealingLR).load_state(tmp_path)

@@ -295,3 +295,15 @@ def test_rows_that_cannot_be_trimmed_are_reported():
             accelerator.gather_for_metrics(batch)
 
     ranks.run(2, work)
+
+
+def test_collated_fields_of_text_are_told_from_samples():
+    def work():
+        accelerator, pairs = Accelerator(), [(f"q{at}", f"a{at}") for at in range(7)]
+        gathered = [accelerator.gather_for_metrics(batch) for batch in accelerator.prepare(DataLoader(pairs, 3))]
+        for batch in accelerator.prepare(DataLoader(pairs, 2)):
+            with pytest.raises(DataError, match="samples or its fields"):
+                accelerator.gather_for_metrics(batch)
+        return [pair for fields in gathered for pair in zip(*fields, strict=True)] == pairs
+
+    assert ranks.run(2, work) == [True, True]

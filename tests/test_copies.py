@@ -89,11 +89,13 @@ def test_eleven_samples_gather_as_eleven_after_any_copy(size):
             copy.deepcopy((accelerator, loader)),
             (fresh, fresh.prepare(DataLoader(range(11), 4))),
             (accelerator, cloned(loader)),
+            cloned([accelerator, loader]),
+            (pickled(accelerator), loader),
             (accelerator, loader),
         ]
         return [zoo.ids(map(gatherer.gather_for_metrics, batches)) for gatherer, batches in pairs]
 
-    assert ranks.run(size, work) == [[list(range(11))] * 8] * size
+    assert ranks.run(size, work) == [[list(range(11))] * 10] * size
 
 
 def test_deepcopy_is_the_same_accelerator_and_clone_a_fresh_one():

@@ -1,8 +1,10 @@
 """`weight`, `global_batch_size` and `reproducible`."""
 
 import functools
+import itertools
 import math
 import random
+import warnings
 
 import pytest
 import ranks
@@ -82,7 +84,7 @@ class Flow(IterableDataset):
 @pytest.mark.parametrize("size", [1, 2, 3, 5])
 def test_global_batch_size_equals_plain_pytorch_on_ragged_epochs(size):
     cases = [
-        (kind, exact) for kind in ("map", "stream", "each reads", "distributed", "second") for exact in (False, True)
+        (kind, exact) for kind in ("map", "stream", "each reads", "distributed", "late") for exact in (False, True)
     ]
 
     def fit(accelerator, loader):
@@ -90,7 +92,8 @@ def test_global_batch_size_equals_plain_pytorch_on_ragged_epochs(size):
         model = network(noisy=False)
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
-        model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+        loader = accelerator.prepare(loader)
         steps = 0
         for _ in range(2):
             for x, y in loader:
@@ -111,7 +114,8 @@ def test_global_batch_size_equals_plain_pytorch_on_ragged_epochs(size):
             accelerator = Accelerator(global_batch_size=12, reproducible=exact, dataloader_config=config)
             data = Points(31, jitter=0)
             sampler = DistributedSampler(data, shuffle=False) if kind == "distributed" and size > 1 else None
-            other = accelerator.prepare(DataLoader(range(9), 2)) if kind == "second" else None
+            other = accelerator.prepare(DataLoader(range(99), 2)) if kind.startswith("late") else None
+            warnings.filterwarnings("ignore" if other else "error", "Paceline expected another loader")
             results.append(
                 fit(
                     accelerator,
@@ -119,7 +123,7 @@ def test_global_batch_size_equals_plain_pytorch_on_ragged_epochs(size):
                 )
             )
             if other is not None:
-                assert torch.cat([accelerator.gather_for_metrics(batch) for batch in other]).tolist() == list(range(9))
+                assert torch.cat([accelerator.gather_for_metrics(batch) for batch in other]).tolist() == list(range(99))
         return results
 
     torch.manual_seed(0)
@@ -169,6 +173,11 @@ class Streamed(Job):
     def __init__(self, **settings):
         super().__init__(**settings)
         self.train = self.accelerator.prepare(DataLoader(Flow(Points(47)), 3))
+
+    def step(self, x, y):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Paceline expected another loader")
+            super().step(x, y)
 
 
 REPRODUCIBLE = {"global_batch_size": 21, "reproducible": True, "length": 47}
@@ -293,3 +302,56 @@ def test_misuse_is_refused():
     job.step(torch.randn(2, 6), 1, 2)
     with pytest.raises(ConfigurationError, match="some have none"):
         job.step(torch.randn(2, 6), 1)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_one_block_for_each_model_is_one_micro_batch(size):
+    def work():
+        accelerator, seen = Accelerator(global_batch_size=8), []
+        models = [nn.Linear(1, 1, bias=False) for _ in range(2)]
+        pairs = [accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.0)) for model in models]
+        for x in accelerator.prepare(DataLoader(torch.arange(1.0, 17.0)[:, None], 2)):
+            for model, optimizer in pairs:
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(x).mean())
+                    seen += [next(model.parameters()).grad.item()] * accelerator.sync_gradients
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return seen, accelerator.updates
+
+    assert ranks.run(size, work)[0] == (pytest.approx([4.5, 4.5, 12.5, 12.5]), 2)
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        (lambda job: (first for first, _ in itertools.pairwise(job.train)), "Do not read ahead"),
+        (lambda job: (batch for at, batch in enumerate(job.train) if at != 1), "weight=0"),
+        (lambda job: (batch for _ in range(2) for batch in itertools.islice(job.train, 3)), "only between updates"),
+        (lambda job: (first for first, _ in zip(job.train, job.validation, strict=False)), "zipped loaders"),
+    ],
+)
+def test_loop_that_breaks_up_the_global_batch_is_refused(batches, message):
+    job = Job(global_batch_size=6)
+    with pytest.raises(ConfigurationError, match=message):
+        for batch in batches(job):
+            job.step(*batch)
+
+
+def test_plain_backward_is_refused_under_a_global_batch():
+    job = Job(global_batch_size=3)
+    with pytest.raises(ConfigurationError, match=r"not loss\.backward"):
+        for x, _ in job.train:
+            with job.accelerator.accumulate(job.model):
+                job.model(x).sum().backward()
+                job.optimizer.step()
+
+
+def test_longest_loader_is_expected_to_train_and_a_wrong_guess_is_said():
+    accelerator = Accelerator(global_batch_size=8)
+    short, _ = accelerator.prepare(DataLoader(range(16), 4, shuffle=True), DataLoader(range(32), 2))
+    assert accelerator.gradient_accumulation_steps == 4
+    with pytest.warns(PacelineWarning, match="expected another loader"):
+        for _ in short:
+            with accelerator.accumulate():
+                assert accelerator.gradient_accumulation_steps == 2

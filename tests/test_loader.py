@@ -15,7 +15,7 @@ import pytest
 import ranks
 import torch
 import zoo
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info, random_split
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, get_worker_info, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 from zoo import N, ids
 
@@ -503,6 +503,8 @@ def test_sampler_with_hidden_state_is_refused_in_mid_epoch_and_warned_of_between
     list(loader)
     with pytest.warns(PacelineWarning, match="give it state_dict"):
         prepare(DataLoader(range(N), 3, sampler=Forgetful())).load_state_dict(loader.state_dict())
+    with pytest.warns(PacelineWarning, match="give it state_dict"):
+        prepare(DataLoader(range(N), 3, sampler=Forgetful())).load_state_dict(state_after(loader, 8))
     with pytest.raises(ResumeError, match=r"another order.*digest [0-9a-f]{16}, and now 6 have [0-9a-f]{16}"):
         prepare(DataLoader(range(N), 3, sampler=Forgetful())).load_state_dict(state_after(loader, 2))
 
@@ -518,6 +520,7 @@ def test_live_stream_is_refused(values, message):
 @pytest.mark.parametrize(
     ("saved", "other", "message"),
     [
+        (DataLoader(Subset(range(9), range(6))), DataLoader(Subset(range(9), range(1, 7))), "split otherwise"),
         (DataLoader(range(20), 2), DataLoader(range(21), 2), "20 samples, but this one has 21"),
         (
             DataLoader(range(20), 2),
@@ -576,13 +579,13 @@ def test_ranks_with_different_data_are_refused():
         set_seed(0, device_specific=True)
         for loader, cause in [
             (DataLoader(range(8 + rank)), r"length is \[8, 9\]"),
-            (DataLoader(random_split(range(20), [15, 5])[0]), "Subset's indices"),
-            (DataLoader(zoo.hf_rows(8).shuffle(rank)), "first and last row"),
+            (DataLoader(random_split(range(20), [15, 5])[0]), "shuffle or subset"),
+            (DataLoader(zoo.hf_rows(8).shuffle(rank)), "shuffle or subset"),
             (DataLoader(range(8), sampler=DistributedSampler(range(8), 4, rank)), "of 4, but this is process"),
         ]:
             with pytest.raises(ConfigurationError, match=cause + ".*presharded=True"):
                 accelerator.prepare(loader)
-        with pytest.raises(ConfigurationError, match="shuffle seeds"):
+        with pytest.raises(ConfigurationError, match="shuffle or subset"):
             prepare(DataLoader(zoo.hf_stream(4).shuffle(rank)), dispatch_batches=False)
         loader = accelerator.prepare(DataLoader(range(8), sampler=list(range(8))[:: 1 - 2 * rank]))
         try:

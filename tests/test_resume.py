@@ -134,6 +134,15 @@ def statistics_before_the_loop(accelerator, model, optimizer, loaders, train, pa
     two_phases(accelerator, model, optimizer, loaders, train, pause)
 
 
+def saving_at_the_top_of_the_body(accelerator, model, optimizer, loaders, train, pause):
+    for _ in accelerator.epochs(3):
+        torch.rand(3)
+        for batch in loaders[0]:
+            if accelerator.updates:
+                pause()
+            train(batch)
+
+
 def endless(accelerator, model, optimizer, loaders, train, pause):
     batches = itertools.chain.from_iterable(itertools.repeat(loaders[0]))
     while accelerator.updates < 10:
@@ -176,6 +185,7 @@ def fresh_iterator_in_each_step(accelerator, model, optimizer, loaders, train, p
         peeking_and_evaluating,
         evaluating_first_and_on_the_training_loader,
         statistics_before_the_loop,
+        saving_at_the_top_of_the_body,
         endless,
         new_loader_in_each_epoch,
         own_accumulation,
@@ -305,3 +315,29 @@ def test_progress_bar_starts_at_the_restored_position_on_the_main_process(tmp_pa
         return bar.disable, bar.n, bar.total, len(list(bar))
 
     assert ranks.run(2, work) == [(False, 2, 5, 3), (True, 2, 5, 3)]
+
+
+def test_save_in_an_exception_handler_warns_then_and_at_the_resume(tmp_path):
+    accelerator, _, _, (loader, _), train = simple(tmp_path, 0)
+    try:
+        for batch in loader:
+            train(batch)
+            raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with pytest.warns(PacelineWarning, match="while a KeyboardInterrupt is being handled"):
+            accelerator.save_state(tmp_path)
+    with pytest.warns(PacelineWarning, match="half of the step"):
+        accelerator.resume()
+
+
+def test_resume_warns_of_epochs_from_range_and_of_an_unprepared_scheduler(tmp_path):
+    accelerator, _, optimizer, (loader, _), train = simple(tmp_path, 0)
+    [train(batch) for batch in loader]
+    accelerator.save_state(tmp_path)
+    accelerator.resume()
+    with pytest.warns(PacelineWarning, match=r"use accelerator\.epochs"):
+        [train(batch) for batch in loader]
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    accelerator.save_state(tmp_path)
+    with pytest.warns(PacelineWarning, match="scheduler that no checkpoint holds"):
+        accelerator.resume()

@@ -379,3 +379,13 @@ def test_plateau_scheduler_keeps_its_patience_on_several_ranks():
         return [(scheduler.step(1.0), optimizer.param_groups[0]["lr"])[1] for _ in range(4)]
 
     assert ranks.run(3, work)[0] == [1, 1, 1, 0.1]
+
+
+def test_parameter_outside_any_prepared_model_warns():
+    def work():
+        accelerator, model, temperature = Accelerator(), nn.Linear(1, 1), nn.Parameter(torch.ones(()))
+        model, _ = accelerator.prepare(model, torch.optim.SGD([*model.parameters(), temperature]))
+        with pytest.warns(PacelineWarning, match="1 trained parameters belong to no prepared model"):
+            accelerator.backward(model(torch.ones(1)).sum() * temperature)
+
+    ranks.run(2, work)

@@ -19,10 +19,11 @@ def test_sound_script_is_exact_on_other_counts_and_its_files_are_left_alone(tmp_
 @pytest.mark.parametrize(
     ("fault", "counts", "finding"),
     [
-        ("average", "1", r"update 7 differs in other state.*register_for_checkpointing.*resume: average"),
+        ("average", "1", r"update 7 differs in other state.*register_for_checkpointing.*resume: trainer\.average"),
         ("generator", "1", r"update 1 differs in data.*generator of its own"),
         ("scheduler", "1", r"update [78] differs in .*scheduler.* not (prepared|passed)"),
         ("resume", "1", r"update 7 differs.*does not call accelerator\.resume"),
+        ("range", "1", r"the run goes on after update 8.*accelerator\.epochs"),
         ("default mode", "1,2", r"update 1 differs in data.*reproducible=True"),
     ],
 )

@@ -204,6 +204,40 @@ class Buffered(Seekable):
             yield from reversed(buffer)
 
 
+class Files(IterableDataset):
+    """Its state omits the order of its files, which it draws from the global generator."""
+
+    position = 0
+
+    def __iter__(self):
+        first, step = lane()
+        files = [range(start, min(start + 8, N)) for start in range(0, N, 8)][first::step]
+        random.shuffle(files)
+        for value in list(itertools.chain(*files))[self.position :]:
+            self.position += 1
+            yield value
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class OwnShuffle(IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(1)
+
+    def __iter__(self):
+        first, step = lane()
+        return iter(self.rng.sample(range(N), N)[first::step])
+
+
+def add_noise(rows):
+    return {"i": [value + noise() for value in rows["i"]]}
+
+
 class Tagged(DataLoader):
     def __init__(self, tag, **options):
         super().__init__(Augmented(), 3, shuffle=True, **options)
@@ -282,6 +316,10 @@ STREAMS = {
     "stateful stream": lambda r, n, **o: DataLoader(Seekable(), 3, collate_fn=noisy_collate, **o),
     "restarting stream": lambda r, n, **o: DataLoader(RestartingStream(), 3, **o),
     "buffered stream": lambda r, n, **o: DataLoader(Buffered(), 3, **o),
+    "shuffled files": lambda r, n, **o: DataLoader(Files(), 3, **o),
+    "datasets batched map": lambda r, n, **o: DataLoader(
+        hf_stream(2).map(add_noise, batched=True, batch_size=5), 3, **o
+    ),
     "datasets 1 shard": lambda r, n, **o: DataLoader(hf_stream(1), 3, **o),
     "datasets 7 shards": lambda r, n, **o: DataLoader(hf_stream(7).map(lambda row: {"i": row["i"] + noise()}), 3, **o),
     "datasets buffer": lambda r, n, **o: DataLoader(

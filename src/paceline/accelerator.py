@@ -37,12 +37,11 @@ from paceline.data.loader import PreparedLoader
 from paceline.data.owned import has_state
 from paceline.data.registry import Loaders
 from paceline.data.skip import skip_first_batches
-from paceline.run import loading, setup
+from paceline.run import loading, metrics, setup
 from paceline.run.contents import Hooks, Run
-from paceline.run.metrics import receipt_for
 from paceline.run.restore import Request
 from paceline.run.saver import Saver
-from paceline.runtime import collectives, functions, messages, metrics
+from paceline.runtime import collectives, functions, messages
 from paceline.runtime.control import AcceleratorState, ProcessControl
 from paceline.runtime.process import Runtime
 from paceline.training import join, models
@@ -105,9 +104,10 @@ class Accelerator(ProcessControl):
             log_with=log_with,
         )
         environment.refuse_other_back_ends()
+        checks.flag("reproducible", reproducible)
         if global_batch_size is not None:
             global_batch_size = checks.integer("global_batch_size", global_batch_size, 1)
-        elif checks.flag("reproducible", reproducible):
+        elif reproducible:
             raise ConfigurationError("reproducible=True needs global_batch_size, which fixes the samples of an update.")
         config = DataLoaderConfiguration() if dataloader_config is None else dataloader_config
         self.dataloader_config = copy.copy(checks.instance("dataloader_config", config, DataLoaderConfiguration))
@@ -166,6 +166,7 @@ class Accelerator(ProcessControl):
             global_batch_size=engine.global_batch_size,
             reproducible=self.reproducible,
         )
+        clone._step.family = self._step.family
         return clone
 
     # Settings
@@ -233,7 +234,7 @@ class Accelerator(ProcessControl):
                 prepare_one(it, at) if isinstance(it, kind) else it for it, at in zip(prepared, places, strict=True)
             ]
         if self.global_batch_size and any(isinstance(it, Optimizer) for it in args):
-            self._run.loaders.require_driver([it for it in prepared if isinstance(it, PreparedLoader)])
+            self._run.loaders.designate_driver([it for it in prepared if isinstance(it, PreparedLoader)])
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def prepare_model(
@@ -320,6 +321,7 @@ class Accelerator(ProcessControl):
     @property
     def updates(self) -> int:
         """Accumulation windows completed, those that fp16 skipped included. Checkpoints hold it."""
+        self._step.epochs.is_ignored = False
         return self._step.updates
 
     @property
@@ -395,8 +397,7 @@ class Accelerator(ProcessControl):
 
         For zipped loaders and loops that read ahead, pass `loader`. Calls are then matched with its batches in turn.
         """
-        receipt = receipt_for(self._step, input_data, use_gather_object, loader, self._runtime)
-        return metrics.gather_for_metrics(self._runtime, input_data, receipt, use_gather_object)
+        return metrics.gather(self._step, self._runtime, input_data, use_gather_object, loader)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """The `sum`, `mean` or `max` of tensors over all processes, times `scale`."""

@@ -5,23 +5,21 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from paceline.checkpoint.store import Store
+from paceline.checkpoint.store import MANIFEST, Store
 from paceline.core.errors import CheckpointError
 
 _NUMBERED = re.compile(r"checkpoint_([0-9]+)")
+_PART = re.compile(r"(process|replica|registered)_[0-9]+\.safetensors")
 
 
 def is_from_accelerate(directory: Path) -> bool:
-    return not Store(directory).exists() and any(directory.glob("random_states_*.pkl"))
+    return any(directory.glob("random_states_*.pkl")) and not Store(directory).exists() and not _has_parts(directory)
 
 
 def is_checkpoint(directory: Path) -> bool:
     """Whether a checkpoint was committed here, whole or not by now."""
     store = Store(directory)
-    if store.exists():
-        return True
-    lost_its_manifest = (directory / "state.safetensors").exists() and (directory / "process_0.safetensors").exists()
-    return not store.is_being_removed() and (lost_its_manifest or is_from_accelerate(directory))
+    return store.exists() or (not store.is_being_removed() and (_has_parts(directory) or is_from_accelerate(directory)))
 
 
 def numbered(project: Path) -> dict[int, Path]:
@@ -37,19 +35,19 @@ def next_numbered(project: Path, at_least: int) -> tuple[int, Path]:
 
 
 def newest_first(project: Path, numbered_only: bool = False) -> list[Path]:
-    """The checkpoints in `project` itself, in its folders, and in those of its `checkpoints` folder."""
+    """The numbered checkpoints, then any others in `project` itself, in its folders and in its `checkpoints` folder.
+
+    The others come last even if they are newer. They may hold averaged weights, or be a backup.
+    """
     in_order = [path for path in reversed(numbered(project).values()) if is_checkpoint(path)]
-    if numbered_only:
-        return in_order
-    others = [it for it in (project, *_folders(project), *_folders(project / "checkpoints")) if it not in in_order]
-    # Numbers outrank the clock, which may differ from one machine to the next.
-    times, latest = {}, 0
-    for path in reversed(in_order):
-        times[path] = latest = max(_created(path), latest + 1)
-    times.update(
-        {path: _created(path) for path in others if not path.name.startswith(".paceline") and is_checkpoint(path)}
-    )
-    return sorted(times, key=times.__getitem__, reverse=True)
+    others = [] if numbered_only else [project, *_folders(project), *_folders(project / "checkpoints")]
+    others = [it for it in others if it not in in_order and not it.name.startswith(".paceline") and is_checkpoint(it)]
+    return in_order + sorted(others, key=_created, reverse=True)
+
+
+def further_down(project: Path) -> Path | None:
+    """A checkpoint just below the places that `newest_first` looks in."""
+    return next((path.parent for depth in ("*/*", "*/*/*") for path in project.glob(f"{depth}/{MANIFEST}")), None)
 
 
 def rotate(newest: Path, series: str, keep: int | None, damaged: Collection[Path]) -> None:
@@ -68,6 +66,10 @@ def rotate(newest: Path, series: str, keep: int | None, damaged: Collection[Path
     older.sort(key=lambda path: path not in damaged)
     for path in older[: max(len(older) + 1 - (keep or 0), 0)]:
         Store(path).remove()
+
+
+def _has_parts(directory: Path) -> bool:
+    return any(_PART.fullmatch(path.name) for path in directory.glob("*.safetensors"))
 
 
 def _folders(directory: Path) -> list[Path]:

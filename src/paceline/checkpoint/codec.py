@@ -31,6 +31,7 @@ _VALUES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "complex": (complex, lambda it: [it.real, it.imag], lambda parts: complex(*parts)),
     "range": (range, lambda it: [it.start, it.stop, it.step], lambda parts: range(*parts)),
     "path": (type(pathlib.Path()), str, pathlib.Path),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     "timedelta": (
         datetime.timedelta,

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import xxhash
+
 from paceline.core.errors import CheckpointError
 from paceline.runtime.process import Runtime, first_to_say
 
@@ -13,46 +15,48 @@ _WRITE_SECONDS = 3600
 
 
 class Meeting:
-    """Calls on different ranks belong together if they come at the same step, after equally many joint saves."""
+    """Calls on different ranks belong together if they have one `subject`, and equally many joint saves before."""
 
-    def __init__(self, runtime: Runtime, step: str) -> None:
+    def __init__(self, runtime: Runtime, subject: str) -> None:
         self.rank, self.size = runtime.rank, runtime.size
-        self._at_step = runtime.store(f"save/{step}")
+        name = xxhash.xxh3_64_hexdigest(ascii(subject).encode())
+        self._at_step = runtime.store(f"save/{name}")
         number = self._at_step.add(f"saves/{self.rank}", 0)
-        self._store = runtime.store(f"save/{step}/{number}")
+        self._store = runtime.store(f"save/{name}/{number}")
         self._patience = max(runtime.timeout, _WRITE_SECONDS)
         self._timeout = runtime.timeout
         self._posted: list[str] = []
-        self.token = f"{runtime.token('job')}-{step}-{number}"
+        self.token = f"{runtime.token('job')}-{name}-{number}"
 
     def arrive(self) -> None:
         self.post(f"here/{self.rank}", True)
 
-    def admit(self, directory: str, deadline: float | None) -> bool:
+    def admit(self, deadline: float | None) -> bool:
         """On the main rank: whether all the others came. Without a deadline they must."""
         keys = [f"here/{rank}" for rank in range(self.size)]
-        if self._until(
-            lambda: self._store.check(keys), self._timeout if deadline is None else deadline - time.monotonic()
-        ):
+        seconds = self._timeout if deadline is None else deadline - time.monotonic()
+        if self._until(lambda: self._store.check(keys), seconds):
             self.post("joint", True)
             return True
         if deadline is None:
             raise CheckpointError(
                 f"Not every process called checkpoint() within {self._timeout:g} s. All of them must."
             )
-        self._store.set(f"alone/{directory}", "")
+        self._store.set("alone", "")
         return False
 
-    def is_admitted(self, directory: str) -> bool:
+    def is_admitted(self, wait: float) -> bool:
         """On the other ranks: whether this one came in time."""
-        if not self._until(lambda: self._has("joint") or self._has(f"alone/{directory}"), self._timeout):
+        if not self._until(lambda: self._has("joint") or self._has("alone"), self._timeout):
             raise CheckpointError(
-                f"The main process did not join this save within {self._timeout:g} s. It must call it too."
+                f"The main process did not join this save within {self._timeout:g} s. It must call it too, at the same "
+                "step and with the same directory."
             )
-        if self._has("joint"):
+        # The save that the main rank made alone may have been another call than this one.
+        if self._until(lambda: self._has("joint"), wait):
             return True
         self._store.delete_key(f"here/{self.rank}")
-        return False
+        return self._until(lambda: self._has("joint"), 0.2)
 
     def post(self, key: str, value: Any) -> None:
         self._store.set(key, json.dumps(value))

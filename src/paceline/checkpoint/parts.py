@@ -65,7 +65,7 @@ def write_tensors(tensors: Tensors, path: Path) -> None:
 
 
 def read_tensors(path: Path) -> Tensors:
-    if path.suffix == ".bin":
+    if ".bin" in path.suffixes:
         return dict(torch.load(path, map_location="cpu", weights_only=True))
     return safetensors.torch.load_file(path)
 

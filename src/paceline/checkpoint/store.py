@@ -5,6 +5,7 @@ out of it, the manifest last, and until that is done a reader looks in the folde
 import torch.
 """
 
+import glob
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,8 @@ from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+import xxhash
 
 from paceline.checkpoint.manifest import Entry, Manifest
 from paceline.core.errors import CheckpointError, DamagedCheckpointError, warn
@@ -40,12 +43,18 @@ class Store:
     def locate(self, name: str) -> Path:
         return self._committed / name if os.path.lexists(self._committed / name) else self.directory / name
 
+    def find(self, name: str, entry: Entry) -> Path:
+        """Where a file's saved contents are. `save_model` into the same directory sets the weights aside."""
+        path = self.locate(name)
+        asides = sorted(path.parent.glob(f"{glob.escape(path.name)}.replaced-*"))
+        return next((it for it in (path, *asides) if not self._fault(it, entry)), path) if asides else path
+
     def manifest(self) -> Manifest:
         return Manifest.read(self.locate(self._name))
 
     def faults(self, manifest: Manifest) -> dict[str, str]:
         """What is wrong with each file that is not as it was written."""
-        found = {name: self._fault(self.locate(name), entry) for name, entry in manifest.files.items()}
+        found = {name: self._fault(self.find(name, entry), entry) for name, entry in manifest.files.items()}
         return {name: fault for name, fault in found.items() if fault}
 
     def verified(self) -> Manifest:
@@ -59,17 +68,18 @@ class Store:
     @contextmanager
     def whole(self, manifest: Manifest) -> Iterator[Path]:
         """A directory that has all the files, for readers that know nothing of an unfinished commit."""
-        if not self._committed.exists():
+        paths = {name: self.find(name, entry) for name, entry in manifest.files.items()}
+        if all(path == self.directory / name for name, path in paths.items()):
             yield self.directory
             return
         with TemporaryDirectory() as folder:
-            for name in manifest.files:
+            for name, path in paths.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, name).symlink_to(self.locate(name).absolute())
+                Path(folder, name).symlink_to(path.absolute())
             yield Path(folder)
 
     def staging(self, token: str) -> Path:
-        return self.directory / f"{self._prefix}.staging-{token}"
+        return self.directory / f"{self._prefix}.staging-{xxhash.xxh3_64_hexdigest(token.encode())}"
 
     def clear_leftovers(self, keep: Path | None = None) -> None:
         self._finish_commit()
@@ -105,34 +115,29 @@ class Store:
             self.directory.rmdir()
 
     def _stagings(self) -> Iterator[Path]:
-        return self.directory.glob(f"{self._prefix}.staging-*")
+        return self.directory.glob(f"{self._prefix}.staging-{'[0-9a-f]' * 16}")
 
     def _finish_commit(self) -> None:
         if not self._committed.exists():
             return
         if (self._committed / self._name).exists():
-            new = Manifest.read(self._committed / self._name)
-            old, written = self._previous(self.directory / self._name)
-            # An index goes first and comes back last, so that other tools never see shards of two saves as one model.
+            new, old = Manifest.read(self._committed / self._name), self._files_of(self.directory / self._name)
             waiting = sorted((it for it in new.files if (self._committed / it).exists()), key=_is_index)
-            for name in [
-                *filter(_is_index, waiting),
-                *sorted({*old, *new.info["replaces"]} - {*new.files}, key=_is_index, reverse=True),
-            ]:
-                if self._is_ours(name, old.get(name), written):
+            obsolete = {*old, *new.info["replaces"]} - {*new.files}
+            # An index goes first and comes back last, so that other tools never see shards of two saves as one model.
+            for name in [*filter(_is_index, waiting), *sorted(obsolete, key=_is_index, reverse=True)]:
+                if self._holds(name, old.get(name)):
                     self._delete(name)
                 elif name in new.files or name in new.info["replaces"]:
                     self._set_aside(name)
             for name in waiting:
-                if not self._is_ours(name, old.get(name), written) and self._fault(
-                    self.directory / name, new.files[name]
-                ):
+                if not self._holds(name, old.get(name)) and not self._holds(name, new.files[name]):
                     self._set_aside(name)
                 (self.directory / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._committed / name).replace(self.directory / name)
             for folder in {(self.directory / name).parent for name in waiting}:
                 _sync(folder)
-            if not old and os.path.lexists(self.directory / self._name):
+            if not old:
                 self._set_aside(self._name)
             (self._committed / self._name).replace(self.directory / self._name)
             _sync(self.directory)
@@ -140,26 +145,21 @@ class Store:
 
     def _finish_removal(self) -> None:
         if self._discarded.exists():
-            files, written = self._previous(self._discarded)
-            for name, entry in files.items():
-                if self._is_ours(name, entry, written):
+            for name, entry in self._files_of(self._discarded).items():
+                if self._holds(name, entry):
                     self._delete(name)
             self._discarded.unlink()
 
-    def _previous(self, path: Path) -> tuple[dict[str, Entry], int]:
-        """The files of an earlier save, and its time. If its manifest is unreadable, no file is known to be ours."""
+    def _files_of(self, manifest: Path) -> dict[str, Entry]:
+        """If a manifest is unreadable, no file is known to be Paceline's."""
         try:
-            return Manifest.read(path).files, path.stat().st_mtime_ns
+            return Manifest.read(manifest).files
         except CheckpointError:
-            return {}, 0
+            return {}
 
-    def _is_ours(self, name: str, entry: Entry | None, written: int) -> bool:
-        """Whether a file is still the one that a save wrote. Only one that was touched since needs to be read."""
-        path = self.directory / name
-        if entry is None or not path.is_file() or not self._is_inside(path):
-            return False
-        status = path.stat()
-        return status.st_size == entry.size and (status.st_mtime_ns <= written or Entry.of(path) == entry)
+    def _holds(self, name: str, entry: Entry | None) -> bool:
+        """Size and time would not do: other weights of the same model, moved into place, have both."""
+        return entry is not None and self._fault(self.directory / name, entry) is None
 
     def _delete(self, name: str) -> None:
         (self.directory / name).unlink()
@@ -174,7 +174,7 @@ class Store:
             aside = next(it for it in names if not os.path.lexists(it))
             path.rename(aside)
             warn(
-                f"{path} was in the way of this save, and is not a file that the last one wrote. It is now "
+                f"{path} was in the way of this save, and is not a file that the last such save wrote. It is now "
                 f"{aside.name}."
             )
 

@@ -52,7 +52,7 @@ def save_model(state: dict[str, Any], directory: Path, limit: int, safe: bool) -
     single = Path(weights_file(0, safe))
     index = f"{single}.index.json"
     store = Store(directory, f".paceline-{single.stem}.json")
-    staging = store.staging(uuid.uuid4().hex[:16])
+    staging = store.staging(uuid.uuid4().hex)
     staging.mkdir(parents=True)
     try:
         store.clear_leftovers(keep=staging)
@@ -86,6 +86,10 @@ def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: 
 
 def _replace_file(obj: Any, target: StrPath, safe: bool) -> None:
     path = Path(target).resolve()
+    if path.exists() and not path.is_file():
+        raise ConfigurationError(
+            f"f={str(target)!r} is not a regular file. To write to a pipe or a device, pass it opened."
+        )
     draft = path.with_name(f".{path.name}.paceline-draft")
     try:
         if safe:
@@ -95,6 +99,8 @@ def _replace_file(obj: Any, target: StrPath, safe: bool) -> None:
                 torch.save(obj, file)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

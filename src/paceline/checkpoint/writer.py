@@ -67,10 +67,10 @@ class Save:
             self.meeting.fail(error)
 
     def _run(self) -> None:
-        meeting, name = self.meeting, self.store.directory.name
+        meeting = self.meeting
         if meeting is None or meeting.rank == 0:
             self._write_shared()
-            if meeting is not None and meeting.admit(name, self.deadline):
+            if meeting is not None and meeting.admit(self.deadline):
                 self._together(meeting, writes=True)
                 return
             for part, encoded in self.contents.own.items():
@@ -81,8 +81,11 @@ class Save:
             )
             self.after_commit()
             if absent:
-                warn(f"The checkpoint {ALONE} Call it on every process, which also spares a wait of {self.wait:g} s.")
-        elif meeting.is_admitted(name):
+                warn(
+                    f"The checkpoint {ALONE} Call it on every process with the same directory, which also spares a "
+                    f"wait of {self.wait:g} s."
+                )
+        elif meeting.is_admitted(self.wait):
             self._together(meeting, writes=self.may_write)
         else:
             warn(f"This process came to save_state too late, so the checkpoint {ALONE} Call wait_for_everyone() first.")

@@ -8,6 +8,9 @@ from typing import Any
 Update = dict[int, dict[str, Any]]
 """What each rank recorded."""
 
+_PARTS = ("data", "random generators", "learning rate", "weights")
+_OWN_COUNT = "the script counts its steps or epochs itself. Use accelerator.updates and accelerator.epochs()."
+
 
 @dataclass
 class Trace:
@@ -43,22 +46,18 @@ def compare(reference: Trace, other: Trace, updates: range, resumed: bool = Fals
     resized = other.processes != reference.processes
     for number in updates:
         if number not in other.updates:
-            return (
-                f"update {number} is missing.\nLikely cause: the script ends early, because it counts its steps or "
-                "epochs itself. Use accelerator.updates and accelerator.epochs()."
-            )
+            return f"update {number} is missing.\nLikely cause: {_OWN_COUNT}"
         want, got = reference.updates[number], other.updates[number]
         part = next((part for part in _PARTS if _value(want, part, resized) != _value(got, part, resized)), None)
-        if part is not None and not (resized and part == "other state"):
+        if part is None and not resized and _changed(reference, other, number, "other state"):
+            part = "other state"
+        if part is not None:
             return (
                 f"update {number} differs in {part}.\nLikely cause: {_cause(part, reference, other, number, resumed)}"
             )
-    if not resumed and len(other.updates) > len(updates):
-        return f"there are {len(other.updates)} updates, not {len(updates)}."
+    if other.was_stopped and not reference.was_stopped and updates[-1] == max(reference.updates):
+        return f"the run goes on after update {updates[-1]}, where the first one ended.\nLikely cause: {_OWN_COUNT}"
     return None
-
-
-_PARTS = ("data", "random generators", "learning rate", "weights", "other state")
 
 
 def _value(update: Update, part: str, resized: bool) -> Any:
@@ -68,7 +67,6 @@ def _value(update: Update, part: str, resized: bool) -> Any:
 
 
 def _cause(part: str, reference: Trace, other: Trace, number: int, resumed: bool) -> str:
-    want, got = reference.updates[number][0], other.updates[number][0]
     if other.processes != reference.processes:
         if not reference.reproducible:
             return "equal bits on other numbers of processes need global_batch_size and reproducible=True."
@@ -90,8 +88,7 @@ def _cause(part: str, reference: Trace, other: Trace, number: int, resumed: bool
             "two fresh runs differ. Call set_seed first, seed any generator of the script's own, and use deterministic "
             "kernels: set_seed(seed, deterministic=True)."
         )
-    lost = _changed(want, got, "other state")
-    suspects = lost or _changed(want, got, "variables")
+    suspects = _changed(reference, other, number, "other state") or _changed(reference, other, number, "variables")
     named = f" These variables differ after the resume: {', '.join(suspects)}." if suspects else ""
     if part == "learning rate":
         return f"a scheduler was not passed to accelerator.prepare, or the rate follows an unsaved counter.{named}"
@@ -103,5 +100,9 @@ def _cause(part: str, reference: Trace, other: Trace, number: int, resumed: bool
     )
 
 
-def _changed(want: dict[str, Any], got: dict[str, Any], kind: str) -> list[str]:
-    return [name for name, value in want[kind].items() if got[kind].get(name) != value]
+def _changed(reference: Trace, other: Trace, number: int, kind: str) -> list[str]:
+    """The variables that differ at an update, of those that training changes."""
+    want, got = reference.updates[number][0][kind], other.updates[number][0][kind]
+    history = [update[0][kind] for update in reference.updates.values()]
+    differing = [name for name in want if got.get(name, want[name]) != want[name]]
+    return [name for name in differing if any(values.get(name, want[name]) != want[name] for values in history)]

@@ -37,6 +37,8 @@ class Epochs:
         """Training passes that ended in this turn, by loader."""
         self.owed: Counter[int] = Counter()
         """Passes that the interrupted turn had finished. They are empty when it runs again."""
+        self.is_ignored = False
+        """The run resumed in a later epoch, and the script has not asked where it stands."""
         self._turns = 0
         self._worked = False
         self._broke = False
@@ -48,7 +50,7 @@ class Epochs:
 
     def count(self, total: int) -> Iterator[int]:
         self.epoch = self.resumes_at(in_pass=False)
-        self.body = None
+        self.body, self.is_ignored = None, False
         while self.epoch < total:
             self._turns += 1
             self.body = self._turns

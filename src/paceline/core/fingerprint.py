@@ -13,7 +13,7 @@ from paceline.core import nested
 
 
 def fingerprint(value: Any) -> int:
-    """Digest the numbers, text and arrays in `value`. Other objects count by their type alone."""
+    """Digest the numbers, text and arrays in `value`. Other objects count by their type and such attributes."""
     digest = xxhash.xxh3_64()
     _feed(digest, value)
     return digest.intdigest()
@@ -51,3 +51,6 @@ def _feed(digest: Any, value: Any) -> None:
             _feed(digest, item)
     else:
         digest.update(type(value).__name__.encode())
+        for name, item in sorted(getattr(value, "__dict__", {}).items()):
+            if not name.startswith("_") and isinstance(item, str | bytes | numbers.Number | np.ndarray | torch.Tensor):
+                _feed(digest, item)

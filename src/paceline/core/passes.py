@@ -34,6 +34,7 @@ class Pass:
     trained: bool = False
     """A backward pass or an optimizer's step came while this was live."""
     work_before: int = 0
+    work_at_batch: int = 0
     body: int | None = None
     """The turn of `epochs()` in which this began."""
     nested: bool = False
@@ -46,6 +47,10 @@ class Pass:
     govern: "weakref.WeakMethod[Callable[[], None]] | None" = None
     caveat: str | None = None
     """What to warn of if this pass's first batch is trained on."""
+    start: str = ""
+    """Where the pass began, if ranks that began elsewhere would lose samples."""
+    on_training: Callable[[], None] | None = None
+    """Called when the pass is first trained on."""
 
     @property
     def is_peek(self) -> bool:

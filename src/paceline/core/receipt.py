@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from paceline.core.errors import DataError
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
@@ -49,3 +51,12 @@ class Receipt:
     @property
     def uneven(self) -> bool:
         return None in self.shares
+
+
+def require_one_start(starts: list[str]) -> None:
+    if len(set(starts)) > 1:
+        raise DataError(
+            f"The processes are at different places in a loader: {' and '.join(sorted(set(starts)))}. Samples would be "
+            "lost and repeated. Iterate a prepared loader on every process alike, and an unprepared one on a single "
+            "one."
+        )

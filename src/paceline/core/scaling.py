@@ -37,7 +37,7 @@ class LossScaling:
         self.scaler.scale(torch.zeros((), device=device))
 
     def unscale(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._unscaled and _has_gradients(optimizer):
+        if optimizer not in self._unscaled and has_gradients(optimizer):
             self.scaler.unscale_(optimizer)
             self._unscaled.add(optimizer)
 
@@ -58,7 +58,7 @@ class LossScaling:
     def step(self, optimizer: Optimizer) -> bool:
         """Step unless the gradients overflowed. Returns whether they did."""
         self.add(optimizer)
-        if not _has_gradients(optimizer):
+        if not has_gradients(optimizer):
             optimizer.step()
             return False
         if not torch_private.has_scaled(self.scaler):
@@ -76,16 +76,16 @@ class LossScaling:
         """The optimizer has used its gradients, or has dropped them."""
         if optimizer in self._unscaled:
             self._finished.add(optimizer)
-            if all(other in self._finished or not _has_gradients(other) for other in self._optimizers):
+            if all(other in self._finished or not has_gradients(other) for other in self._optimizers):
                 self.settle()
 
     def settle(self) -> None:
         """Update the scale if a round of steps is over."""
-        if self._finished or any(not _has_gradients(optimizer) for optimizer in self._unscaled):
+        if self._finished or any(not has_gradients(optimizer) for optimizer in self._unscaled):
             self.scaler.update()
             self._unscaled.clear()
             self._finished.clear()
 
 
-def _has_gradients(optimizer: Optimizer) -> bool:
+def has_gradients(optimizer: Optimizer) -> bool:
     return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])

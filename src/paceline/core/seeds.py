@@ -1,6 +1,8 @@
 """Keys, and the state of the global random generators."""
 
 import random
+import struct
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,8 @@ import torch
 import xxhash
 
 HostState = tuple[torch.Tensor, Any, Any]
+
+_WORDS = 624  # In a Mersenne Twister.
 
 
 def derive(*parts: int | str) -> int:
@@ -40,6 +44,23 @@ def set_host_state(state: HostState) -> None:
     torch.set_rng_state(state[0])
     np.random.set_state(state[1])
     random.setstate(state[2])
+
+
+def pack(state: HostState) -> bytes:
+    _, (_, words, place, has_gauss, gauss), (_, python, python_gauss) = state
+    numbers = array("I", [*words, place, has_gauss, *python, python_gauss is not None])
+    return numbers.tobytes() + struct.pack("<dd", gauss, python_gauss or 0.0) + state[0].numpy().tobytes()
+
+
+def unpack(data: bytes) -> HostState:
+    end = 4 * (2 * _WORDS + 4)
+    numbers, (gauss, python_gauss) = array("I", data[:end]).tolist(), struct.unpack_from("<dd", data, end)
+    place, has_gauss, *python, has_python_gauss = numbers[_WORDS:]
+    return (
+        torch.frombuffer(bytearray(data[end + 16 :]), dtype=torch.uint8),
+        ("MT19937", numbers[:_WORDS], place, has_gauss, gauss),
+        (3, tuple(python), python_gauss if has_python_gauss else None),
+    )
 
 
 @contextmanager

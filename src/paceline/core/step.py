@@ -1,5 +1,6 @@
 """The state that an accelerator shares with everything it prepares."""
 
+import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,9 @@ class StepState:
         self.num_steps = plugin.num_steps or 1
         self.scaling = LossScaling(scaler) if scaler else None
         self.owner: Callable[[], Any] | None = None
+        self.weighs_losses = False
+        self.family = uuid.uuid4().hex
+        """Shared with the accelerator's clones and pickles, which may gather the batches of its loaders."""
         self.probe: Any = None
         """Set under `paceline verify`, which watches each batch and each step."""
         self.reset()
@@ -87,6 +91,9 @@ class StepState:
             record.trained |= record.handed > 1 or record is live[-1]
             if record.step is not self:
                 record.step.work += 1
+            if record.trained and record.on_training:
+                check, record.on_training = record.on_training, None
+                check()
             if record.caveat and record.handed == 1:
                 warn(record.caveat)
                 record.caveat = None
@@ -141,7 +148,7 @@ class StepState:
     def note_batch(self, record: Pass) -> None:
         if record.handed == 1:
             record.work_before = self.work
-        record.companion_ran_out = False
+        record.work_at_batch, record.companion_ran_out = self.work, False
         passes.put_on_top(record)
         self.last_pass = record
         self.epochs.note_batch()
@@ -149,6 +156,13 @@ class StepState:
     def end_pass(self, record: Pass) -> None:
         record.live = False
         passes.remove(record)
+        if record.ran_out and record.trained and self.epochs.is_ignored:
+            self.epochs.is_ignored = False
+            warn(
+                "The run resumed after its first epoch, and the script uses neither accelerator.epochs() nor "
+                "accelerator.updates. A loop over range(n) repeats the epochs that were done: use "
+                "accelerator.epochs(n)."
+            )
         if record.ran_out:
             for other in record.companions:
                 other.companion_ran_out = other.live

@@ -1,15 +1,15 @@
 """What the ranks settle about a loader when it is prepared."""
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from paceline.core import seeds
 from paceline.core.errors import ConfigurationError, warn
-from paceline.core.fingerprint import fingerprint
 from paceline.data import hf
 from paceline.data import layout as kinds
 from paceline.data.layout import Layout, Options
@@ -79,7 +79,7 @@ def agree(loader: DataLoader[Any], options: Options, runtime: Runtime, ordinal: 
         return seed, None
     state = SamplerState(kinds.all_samplers(loader))
     dataset: Any = loader.dataset
-    knows_rank = any(getattr(dataset, name, None) == runtime.rank for name in ("rank", "process_index", "global_rank"))
+    knows_rank = _knows_rank(dataset, runtime.rank)
     own = _Facts(
         seed, _steps(loader, options, layout), _contents(loader, options, layout), state.generator_states(), knows_rank
     )
@@ -87,10 +87,14 @@ def agree(loader: DataLoader[Any], options: Options, runtime: Runtime, ordinal: 
     for name in {name: None for fact in facts for name in fact.contents}:
         values = [fact.contents.get(name) for fact in facts]
         if any(value != values[0] for value in values):
-            raise ConfigurationError(
-                f"The processes were given different data: {name} is {values}. Samples would be lost and repeated. "
-                f"Build it alike on each, with one seed for any shuffle or random split. {_PRESHARDED}"
-            )
+            cause = f"The processes were given different data: {name} is {values}."
+            if not layout.dispatch:
+                raise ConfigurationError(
+                    f"{cause} Samples would be lost and repeated. Build it alike on each, with one seed for any "
+                    f"shuffle or random split. {_PRESHARDED}"
+                )
+            warn(f"{cause} Only the main process's is read. {_PRESHARDED}")
+            break
     if layout.split:
         steps = [fact.steps for fact in facts]
         return facts[0].seed, None if None in steps else max(step or 0 for step in steps)
@@ -101,7 +105,7 @@ def agree(loader: DataLoader[Any], options: Options, runtime: Runtime, ordinal: 
 
 
 def _are_parts_of_a_table(dataset: Any, runtime: Runtime) -> bool:
-    """Whether `split_dataset_by_node` made each rank's `datasets.Dataset`. It leaves no mark on one, so all must fit."""
+    """Whether `split_dataset_by_node` made each rank's `datasets.Dataset`. It leaves no mark to go by."""
     if runtime.size == 1 or not hf.is_table(dataset):
         return False
     own = hf.selected_rows(dataset)
@@ -125,7 +129,7 @@ def _propose_seed(loader: DataLoader[Any], options: Options, layout: Layout, ord
 
 def _steps(loader: DataLoader[Any], options: Options, layout: Layout) -> int | None:
     sized = loader.dataset if layout.is_stream else layout.sampler
-    if not layout.split or layout.sharded_here or not hasattr(sized, "__len__"):
+    if not layout.split or layout.sharded_here or operator.length_hint(sized, -1) < 0:
         return None
     return layout.count_steps(loader, options)
 
@@ -133,16 +137,21 @@ def _steps(loader: DataLoader[Any], options: Options, layout: Layout) -> int | N
 def _contents(loader: DataLoader[Any], options: Options, layout: Layout) -> dict[str, Any]:
     dataset: Any = loader.dataset
     contents: dict[str, Any] = {"whether it is split by rank": layout.split}
-    if layout.dispatch:
-        return contents
     if not options.presharded or hf.split_by_node(dataset):
-        contents["the fingerprint of the stream's shuffle seeds"] = hf.shuffle_seeds(dataset)
+        contents["the fingerprint of its own shuffle or subset"] = kinds.selection(dataset)
     if layout.split:
         return contents
     contents["the batch size"] = layout.batch_size
     if not layout.is_stream:
         contents["the dataset's length"] = len(dataset) if hasattr(dataset, "__len__") else None
         contents["the fingerprint of its first and last row"] = hf.end_rows(dataset)
-        if isinstance(dataset, Subset):
-            contents["the fingerprint of the Subset's indices"] = fingerprint(dataset.indices)
     return contents
+
+
+def _knows_rank(dataset: Any, rank: int) -> bool:
+    names = ("rank", "process_index", "global_rank")
+    methods: list[Any] = [getattr(type(dataset), name, None) for name in ("__init__", "__iter__")]
+    used = {name for method in methods if hasattr(method, "__code__") for name in method.__code__.co_names}
+    return "get_rank" in used or any(
+        isinstance(it := getattr(dataset, name, None), int) and it == rank for name in names
+    )

@@ -4,13 +4,15 @@ import os
 import weakref
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from paceline.core import nested, seeds
-from paceline.core.errors import ConfigurationError, DataError
-from paceline.data import plan
+from paceline.core.errors import ConfigurationError, DataError, warn
+from paceline.data import layout as kinds
+from paceline.data import plan, ranks
 from paceline.data.pipeline import Pipeline
 from paceline.data.position import Position, Step
 from paceline.data.progress import Run
@@ -18,6 +20,8 @@ from paceline.runtime import messages
 
 if TYPE_CHECKING:
     from paceline.data.loader import PreparedLoader
+
+_DESIGNATE = "Pass the training loader, and no other, in one prepare() call with the optimizer."
 
 
 class Batches:
@@ -110,16 +114,21 @@ class Batches:
         """This pass has entered `accumulate()`, so `global_batch_size` applies to it from the batch in hand on."""
         record, progress, pipeline, run = self._record, self._progress, self._pipeline, self._run
         assert pipeline is not None and run is not None and record.receipt is not None and self._steps is not None
+        surprise = record.step.guessed_driver is not None and not progress.options.governed
         progress.govern(self._loader)
         record.governed = True
+        if surprise:
+            warn(
+                "Paceline expected another loader to drive the training, so len(loader) and "
+                f"gradient_accumulation_steps were those for that one until now. {_DESIGNATE}"
+            )
         if pipeline.layout.window is not None or (pipeline.layout.split and pipeline.layout.even):
             return
         receipt = record.receipt
         cut = any(share is None or 0 < share.real < share.rows for share in receipt.shares)
         if record.handed > 1 or self._skipped or receipt.strided or cut or pipeline.layout.split:
             raise ConfigurationError(
-                "global_batch_size must know the training loader before it gives batches, and Paceline expected "
-                "another one. Prepare the training loader before the others."
+                f"global_batch_size must know the training loader before it gives batches. {_DESIGNATE}"
             )
         self._steps.close()
         progress.close(pipeline, run, failed=False)
@@ -143,6 +152,11 @@ class Batches:
         skip = max(loader._skip - max(start.steps, steps_taken(pipeline, start)), 0)
         self._count, self._skipped = start.steps + skip, skip
         name = f"{progress.name}/{progress.passes}/{start.epoch}/{self._count}"
+        if progress.runtime.size > 1 and pipeline.layout.order != kinds.SEQUENTIAL and not pipeline.layout.dispatch:
+            self._record.start = f"epoch {start.epoch}, batch {self._count}"
+            self._record.on_training = partial(
+                ranks.check_in_step, progress.runtime, progress.name, self._record.step, self._record.start
+            )
         self._steps = pipeline.steps(progress.seed, start, skip, walk, name)
         return self._steps
 

@@ -19,6 +19,12 @@ def check(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> No
     moved = (saved.processes, saved.rank) != (here.processes, here.rank)
     where = f"by process {saved.rank} of {saved.processes}, but this is process {here.rank} of {here.processes}"
     own_state = saved.split or (saved.order != kinds.STREAM and not saved.dispatched and saved.processes > 1)
+    if saved.selection != here.selection and not (moved and (saved.split or here.split or here.dispatched)):
+        _refuse(
+            f"The dataset is shuffled or split otherwise than at the save: its order had the fingerprint "
+            f"{saved.selection:016x}, and has {here.selection:016x}.",
+            "seed for that",
+        )
     if moved and own_state and pipeline.dataset_state.carries and not same_on_all_ranks:
         _refuse(f"The dataset has a state for each process. It was saved {where}.", "number of processes")
     if saved.window is not None and pipeline.options.reproducible and saved.batch_size != here.batch_size:

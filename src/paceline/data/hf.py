@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
 from paceline.core.fingerprint import fingerprint
 
@@ -22,9 +23,16 @@ def is_stream(dataset: Any) -> bool:
     return _is_a(dataset, "IterableDataset")
 
 
-def streams_in(dataset: Any) -> list[Any]:
-    """The stream itself, or those that a user's dataset wraps."""
-    return [it for it in (dataset, *getattr(dataset, "__dict__", {}).values()) if is_stream(it)]
+def streams_in(dataset: Any, depth: int = 4) -> list[Any]:
+    """The stream itself, or those that users' datasets wrap, alone or in lists."""
+    if is_stream(dataset):
+        return [dataset]
+    if not depth or "datasets" not in sys.modules:
+        return []
+    parts: Any = vars(dataset).values() if isinstance(dataset, IterableDataset) and hasattr(dataset, "__dict__") else ()
+    if isinstance(dataset, list | tuple | dict) and len(dataset) <= 1000:
+        parts = dataset.values() if isinstance(dataset, dict) else dataset
+    return [stream for part in parts for stream in streams_in(part, depth - 1)]
 
 
 def split_by_node(dataset: Any) -> tuple[int, int] | None:
@@ -40,7 +48,10 @@ def state_is_whole(dataset: Any) -> bool:
 
 
 def can_shard(dataset: Any, ranks: int) -> bool:
-    return is_stream(dataset) and dataset.num_shards >= ranks and not _stages(dataset) & _DEPENDS_ON_SHARDING
+    if not is_stream(dataset) or dataset.num_shards < ranks or _stages(dataset) & _DEPENDS_ON_SHARDING:
+        return False
+    maps = [node for node in _nodes(dataset._ex_iterable) if hasattr(node, "with_indices")]
+    return not any(node.with_indices or getattr(node, "drop_last_batch", False) for node in maps)
 
 
 def forget_state(dataset: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import get_worker_info
 
 from paceline.core import nested, seeds, torch_private
@@ -49,7 +50,11 @@ class Batching:
 
 
 class Lane(Source):
-    """Reads one sample ahead. That tells it of the stream's end in time, and lets a resume check where it arrived."""
+    """Reads one sample ahead. That tells it of the stream's end in time, and lets a resume check where it arrived.
+
+    The stream has the global generators to itself: they are seeded once, as it opens. Seeding them for each sample
+    would override a stream that seeds them itself, to split its rows for instance.
+    """
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, batching: Batching) -> None:
         super().__init__(dataset, collate, seeded, marks_state=True)
@@ -59,6 +64,7 @@ class Lane(Source):
         self._ahead: Any = None
         self._way: Iterator[None] | None = None
         self._caveat: str | None = None
+        self._generators: seeds.HostState | None = None
 
     def begin(self, ticket: Begin) -> None:
         worker = get_worker_info()
@@ -68,16 +74,17 @@ class Lane(Source):
         self._way, self._caveat = self._go_to(ticket), None
 
     def answer(self, ticket: str) -> Any:
+        if self._generators is not None:
+            seeds.set_host_state(self._generators)
         return self._seek() if ticket == SEEK else self._read()
 
     def _seek(self) -> Seeking:
         """Work towards the mark for a moment, so that those who wait hear from this lane before any timeout."""
         deadline = time.monotonic() + _SEEK_SECONDS
-        for _ in self._way or ():
-            if time.monotonic() > deadline:
-                return Seeking(self._count, False)
-        self._way = None
-        return Seeking(self._count, True, self._caveat)
+        if not any(time.monotonic() > deadline for _ in self._way or ()):
+            self._way = None
+        self._keep_generators()
+        return Seeking(self._count, self._way is None, self._caveat)
 
     def _go_to(self, ticket: Begin) -> Iterator[None]:
         mark = ticket.mark
@@ -86,10 +93,10 @@ class Lane(Source):
             self._count, self._ahead = mark.count, _END
             return
         if mark.state is not None:
-            self._open(mark.state, mark.count)
-            if self._is_at(mark):
+            self._open(mark.state, mark)
+            if self._is_at(mark) and (mark.drawn is None or self._drawn() in (None, mark.drawn)):
                 return
-        self._open(ticket.origin, 0)
+        self._open(ticket.origin, Mark())
         while self._count < mark.count and self._ahead is not _END:
             self._take()
             self._look_ahead()
@@ -97,7 +104,7 @@ class Lane(Source):
         if mark.count == 0 or self._is_at(mark):
             return
         if mark.state is not None:
-            self._open(mark.state, mark.count)
+            self._open(mark.state, mark)
             self._caveat = (
                 "The stream's next sample differs from the one at the save, both from its state_dict and when it is "
                 "read again. It goes on from its state_dict, and the resume is not exact. Keep all of its randomness "
@@ -116,22 +123,30 @@ class Lane(Source):
             return False
         return mark.upcoming is None or not self.seeded or fingerprint(self._ahead) == mark.upcoming
 
-    def _open(self, state: Frozen, count: int) -> None:
+    def _drawn(self) -> int | None:
+        self._keep_generators()
+        return fingerprint(seeds.pack(self._generators)) if self._generators else None
+
+    def _keep_generators(self) -> None:
+        self._generators = seeds.host_state() if self.seeded else None
+
+    def _open(self, state: Frozen, mark: Mark) -> None:
         self.state.put(state)
-        self._count = count
-        self._start()
+        self._count = mark.count
+        self._start(mark)
         if state is not None or self.state.carries:
             hf.forget_state(self.dataset)
-        if self._ahead is _END and count == 0 and self.state.carries:
-            self._start()  # It was given the state of a finished epoch, and has now run out that epoch.
+        if self._ahead is _END and mark.count == 0 and self.state.carries:
+            self._start(mark)  # It was given the state of a finished epoch, and has now run out that epoch.
 
-    def _start(self) -> None:
+    def _start(self, mark: Mark) -> None:
         self.seed("open", 0)
         self._samples = iter(self.dataset)
+        if mark.generators is not None and self.seeded:
+            seeds.set_host_state(seeds.unpack(mark.generators))
         self._look_ahead()
 
     def _look_ahead(self) -> None:
-        self.seed("read", self._count)
         try:
             self._ahead = next(self._samples, _END)
         except Exception as error:
@@ -154,13 +169,20 @@ class Lane(Source):
             self._look_ahead()
         state = self.state.get() if self.state.seeks else None
         dropped = not samples or (self._batching.drop_last and len(samples) < size)
+        self._keep_generators()
+        generators = self._generators
         pieces = [] if dropped else self._pieces(samples, first)
+        if generators is not None:
+            seeds.set_host_state(generators)
         if self._ahead is not _END:
             self._look_ahead()
         if self._ahead is _END:
             mark = Mark(self._count, self.state.get() if self.state.carries else None, ended=True)
+        elif state is not None and generators is not None:
+            mark = Mark(self._count, state, fingerprint(self._ahead), False, seeds.pack(generators), self._drawn())
         else:
             mark = Mark(self._count, state, fingerprint(self._ahead))
+            self._keep_generators()
         return [batch for batch, _ in pieces], Reading(tuple(rows for _, rows in pieces), len(samples), mark)
 
     def _pieces(self, samples: list[Any], first: int) -> list[tuple[Any, int]]:
@@ -172,7 +194,8 @@ class Lane(Source):
             each = batching.size // batching.pieces
             parts = {at: samples[at : at + each] for at in range(0, len(samples), each)}
             return [(collated(part, at), len(part)) for at, part in parts.items()]
-        batch = collated(samples[0], 0)
+        # The stream may fill the same memory again when it is read ahead.
+        batch = nested.map_tensors(torch.clone, collated(samples[0], 0))
         return [(batch, 1)] if batching.pieces == 1 else _sliced(batch, batching)
 
 

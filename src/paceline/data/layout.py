@@ -5,15 +5,18 @@ from typing import Any
 
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
 )
 
 from paceline.core.config import DataLoaderConfiguration
 from paceline.core.errors import ConfigurationError
+from paceline.core.fingerprint import fingerprint
 from paceline.data import hf, plan
 from paceline.data.owned import DatasetState, samplers_in
 from paceline.data.position import Shape
@@ -80,7 +83,15 @@ class Layout:
     def shape(self, dataset: Any, runtime: Runtime) -> Shape:
         length = len(dataset) if hasattr(dataset, "__len__") and not self.is_stream else None
         return Shape(
-            self.order, length, self.batch_size, runtime.size, runtime.rank, self.split, self.dispatch, self.window
+            self.order,
+            length,
+            selection(dataset),
+            self.batch_size,
+            runtime.size,
+            runtime.rank,
+            self.split,
+            self.dispatch,
+            self.window,
         )
 
     def count_steps(self, loader: DataLoader[Any], options: Options) -> int:
@@ -180,6 +191,15 @@ def micro_batches(loader: DataLoader[Any], options: Options, runtime: Runtime) -
             "depends on the samples that it reads. Draw from the global generators instead; Paceline seeds them."
         )
     return int(total // size)
+
+
+def selection(dataset: Any) -> int:
+    """Tells apart datasets that were shuffled or split with other seeds. It reads no sample."""
+    if isinstance(dataset, Subset):
+        return fingerprint([dataset.indices[:1000], selection(dataset.dataset)])
+    if isinstance(dataset, ConcatDataset):
+        return fingerprint(list(map(selection, dataset.datasets)))
+    return fingerprint(hf.selected_rows(dataset)[:1000].tolist()) if hf.is_table(dataset) else hf.shuffle_seeds(dataset)
 
 
 def distributed_length(sampler: Any, ranks: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Sampler, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Sampler, Subset
 
 from paceline.core.errors import ResumeError
 from paceline.core.fingerprint import fingerprint
@@ -19,6 +19,13 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 _PLAIN = (int, float, str, list, tuple, dict, np.ndarray, torch.Tensor)
 
 
+Given = dict[str, tuple[bytes, int]]
+"""The state that an object was last given, and the fingerprint of what it showed then.
+
+Many objects keep a loaded state aside for their next `__iter__`, and go on showing the old one until that.
+"""
+
+
 def has_state(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
@@ -27,18 +34,19 @@ def samplers_in(sampler: Any) -> list[Any]:
     """A sampler and those that it wraps, outermost first."""
     found = [] if sampler is None else [sampler]
     for outer in found:
-        for name, value in _attributes(outer).items():
-            wrapped = isinstance(value, Sampler) or (name in ("sampler", "batch_sampler") and value is not None)
-            if wrapped and not any(value is known for known in found):
-                found.append(value)
+        for name, attribute in _attributes(outer).items():
+            for value in attribute if _is_short_list(attribute) else [attribute]:
+                named = name.rstrip("s").endswith("sampler") and hasattr(value, "__iter__")
+                if (named or isinstance(value, Sampler)) and not any(value is known for known in found):
+                    found.append(value)
     return found
 
 
 class SamplerState:
     """The generators that samplers hold, under any name, and their `state_dict`s."""
 
-    def __init__(self, samplers: Sequence[Any]) -> None:
-        self._samplers = samplers
+    def __init__(self, samplers: Sequence[Any], given: Given | None = None) -> None:
+        self._samplers, self._given = samplers, given
         values = [value for sampler in samplers for value in _attributes(sampler).values()]
         found = [it for it in values if isinstance(it, _GENERATORS) and not isinstance(it, random.SystemRandom)]
         self.generators = list({id(it): it for it in found}.values())
@@ -47,7 +55,9 @@ class SamplerState:
     def get(self) -> Frozen:
         if not self.generators and not self.stateful:
             return None
-        return freeze({"generators": self.generator_states(), "samplers": [it.state_dict() for it in self.stateful]})
+        return freeze(
+            {"generators": self.generator_states(), "samplers": _states(self.stateful, self._given, "samplers")}
+        )
 
     def put(self, frozen: Frozen, generators: bool = True, samplers: bool = True) -> None:
         if frozen is None:
@@ -56,8 +66,7 @@ class SamplerState:
         if generators:
             self.set_generators(state["generators"])
         if samplers:
-            for sampler, saved in zip(self.stateful, state["samplers"], strict=True):
-                sampler.load_state_dict(saved)
+            _load(self.stateful, state["samplers"], self._given, "samplers")
 
     def fits(self, frozen: Frozen) -> None:
         state = pickle.loads(frozen) if frozen else {"generators": [], "samplers": []}
@@ -90,7 +99,7 @@ class SamplerState:
             value
             for sampler in own
             for name, value in _attributes(sampler).items()
-            if isinstance(value, _PLAIN) and value is not dataset and name.lstrip("_") != "epoch"
+            if isinstance(value, _PLAIN) and value is not dataset and _may_be_memory(sampler, name, value)
         ]
         return fingerprint(values) if values else None
 
@@ -98,20 +107,19 @@ class SamplerState:
 class DatasetState:
     """The `state_dict` of a dataset, or of those inside a `Subset` or a `ConcatDataset`."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, given: Given | None = None) -> None:
+        self._given = given
         self._parts = list({id(part): part for part in _stateful_parts(dataset)}.values())
         self.carries = bool(self._parts) and not hf.is_stream(dataset)
         """Whether one epoch's state matters to the next."""
         self.seeks = bool(self._parts) and hf.state_is_whole(dataset)
 
     def get(self) -> Frozen:
-        return freeze([part.state_dict() for part in self._parts]) if self._parts else None
+        return freeze(_states(self._parts, self._given, "dataset")) if self._parts else None
 
     def put(self, frozen: Frozen) -> None:
         if frozen is not None:
-            for part, state in zip(self._parts, pickle.loads(frozen), strict=True):
-                part.load_state_dict(state)
+            _load(self._parts, pickle.loads(frozen), self._given, "dataset")
 
     def fits(self, frozen: Frozen) -> None:
         saved, here = len(pickle.loads(frozen)) if frozen else 0, len(self._parts) if self.carries else 0
@@ -120,6 +128,32 @@ class DatasetState:
                 f"The loader was saved with the state of {saved} datasets, but {here} of this loader's have a "
                 f"state_dict. Use the same dataset, or {RESTART}"
             )
+
+
+def _states(holders: list[Any], given: Given | None, name: str) -> list[Any]:
+    shown = [holder.state_dict() for holder in holders]
+    if given and name in given and given[name][1] == fingerprint(shown):
+        return list(pickle.loads(given[name][0]))
+    return shown
+
+
+def _load(holders: list[Any], states: list[Any], given: Given | None, name: str) -> None:
+    frozen = pickle.dumps(states) if holders and given is not None else b""
+    for holder, state in zip(holders, states, strict=True):
+        holder.load_state_dict(state)
+    if frozen and given is not None:
+        given[name] = frozen, fingerprint([holder.state_dict() for holder in holders])
+
+
+def _is_short_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) <= 1000
+
+
+def _may_be_memory(owner: Any, name: str, value: Any) -> bool:
+    if "epoch" in name:
+        return not hasattr(owner, "set_epoch")
+    # A stream's numbers are mostly counts of what it has read, which change nothing.
+    return not (isinstance(owner, IterableDataset) and isinstance(value, int | float) and "seed" not in name)
 
 
 def _stateful_parts(dataset: Any) -> Iterator[Any]:

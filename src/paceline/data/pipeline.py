@@ -17,7 +17,7 @@ from paceline.data import layout as kinds
 from paceline.data.fetch import Begin, Fetcher, Source
 from paceline.data.lane import Batching, Lane
 from paceline.data.layout import Options
-from paceline.data.owned import DatasetState, SamplerState
+from paceline.data.owned import DatasetState, Given, SamplerState, has_state
 from paceline.data.position import Frozen, Mark, Position, Step
 from paceline.data.workers import InProcess, Pool, unchanged
 from paceline.runtime.process import Runtime, first_to_say
@@ -26,15 +26,19 @@ from paceline.runtime.process import Runtime, first_to_say
 class Pipeline:
     """A loader as it is set up at this moment. Users may change `collate_fn` or `num_workers` between passes."""
 
-    def __init__(self, loader: DataLoader[Any], options: Options, runtime: Runtime) -> None:
+    def __init__(self, loader: DataLoader[Any], options: Options, runtime: Runtime, given: Given) -> None:
         self.loader, self.options, self.runtime = loader, options, runtime
         self.layout = kinds.describe(loader, options, runtime)
         self.samplers = kinds.all_samplers(loader)
         custom = options.custom_iter
         # torchdata's DistributedSampler has a state, but its order is computed without it.
         holders = [] if self.layout.order in (kinds.DISTRIBUTED, kinds.SEEDABLE) else self.samplers
-        self.sampler_state = SamplerState(holders if custom is None else [*holders, _Holder(custom.generator)])
-        self.dataset_state = DatasetState(loader.dataset)
+        if custom is not None:
+            holders = [*holders, _Holder(custom.generator)]
+        elif self.layout.is_stream and not has_state(loader.dataset):
+            holders = [loader.dataset]  # A stream is its own sampler.
+        self.sampler_state = SamplerState(holders, given)
+        self.dataset_state = DatasetState(loader.dataset, given)
         self.workers = loader.num_workers if custom is None else 0
         self.pool: Pool | None = None
         """Persistent workers: the loader lends them to a pass, and takes them back."""
@@ -130,11 +134,11 @@ class Pipeline:
         layout, options = self.layout, self.options
         dataset: Any = self.loader.dataset
         collate = self.loader.collate_fn
+        if start.started:
+            self.sampler_state.put(start.origin.sampler)
         if options.custom_iter is not None:
             dataset, collate = _Batches(options.custom_iter), unchanged
-            if start.started:
-                self.sampler_state.put(start.origin.sampler)
-                self.dataset_state.put(start.origin.dataset)
+            self.dataset_state.put(start.origin.dataset if start.started else None)
         elif layout.sharded_here:
             dataset = dataset.shard(self.runtime.size, self.runtime.rank, contiguous=False)
             dataset.set_epoch(start.epoch)

@@ -26,6 +26,10 @@ class Mark:
     upcoming: int | None = None
     """The fingerprint of a stream's next sample, by which a resume knows that it arrived."""
     ended: bool = False
+    generators: bytes | None = None
+    """A stream's global generators, as they were when `state` was taken."""
+    drawn: int | None = None
+    """Their fingerprint after the next sample. A state that omits earlier draws shows in this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +84,8 @@ class Shape:
 
     order: str
     length: int | None
+    selection: int
+    """The fingerprint of a dataset's own shuffle or subset."""
     batch_size: int | None
     processes: int
     rank: int

@@ -15,6 +15,7 @@ from paceline.data import fit, plan
 from paceline.data import layout as kinds
 from paceline.data.layout import Options
 from paceline.data.order import Walk
+from paceline.data.owned import Given
 from paceline.data.pipeline import Pipeline
 from paceline.data.position import Carry, Frozen, LoaderState, Position
 from paceline.data.workers import Pool
@@ -31,6 +32,8 @@ class Run:
     start: Position
     position: Position
     dataset_before: Frozen
+    previous: Position
+    """Before the batch in hand."""
     generators_left: int = 0
     """The fingerprint of the user's generators as this pass last set them."""
     outer: "Run | None" = None
@@ -53,7 +56,10 @@ class Progress:
         """The least epoch that the pass after `upcoming` may have."""
         self.run: Run | None = None
         self.last_pass: Pass | None = None
-        self.passes = 0
+        self.passes = self.peeks = 0
+        self.trains = False
+        """The loop has trained on this loader."""
+        self.given: Given = {}
         self.pool: Pool | None = None
         self.bookmark: LoaderState | None = None
         """A position that `load_state` restored without seeking."""
@@ -88,7 +94,7 @@ class Progress:
 
     def pipeline(self, loader: Loader) -> Pipeline:
         """The loader's present set-up, with the position brought up to date."""
-        pipeline = Pipeline(loader, self.options, self.runtime)
+        pipeline = self._bare(loader)
         if (state := self._arrived_with) is not None:
             fit.check(state, pipeline, same_on_all_ranks=True)
             self._arrived_with, bookmark = None, self.bookmark
@@ -115,8 +121,16 @@ class Progress:
     def settle(self, pipeline: Pipeline) -> None:
         """Put the last pass behind. After a peek, the next one starts where that did."""
         run, self.run = self.run, None
-        if run is not None and run.record.is_peek:
-            self.rewind(pipeline, run)
+        if run is not None:
+            self.trains |= run.record.trained
+            self.peeks = self.peeks + 1 if run.record.is_peek else 0
+            if run.record.is_peek:
+                self.rewind(pipeline, run)
+            if self.peeks == 3 and pipeline.layout.order != kinds.SEQUENTIAL:
+                warn(
+                    "next(iter(loader)) gives the same batch each time, because a look at one batch does not count as "
+                    "a pass. For different batches, keep one iterator and call next on that."
+                )
 
     def claim(self, pipeline: Pipeline, record: Pass, skip: int) -> tuple[Run, Walk | None]:
         """Start a pass at the upcoming position."""
@@ -140,7 +154,7 @@ class Progress:
             outer = None
         if previous is not None and outer is None and previous.record not in record.companions:
             passes.remove(previous.record)  # If its iterator is still around, it is no part of the loop.
-        self.run = Run(record, start, start, before, outer=outer)
+        self.run = Run(record, start, start, before, start, outer=outer)
         self.upcoming, self.following = Position(max(start.epoch + 1, self.following)), 0
         self.passes += 1
         pipeline.pool, self.pool = self.pool, None
@@ -148,7 +162,7 @@ class Progress:
         return self.run, walk
 
     def commit(self, pipeline: Pipeline, run: Run, position: Position) -> None:
-        run.position = position
+        run.previous, run.position = run.position, position
         if self.run is not run:
             if self.run is not None and self.run.record.live and self.run.record in run.record.companions:
                 warn(
@@ -156,6 +170,7 @@ class Progress:
                 )
             self.run = run
         if run.record.handed == 1:
+            self.given.clear()
             # A loader that is zipped with this one may share its generator, and must not draw the same order.
             pipeline.sampler_state.put(None if run.start.started else position.sampler, samplers=False)
             run.generators_left = fingerprint(pipeline.sampler_state.generator_states())
@@ -165,10 +180,15 @@ class Progress:
         # Workers that keep state have read past what the loop took.
         pipeline.close(keep_workers=not failed and (ran_out or not pipeline.dataset_state.carries))
         self.pool = self.pool or pipeline.pool
+        self.given.clear()
         if self.run is not run:
             return
         self.upcoming = replace(self.upcoming, origin=self._leave(pipeline, run.position, read_ahead=not ran_out))
         run.generators_left = fingerprint(pipeline.sampler_state.generator_states())
+        if not (ran_out or run.position.finished or self.step.drives(run.record)) and run.position.marks:
+            # An evaluation that stops early must see the same samples each time, or its results cannot be compared.
+            pipeline.dataset_state.put(run.start.origin.dataset if not run.start.workers else None)
+            self.upcoming = replace(self.upcoming, origin=Carry(lanes=run.start.origin.lanes))
         self._epochs_seen = _epochs_shown(pipeline)
         if run.outer is not None and run.outer.record.live and not run.record.trained:
             self.run = run.outer
@@ -184,17 +204,28 @@ class Progress:
             return run.start
         return run.position if self.step.was_interrupted(run.record) else self.upcoming
 
-    def state(self, loader: Loader) -> LoaderState:
+    def has_untouched_batch(self, loader: Loader) -> bool:
+        """Whether the training loop holds a batch that it has done nothing with, as at the top of its body."""
+        run, step = self.run, self.step
+        if run is None or self.where() is not run.position or run.previous is run.position or not step.backwards:
+            return False
+        # Without marks, a dataset's state from before the batch is gone.
+        can_go_back = bool(run.position.marks) or not self._bare(loader).dataset_state.carries
+        return (self.trains or run.record.trained) and run.record.work_at_batch == step.work and can_go_back
+
+    def state(self, loader: Loader, before_batch: bool = False) -> LoaderState:
         pipeline = self.pipeline(loader)
         position, run = self.where(), self.run
-        if run is not None and position is run.start and run.record.is_peek:
+        if run is not None and before_batch:
+            position = run.previous
+        if run is not None and position is run.start:
             now = Carry(position.origin.sampler, run.dataset_before)
         else:
-            now = Carry(
-                pipeline.sampler_state.get(), pipeline.dataset_state.get() if pipeline.dataset_state.carries else None
-            )
+            dataset = pipeline.dataset_state.get() if pipeline.dataset_state.carries else None
+            now = Carry(pipeline.sampler_state.get(), dataset)
         following = self.following if position is self.upcoming else self.upcoming.epoch
-        attributes = None if position.started else pipeline.sampler_state.attributes(loader.dataset)
+        between = position.finished or not (position.started or (run and position is run.start))
+        attributes = pipeline.sampler_state.attributes(loader.dataset) if between else None
         shape = pipeline.layout.shape(loader.dataset, self.runtime)
         return LoaderState(shape, self.seed, position, following, now, self.persistent, attributes)
 
@@ -203,7 +234,7 @@ class Progress:
         if state.shape.window is not None and self.options.global_batch_size and not self.options.governed:
             self.govern(loader)
         try:
-            fit.check(state, Pipeline(loader, self.options, self.runtime), same_on_all_ranks)
+            fit.check(state, self._bare(loader), same_on_all_ranks)
         except ResumeError as error:
             if seek or (state.position.started and not state.position.finished):
                 raise
@@ -213,7 +244,7 @@ class Progress:
 
     def restore(self, loader: Loader, state: LoaderState, seek: bool) -> None:
         """Go to a state that passed `check`: to its very position or, without `seek`, to the start of its epoch."""
-        pipeline = Pipeline(loader, self.options, self.runtime)
+        pipeline = self._bare(loader)
         position = state.position
         if seek or not position.started:
             self._apply(pipeline, state)
@@ -237,7 +268,10 @@ class Progress:
         beginning = replace(
             state, position=Position(position.epoch, origin=Carry(lanes=origin.lanes)), now=origin, attributes=None
         )
-        self._apply(Pipeline(loader, self.options, self.runtime), beginning, checks_length=False)
+        self._apply(self._bare(loader), beginning, checks_length=False)
+
+    def _bare(self, loader: Loader) -> Pipeline:
+        return Pipeline(loader, self.options, self.runtime, self.given)
 
     def _apply(self, pipeline: Pipeline, state: LoaderState, checks_length: bool = True) -> None:
         position, dataset = state.position, pipeline.loader.dataset
@@ -256,11 +290,12 @@ class Progress:
         if position.started:
             # Now, so that another order is refused by the call that loads it. The pass takes over from here.
             self._walk = self._open_walk(pipeline, position)
-        elif state.attributes not in (None, pipeline.sampler_state.attributes(dataset)) and not pipeline.layout.split:
+        compared = state.attributes is not None and not pipeline.layout.split
+        if compared and state.attributes != pipeline.sampler_state.attributes(dataset):
             warn(
-                "The sampler's attributes differ from those at the save. If it remembers anything from one epoch to "
-                "the next, its order now differs from the uninterrupted run's: give it state_dict and "
-                "load_state_dict."
+                "The attributes of the sampler or stream differ from those at the save. If it remembers anything "
+                "from one epoch to the next, its order now differs from the uninterrupted run's: give it "
+                "state_dict and load_state_dict."
             )
         self._epochs_seen = _epochs_shown(pipeline)
 

@@ -8,11 +8,12 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from paceline.core.errors import DataError, ResumeError
-from paceline.core.receipt import Receipt, Share
+from paceline.core.receipt import Receipt, Share, require_one_start
+from paceline.core.step import StepState
 from paceline.data.position import Position, Step
 from paceline.data.streams import Lanes
 from paceline.runtime import messages, wire
-from paceline.runtime.process import Runtime
+from paceline.runtime.process import Runtime, first_to_say
 
 READ_AHEAD = 8
 """Steps between two agreements of ranks that each read their own data."""
@@ -98,6 +99,12 @@ def aligned(runtime: Runtime, steps: Iterator[Step], start: Position, even: bool
             yield Step({runtime.rank: batch}, receipt, replace(position, finished=finished))
         if not (even and continuing):
             ranks = continuing
+
+
+def check_in_step(runtime: Runtime, name: str, step: StepState, start: str) -> None:
+    """As training on a pass begins: raise if another rank began it elsewhere. A rank that comes first does not wait."""
+    other = first_to_say(runtime.store("start"), f"{name}/{step.updates}/{step.backwards}", start)
+    require_one_start([start, other])
 
 
 def _parcel(step: Step, rank: int) -> tuple[Any, ...]:

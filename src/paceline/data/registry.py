@@ -1,6 +1,8 @@
 """The loaders of one accelerator, and which saved state belongs to which."""
 
 import importlib.util
+import operator
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +17,6 @@ from paceline.core.errors import ConfigurationError, ResumeError, warn
 from paceline.core.fingerprint import fingerprint
 from paceline.core.step import StepState
 from paceline.data import agreement
-from paceline.data import layout as kinds
 from paceline.data.layout import Options
 from paceline.data.loader import PreparedLoader
 from paceline.data.position import LoaderState
@@ -46,6 +47,7 @@ class Loaders:
         """How many were prepared before the loop began. Later ones may be made anew in each epoch."""
         self._waiting: dict[int, Saved] = {}
         self._saved_counts = (0, 0)
+        self._driver_is_designated = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_loaders": None, "_kept": dict(self._loaders)}
@@ -88,11 +90,16 @@ class Loaders:
         self._register(prepared, ordinal)
         return prepared
 
+    def with_untouched_batch(self) -> list[int]:
+        """The loaders whose last batch a resumed run must get again."""
+        return [ordinal for ordinal, loader in self._loaders.items() if loader._progress.has_untouched_batch(loader)]
+
     def state(self) -> dict[str, Any]:
         states = {ordinal: saved.state for ordinal, saved in self._waiting.items()}
+        repeated = self.with_untouched_batch()
         for ordinal, loader in self._loaders.items():
             if ordinal < self._set_up or loader._progress.where().started:
-                states[ordinal] = loader._progress.state(loader)
+                states[ordinal] = loader._progress.state(loader, before_batch=ordinal in repeated)
         runs = [loader._progress.run for loader in self._loaders.values()]
         if any(
             record.trained and not any(run and run.record is record for run in runs)
@@ -153,26 +160,28 @@ class Loaders:
 
     def clear(self) -> None:
         self._loaders.clear()
-        self._kept, self._waiting = {}, {}
+        self._kept, self._waiting, self._driver_is_designated = {}, {}, False
         self._count, self._set_up, self._saved_counts = 0, 0, (0, 0)
 
-    def require_driver(self, loaders: Sequence[PreparedLoader]) -> None:
-        """Say now why none of these, which came with an optimizer, can be the training loader."""
-        if loaders and not any(loader._progress.options.governed for loader in self._loaders.values()):
-            loaders[0]._progress.govern(loaders[0])
+    def designate_driver(self, loaders: Sequence[PreparedLoader]) -> None:
+        """These came with an optimizer, so the longest of them is the training loader."""
+        if loaders:
+            self._expect_driver(max(loaders, key=_length))
+            self._driver_is_designated = True
 
     def _guess_driver(self, loader: PreparedLoader) -> None:
-        """Expect the first loader to be the training one, or the first that shuffles. Its `len` is needed early."""
-        guess = self._step.guessed_driver and self._step.guessed_driver()
+        """Until one drives `accumulate()`, expect the longest loader to. Scripts need its `len` before that."""
         governed = [it for it in self._loaders.values() if it._progress.options.governed]
-        if self._in_loop() or any(
-            it._progress is not guess or _shuffles(it) or not _shuffles(loader) for it in governed
+        if not (self._in_loop() or self._driver_is_designated) and all(
+            _length(it) < _length(loader) for it in governed
         ):
-            return
-        # It may be an evaluation loader, which need not fit. If it does drive accumulate(), that raises this error.
-        with suppress(ConfigurationError):
-            loader._progress.govern(loader)
-            self._step.guessed_driver = weakref.ref(loader._progress)
+            # It may be an evaluation loader, which need not fit. If it does drive accumulate(), that raises this error.
+            with suppress(ConfigurationError):
+                self._expect_driver(loader)
+
+    def _expect_driver(self, loader: PreparedLoader) -> None:
+        loader._progress.govern(loader)
+        self._step.guessed_driver = weakref.ref(loader._progress)
 
     def _adopt(self, loader: PreparedLoader) -> None:
         """Take on a copy of a prepared loader, or one that another accelerator prepared."""
@@ -219,9 +228,8 @@ def _restore(loader: PreparedLoader, saved: Saved) -> None:
         progress.restart(loader, replace(state, position=position), with_origin=False)
 
 
-def _shuffles(loader: PreparedLoader) -> bool:
-    progress = loader._progress
-    return kinds.describe(loader, progress.options, progress.runtime).order not in (kinds.SEQUENTIAL, kinds.STREAM)
+def _length(loader: PreparedLoader) -> int:
+    return operator.length_hint(loader.dataset, sys.maxsize)
 
 
 def _in_mid_epoch(state: LoaderState) -> bool:

@@ -1,6 +1,7 @@
 """Everything that an accelerator saves, and how it is taken."""
 
 import json
+import sys
 import time
 import uuid
 from collections import OrderedDict
@@ -19,6 +20,11 @@ from paceline.data.registry import Loaders
 from paceline.runtime.process import Runtime
 from paceline.training import models, replica, reproducible
 from paceline.training.engine import Engine
+
+CUT_SHORT = (
+    "If that cut a training step short, the checkpoint holds half of the step, and a resume from it is not exact. "
+    "To stop exactly, call checkpoint() in the loop and send SIGTERM."
+)
 
 Hooks = dict[int, Callable[..., None]]
 
@@ -49,6 +55,11 @@ def capture(run: Run, staging: Path, writes: bool, safe: bool, series: str | Non
     for hook in list(run.save_hooks.values()):
         staging.mkdir(parents=True, exist_ok=True)
         hook(list(engine.models), states, str(staging))
+    for stray in staging.parent.glob(f"{staging.name}?*") if run.save_hooks else ():
+        warn(
+            f"A save hook wrote {stray.name} beside its output_dir, so it is no part of the checkpoint. Write inside "
+            "it."
+        )
     loaders = run.loaders.state()
     own = {
         "process": codec.encode(
@@ -112,10 +123,17 @@ def settings(run: Run) -> dict[str, Any]:
 
 def _loop(run: Run) -> dict[str, Any]:
     step, epochs = run.step, run.step.epochs
-    live = step.live_passes()
-    in_pass = any(step.drives(record) or record.handed > 1 for record in live)
+    live, repeated = step.live_passes(), run.loaders.with_untouched_batch()
+    in_pass = bool(repeated) or any(step.drives(record) or record.handed > 1 for record in live)
     epoch = epochs.resumes_at(in_pass)
-    epochs.note_save(in_pass, has_batch=bool(live))
+    if not repeated:
+        epochs.note_save(in_pass, has_batch=bool(live))
+    last, error = step.last_pass, sys.exception()
+    cut_short = (
+        isinstance(error, Exception | KeyboardInterrupt) and last is not None and last.trained and not last.completed
+    )
+    if cut_short:
+        warn(f"This save comes while a {type(error).__name__} is being handled. {CUT_SHORT}")
     return {
         "updates": step.updates,
         "micro_step": step.micro_step,
@@ -124,6 +142,8 @@ def _loop(run: Run) -> dict[str, Any]:
         "num_steps": step.num_steps,
         "global_batch": step.global_batch,
         "epoch": epoch,
+        "cut_short": cut_short,
+        "repeated": repeated,
         "in_epochs": epochs.body is not None,
         "between_epochs": epoch > epochs.epoch,
         "passes_done": dict(epochs.done if epochs.body is not None else epochs.owed) if epoch == epochs.epoch else {},

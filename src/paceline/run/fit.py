@@ -20,6 +20,21 @@ def check_count(what: str, saved: int, here: int, fewer_is_fine: bool) -> None:
         )
 
 
+def check_kind(what: str, saved: str, value: object) -> None:
+    if saved != type(value).__name__:
+        raise ResumeError(f"{what} was saved as {saved}, but is {type(value).__name__}. Use the same kind.")
+
+
+def check_registered(saved: list[str], objects: list[Any]) -> None:
+    check_count("registered objects", len(saved), len(objects), fewer_is_fine=False)
+    here = [type(it).__name__ for it in objects]
+    # A class may have been renamed, but a name in another's place is a mix-up.
+    if any(then != now and (then in here or now in saved) for then, now in zip(saved, here, strict=True)):
+        raise ResumeError(
+            f"The registered objects were {saved} at the save, but are {here}. Register them in the same order."
+        )
+
+
 def check_model(number: int, module: Module, saved: dict[str, Any], strict: bool) -> None:
     own = module.state_dict(keep_vars=True)
     missing, extra = [key for key in own if key not in saved], [key for key in saved if key not in own]
@@ -46,10 +61,8 @@ def check_model(number: int, module: Module, saved: dict[str, Any], strict: bool
 
 
 def check_optimizer(number: int, optimizer: Optimizer, saved: dict[str, Any], kind: str | None) -> None:
-    if kind not in (None, type(optimizer).__name__):
-        raise ResumeError(
-            f"Optimizer {number} was saved as {kind}, but is {type(optimizer).__name__}. Use the same kind."
-        )
+    if kind is not None:
+        check_kind(f"Optimizer {number}", kind, optimizer)
     then, now = (
         [len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)
     )

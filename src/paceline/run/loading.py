@@ -5,7 +5,7 @@ from pathlib import Path
 from paceline.checkpoint import catalog
 from paceline.checkpoint.manifest import Manifest
 from paceline.core.config import StrPath
-from paceline.core.errors import CheckpointError, ConfigurationError, ResumeError
+from paceline.core.errors import CheckpointError, ConfigurationError, ResumeError, warn
 from paceline.run import choose, foreign, restore
 from paceline.run.restore import Request
 from paceline.run.saver import Saver, as_path
@@ -43,6 +43,11 @@ def resume(saver: Saver, request: Request) -> Path | None:
     project = saver.probe.project if saver.probe else project
     found = choose.newest_whole(saver.run.runtime, project, numbered_only=False, together=True, damaged=saver.damaged)
     if found is None:
+        if (other := catalog.further_down(project)) is not None:
+            warn(
+                f"resume() starts afresh: it does not look as far down as {other}. Make that one's folder the "
+                "project_dir."
+            )
         return None
     if found[1] is None:
         raise ResumeError(

@@ -21,6 +21,8 @@ from paceline.training import models
 if TYPE_CHECKING:
     from paceline.run.saver import Saver
 
+_LIBRARIES = {"paceline", "torch", "tqdm", "numpy", "datasets", "transformers", *sys.stdlib_module_names} - {"__main__"}
+
 
 class Probe:
     def __init__(self, saver: "Saver", plan: str) -> None:
@@ -141,6 +143,11 @@ def _script_variables() -> dict[str, Any]:
     found = dict(vars(sys.modules["__main__"]))
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("paceline", "torch", "runpy", "contextlib"):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             found.update(frame.f_locals)
-    return {name: value for name, value in found.items() if not name.startswith("__")}
+    variables = {name: value for name, value in found.items() if not name.startswith("__")}
+    for _ in range(2):  # A trainer keeps its state in attributes.
+        for name, value in list(variables.items()):
+            if type(value).__module__.partition(".")[0] not in _LIBRARIES and not isinstance(value, type | Dataset):
+                variables.update({f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()})
+    return variables

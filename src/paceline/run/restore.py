@@ -53,7 +53,7 @@ class _Reader:
             raise DamagedCheckpointError(
                 f"{self.store.directory} refers to {file!r}, which its manifest does not list."
             )
-        return self.store.locate(file)
+        return self.store.find(file, self.manifest.files[file])
 
 
 def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> None:
@@ -61,13 +61,15 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
     state, files = reader.part("state.safetensors"), manifest.info["parts"]
     alone, resized = None in files["process"], manifest.info["processes"] != runtime.size
     loop = _checked_loop(run, state["loop"], manifest.info["processes"], alone, request)
-    registered = list(reader.of_rank("registered", runtime.rank).values())
-    fit.check_count("registered objects", len(registered), len(run.registered), fewer_is_fine=False)
+    registered = reader.of_rank("registered", runtime.rank)
+    fit.check_registered([name.partition(".")[2] for name in registered], run.registered)
     for kind in ("optimizers", "schedulers"):
         fit.check_count(kind, len(state[kind]), len(getattr(engine, kind)), not request.everything)
     optimizers = [reader.part(f"{contents.optimizer_part(at)}.safetensors") for at in range(len(engine.optimizers))]
     for number, (optimizer, saved) in enumerate(zip(engine.optimizers, optimizers, strict=True)):
         fit.check_optimizer(number, optimizer.optimizer, saved, state["optimizers"][number])
+    for number, (scheduler, saved) in enumerate(zip(engine.schedulers, state["schedulers"], strict=False)):
+        fit.check_kind(f"Scheduler {number}", saved["kind"], scheduler.scheduler)
     if resized or alone:
         processes = {rank: reader.part(file) for rank, file in enumerate(files["process"]) if file}
     else:
@@ -91,7 +93,7 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
         optimizer.load_state_dict(saved)
     for scheduler, saved in zip(engine.schedulers, state["schedulers"], strict=False):
         scheduler.load_saved_state(saved)
-    for holder, saved in zip(run.registered, registered, strict=True):
+    for holder, saved in zip(run.registered, registered.values(), strict=True):
         holder.load_state_dict(saved)
     run.loaders.restore(loaders, counts)
     _restore_step(run, loop, state["scaler"])
@@ -112,6 +114,10 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
         "schedulers": len(state["schedulers"]),
     }
     _compare_settings(run, state["settings"])
+    if request.everything:
+        _warn_of_what_is_not_saved(run, loop, loaders)
+    if loop["cut_short"] and run.engine.optimizers:
+        warn(f"The checkpoint {directory} was saved while an exception was being handled. {contents.CUT_SHORT}")
     if alone and not resized:
         warn(f"The checkpoint {directory} {ALONE}")
     if resized and len(set(files["registered"])) > 1:
@@ -168,9 +174,12 @@ def _restore_epochs(run: Run, loop: dict[str, Any], loaders: dict[int, Saved], r
     )
     epochs, device = run.step.epochs, run.runtime.device
     epochs.restore(loop["epoch"] + moves_on, {} if moves_on else loop["passes_done"])
-    if continues and loop["in_epochs"] and (loop["between_epochs"] or positions):
+    if continues and loop["in_epochs"] and (loop["between_epochs"] or positions or loop["repeated"]):
         # What the script does on its way back to the point of the save was done before the save too.
-        generators, interrupted = seeds.capture(device), set() if loop["between_epochs"] else set(positions)
+        generators, interrupted = (
+            seeds.capture(device),
+            set() if loop["between_epochs"] else {*positions, *loop["repeated"]},
+        )
 
         def rejoin(arrived: bool) -> None:
             run.loaders.restore_if_used(loaders)
@@ -178,6 +187,18 @@ def _restore_epochs(run: Run, loop: dict[str, Any], loaders: dict[int, Saved], r
                 seeds.restore(generators, device)
 
         epochs.rejoin_at(interrupted, rejoin)
+
+
+def _warn_of_what_is_not_saved(run: Run, loop: dict[str, Any], loaders: dict[int, Saved]) -> None:
+    if run.registered:
+        return  # These may hold anything.
+    groups = [group for optimizer in run.engine.optimizers for group in optimizer.param_groups]
+    if not run.engine.schedulers and any("initial_lr" in group for group in groups):
+        warn(
+            "The optimizer has a scheduler that no checkpoint holds, so its schedule starts again. Pass it to "
+            "prepare()."
+        )
+    run.step.epochs.is_ignored = not loop["in_epochs"] and any(it.state.position.epoch for it in loaders.values())
 
 
 def _compare_settings(run: Run, saved: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 import uuid
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -146,13 +147,15 @@ class Saver:
 
     def _save(self, directory: Path, series: str | None, keep: int | None, safe: bool, blocking: bool) -> None:
         runtime, step = self.run.runtime, self.run.step
+        # Each machine may have a directory of its own. Numbers are left out because only writers can list them.
+        target = series or (directory.name if self.project.save_on_each_node else directory)
+        meeting = Meeting(runtime, f"{step.updates}.{step.micro_step} {target}") if runtime.size > 1 else None
         directory = directory.absolute()  # The script may change its working directory while the save is in flight.
-        meeting = Meeting(runtime, f"{step.updates}.{step.micro_step}") if runtime.size > 1 else None
         store, wait = Store(directory), environment.number(environment.SAVE_WAIT, 10)
         damaged = set(self.damaged)
         save = Save(
             store,
-            store.staging(meeting.token if meeting else uuid.uuid4().hex[:16]),
+            store.staging(meeting.token if meeting else uuid.uuid4().hex),
             meeting,
             may_write=runtime.rank == 0 or (self.project.save_on_each_node and runtime.local_rank == 0),
             wait=wait,
@@ -165,6 +168,9 @@ class Saver:
             taken = contents.capture(self.run, save.staging, save.may_write, safe, series)
             if not blocking:
                 self._buffers.copy(taken.parts())
+                if save.may_write:
+                    with suppress(OSError):  # The write fails too, and tells every rank.
+                        directory.mkdir(parents=True, exist_ok=True)
         except BaseException as error:
             save.abandon(error)
             raise

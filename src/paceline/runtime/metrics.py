@@ -8,12 +8,12 @@ import torch
 
 from paceline.core import nested
 from paceline.core.errors import DataError, warn
-from paceline.core.receipt import Receipt, Share
+from paceline.core.receipt import Receipt, Share, require_one_start
 from paceline.runtime import collectives
 from paceline.runtime.process import Runtime
 
 
-def gather_for_metrics(runtime: Runtime, value: Any, receipt: Receipt | None, as_objects: bool) -> Any:
+def gather_for_metrics(runtime: Runtime, value: Any, receipt: Receipt | None, as_objects: bool, start: str) -> Any:
     """Join the ranks' values, without the rows that `receipt` marks as repeats."""
     if runtime.size == 1:
         return value
@@ -26,12 +26,15 @@ def gather_for_metrics(runtime: Runtime, value: Any, receipt: Receipt | None, as
         )
     if as_objects and isinstance(value, torch.Tensor) and value.ndim:
         value = list(value)
-    found = columns(value, as_objects)
-    joined = iter([_join(parts, receipt) for parts in collectives.collect(runtime, found, ranks)])
-    return _map_columns(lambda _: next(joined), value, as_objects)
+    share = receipt.shares[runtime.rank] if receipt else None
+    samples = share.rows if share else None
+    starts, *collected = collectives.collect(runtime, [start, *columns(value, as_objects, samples)], ranks)
+    require_one_start([it for it in starts if it])
+    joined = iter([_join(parts, receipt) for parts in collected])
+    return _map_columns(lambda _: next(joined), value, as_objects, samples)
 
 
-def columns(value: Any, as_objects: bool) -> list[Any]:
+def columns(value: Any, as_objects: bool, samples: int | None) -> list[Any]:
     """The parts of `value` that hold one row for each sample."""
     found: list[Any] = []
 
@@ -39,7 +42,7 @@ def columns(value: Any, as_objects: bool) -> list[Any]:
         found.append(column)
         return column
 
-    _map_columns(note, value, as_objects)
+    _map_columns(note, value, as_objects, samples)
     return found
 
 
@@ -50,13 +53,13 @@ def rows(column: Any) -> int | None:
     return len(column) if isinstance(column, list | tuple) else None
 
 
-def _map_columns(function: Callable[[Any], Any], value: Any, as_objects: bool) -> Any:
-    if not nested.is_container(value) or _holds_samples(value, as_objects):
+def _map_columns(function: Callable[[Any], Any], value: Any, as_objects: bool, samples: int | None) -> Any:
+    if not nested.is_container(value) or _holds_samples(value, as_objects, samples):
         return function(value)
-    return nested.map_children(lambda item: _map_columns(function, item, as_objects), value)
+    return nested.map_children(lambda item: _map_columns(function, item, as_objects, samples), value)
 
 
-def _holds_samples(value: Any, as_objects: bool) -> bool:
+def _holds_samples(value: Any, as_objects: bool, samples: int | None) -> bool:
     """Whether a sequence has one item for each sample, as opposed to one for each field."""
     if not isinstance(value, list | tuple) or hasattr(value, "_fields"):
         return False
@@ -67,7 +70,17 @@ def _holds_samples(value: Any, as_objects: bool) -> bool:
     if isinstance(value, tuple) and all(isinstance(item, list | np.ndarray | Mapping) for item in value):
         return False
     found = [leaf for leaf in nested.leaves(value) if leaf is not None]
-    return not found or not all(isinstance(leaf, torch.Tensor) for leaf in found)
+    if found and all(isinstance(leaf, torch.Tensor) for leaf in found):
+        return False
+    # torch's collation gives a list of fields, such as [texts, labels]. A list of samples may look just the same.
+    if samples is None or any(rows(item) != samples for item in value):
+        return True
+    if len(value) == samples > 1:
+        raise DataError(
+            f"gather_for_metrics cannot tell whether {samples} sequences of {samples} items are this batch's samples "
+            "or its fields. Pass use_gather_object=True for samples, or a dict for fields."
+        )
+    return len(value) == samples
 
 
 def _join(parts: list[Any], receipt: Receipt | None) -> Any:

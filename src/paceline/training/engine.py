@@ -20,6 +20,8 @@ from paceline.training.reproducible import Reproducible
 from paceline.training.scheduler import PreparedScheduler
 from paceline.training.weighting import WeightedMean
 
+_ONE_LOADER = "Train on one loader, over a StackDataset for instance."
+
 
 class Engine:
     def __init__(
@@ -32,6 +34,7 @@ class Engine:
     ) -> None:
         self.step, self.runtime, self.settings = step, runtime, settings
         self.global_batch_size = global_batch_size
+        step.weighs_losses = global_batch_size is not None
         self.reproducible = Reproducible(runtime) if reproducible else None
         self.clear()
 
@@ -46,6 +49,9 @@ class Engine:
         self.prepared_alone: list[Module] = []
         """Trained models that have no DDP because there was one process. A pickle may bring them to several."""
         self.driver: Pass | None = None
+        self._entered = 0
+        """The driver's batch that last entered `accumulate()`."""
+        self._strays_checked = False
         self.accumulated: Sequence[Any] = ()
         if self.reproducible:
             self.reproducible.load_state({})
@@ -141,12 +147,17 @@ class Engine:
             with models.unsynced(given if self._skips_sync() else ()):
                 yield
             return
-        driver = self.driver = self._governed_pass() if self.global_batch_size else step.current_pass()
+        driver = self._governed_pass() if self.global_batch_size else step.current_pass()
         receipt = driver.receipt if driver else None
+        again = driver is not None and bool(self.global_batch_size) and self._is_same_batch(driver)
         if self.reproducible:
             assert driver is not None and receipt is not None and receipt.window is not None
-            self.reproducible.enter(receipt.window, driver.key, self.models)
-        step.begin_micro_step(receipt)
+            self.reproducible.enter(receipt.window, driver.key, self.models, again)
+        if again:  # One block for each model, in turn, is one micro-batch.
+            step.accumulating = True
+        else:
+            step.begin_micro_step(receipt)
+        self.driver, self._entered = driver, driver.handed if driver else 0
         self.accumulated, token = given, accumulating.set(step)
         try:
             if self.runtime.size > 1 and self._skips_sync():
@@ -179,6 +190,8 @@ class Engine:
             self._backward(loss / step.num_steps if step.num_steps > 1 else loss, options)
         else:
             self._weighted_backward(loss, weight, options)
+        if self.runtime.size > 1 and not self._strays_checked:
+            self._warn_of_strays()
         if self.runtime.size > 1 and step.sync_gradients and self.prepared_alone:
             copies = [it for it in self.accumulated if isinstance(it, Module) and not models.replicated(it)]
             ddp.average_gradients(
@@ -261,6 +274,44 @@ class Engine:
         if not driver.governed and driver.govern and (govern := driver.govern()):
             govern()
         return driver
+
+    def _is_same_batch(self, driver: Pass) -> bool:
+        """Raise unless this entry is for the batch after the last one's, or for that batch again."""
+        entered = self._entered if driver is self.driver else 0
+        if driver.handed == entered:
+            return True
+        if driver.handed != entered + 1:
+            raise ConfigurationError(
+                "With global_batch_size every batch must enter accumulate() before the next is taken. Do not read "
+                "ahead. To leave a batch out, call backward(loss, weight=0), or use skip_first_batches."
+            )
+        window = driver.receipt.window if driver.receipt else None
+        if window is not None and window.step != self.step.micro_step:
+            raise ConfigurationError(
+                f"This batch is number {window.step} of its update, but {self.step.micro_step} are accumulated. With "
+                "global_batch_size, leave or enter a loop only between updates, when sync_gradients is true."
+            )
+        for other in self.step.live_passes():
+            if other is not driver and other.work_at_batch == self.step.work:
+                if other in driver.companions and other.handed == driver.handed:
+                    raise ConfigurationError(f"global_batch_size cannot govern zipped loaders. {_ONE_LOADER}")
+                warn(
+                    "A second loader feeds the loop, with samples that depend on the number of processes. "
+                    f"{_ONE_LOADER}"
+                )
+        return False
+
+    def _warn_of_strays(self) -> None:
+        self._strays_checked = True
+        wrapped = [model for model in (*self.models, *self.accumulated) if models.replicated(model)]
+        averaged = {parameter for model in wrapped for parameter in model.parameters()}
+        trained = [it for optimizer in self.optimizers for group in optimizer.param_groups for it in group["params"]]
+        strays = sum(it.grad is not None and it not in averaged for it in trained)
+        if strays and averaged and not self.prepared_alone:
+            warn(
+                f"{strays} trained parameters belong to no prepared model, so their gradients are not averaged over "
+                "the processes. Put them in a module, and pass that to prepare()."
+            )
 
     def _skips_sync(self) -> bool:
         return not (self.step.sync_gradients or self.step.plugin.sync_each_batch)

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from paceline.core.errors import ConfigurationError, warn
+from paceline.core.scaling import has_gradients
 from paceline.core.step import StepState
 
 accumulating: ContextVar[StepState | None] = ContextVar("accumulating", default=None)
@@ -77,9 +78,8 @@ class PreparedOptimizer(Optimizer):
         step = self._state()
         if not step.sync_gradients:
             return
-        if step.accumulating and step.backwards_at_entry == step.backwards > max(
-            self._backwards, step.backwards_at_window
-        ):
+        has_window = step.backwards_at_entry == step.backwards > max(self._backwards, step.backwards_at_window)
+        if step.accumulating and has_window and has_gradients(self.optimizer):
             warn(
                 "zero_grad() came before backward() in the last micro-batch of a window, and dropped the gradients of "
                 "the earlier ones. Call it after optimizer.step()."
@@ -99,6 +99,11 @@ class PreparedOptimizer(Optimizer):
             # The closure holds this micro-batch's backward pass, which must not be lost.
             with torch.enable_grad():
                 return closure()
+        if step.weighs_losses and closure is None and not self.holds_unused_gradients and has_gradients(self.optimizer):
+            raise ConfigurationError(
+                "With global_batch_size each loss must be weighted. Call accelerator.backward(loss), not "
+                "loss.backward()."
+            )
         if step.probe:
             step.probe.before_step()
         result = None

@@ -27,7 +27,7 @@ class Update:
     """One rank's part in the update that is being accumulated."""
 
     estimate: float = 0.0
-    """Of the total weight, from micro-batch 0 alone. It keeps fp16 gradients in range."""
+    """Of the total weight: the last update's, or else from micro-batch 0. It keeps fp16 gradients in range."""
     steps: int = 0
     key: int = 0
     """Of this rank's first micro-batch."""
@@ -59,9 +59,9 @@ class Reproducible:
             )
         collectives.broadcast(self._runtime, [*model.parameters(), *model.buffers()], 0)
 
-    def enter(self, window: Window, key: int, models: Sequence[Module]) -> None:
+    def enter(self, window: Window, key: int, models: Sequence[Module], again: bool) -> None:
         """Give a micro-batch the randomness and the buffers that it has on any number of processes."""
-        if self._awaits_backward or window.step != self.update.steps:
+        if again or self._awaits_backward or window.step != self.update.steps:
             raise ConfigurationError(
                 "With reproducible=True every batch must enter accumulate() once and call backward() once. To leave a "
                 "batch out, call backward(loss, weight=0)."
@@ -79,7 +79,7 @@ class Reproducible:
             raise ConfigurationError(
                 "With reproducible=True each micro-batch has one backward(). Add the losses, and call it once."
             )
-        if window.step == 0:
+        if not self.update.estimate:
             self.update.estimate = window.size * (messages.share(self._runtime, weight) or 1.0)
         for parameter in parameters:
             parameter.grad = None
@@ -129,7 +129,8 @@ class Reproducible:
     ) -> None:
         runtime = self._runtime
         reports = messages.exchange(runtime, (list(update.partial), update.weights, update.used, update.key))
-        total = math.fsum(weight for _, weights, _, _ in reports for weight in weights) or 1.0
+        total = math.fsum(weight for _, weights, _, _ in reports for weight in weights) or update.estimate
+        self.update.estimate = total
         used = {parameters[at] for _, _, numbers, _ in reports for at in numbers}
         for name, group in _by_type(parameters).items():
             own = [sums.pop(name) for sums in update.partial.values()]

@@ -97,6 +97,7 @@ class PreparedScheduler:
         """The scheduler's state, with what a run on another number of processes needs to stay on its curve."""
         stride = self._stride()
         return {
+            "kind": type(self.scheduler).__name__,
             "state": self.state_dict(),
             "processes": self._runtime.size,
             "stride": stride.as_integer_ratio(),

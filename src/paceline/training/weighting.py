@@ -42,12 +42,14 @@ class WeightedMean:
                 )
             return self.factor
         self.turn, self.weight = step.turns, weight
-        self.spans_micro_batches = self.estimate is not None or not step.sync_gradients
+        self.spans_micro_batches = (
+            step.backwards_at_window < step.backwards_at_entry or self.estimate is not None or not step.sync_gradients
+        )
         self.total += weight
         if not step.sync_gradients:
             if self.estimate is None:
-                self.estimate = math.fsum(messages.exchange(runtime, weight, ranks)) * step.num_steps or 1.0
-            self.factor = weight * runtime.size / self.estimate
+                self.estimate = math.fsum(messages.exchange(runtime, weight, ranks)) * step.num_steps or None
+            self.factor = weight * runtime.size / self.estimate if self.estimate else 0.0
             return self.factor
         total = math.fsum(messages.exchange(runtime, self.total, ranks)) or 1.0
         if self.estimate not in (None, total):
