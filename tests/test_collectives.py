@@ -98,6 +98,20 @@ def test_process_group_takes_its_options_and_a_users_own_is_used():
     assert ranks.run(2, own_group) == [2, 2]
 
 
+def test_host_data_gets_a_group_of_its_own_beside_a_device_back_end(tmp_path):
+    """The default group only claims to be NCCL here; test_gpu.py runs the real one."""
+
+    def work():
+        dist.get_backend = lambda group=None: "nccl"
+        accelerator = Accelerator(project_dir=tmp_path)
+        assert Runtime().host_group() is Runtime().host_group() is not dist.group.WORLD
+        seen = zoo.ids(map(accelerator.gather_for_metrics, zoo.prepare(accelerator, "stream")))
+        saved = accelerator.checkpoint()
+        return sorted(seen), accelerator.resume() == saved
+
+    assert ranks.run(3, work) == [(list(range(zoo.N)), True)] * 3
+
+
 def test_trigger_reaches_all_once():
     def work():
         accelerator = Accelerator()

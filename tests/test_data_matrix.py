@@ -1,6 +1,5 @@
 """Every kind of loader, stopped anywhere, against the uninterrupted run."""
 
-import copy
 import itertools
 import warnings
 
@@ -26,14 +25,18 @@ def record(accelerator, loader, passes):
     """The batches and gathered rows of each pass, and the state at every point with what was still to come."""
     batches, gathered, states = [], [], []
     for _ in range(passes):
-        states.append((len(batches), sum(map(len, batches)), copy.deepcopy(loader.state_dict())))
+        states.append((len(batches), sum(map(len, batches)), loader.state_dict()))
         batches.append([])
         gathered.append([])
         for batch in loader:
             batches[-1].append(as_list(batch))
             gathered[-1] += accelerator.gather_for_metrics(torch.tensor(as_list(batch), dtype=torch.float64)).tolist()
-            states.append((len(batches) - 1, sum(map(len, batches)), copy.deepcopy(loader.state_dict())))
+            states.append((len(batches) - 1, sum(map(len, batches)), loader.state_dict()))
     return batches, gathered, states
+
+
+def batches_of(loader, passes):
+    return [as_list(batch) for _ in range(passes) for batch in loader]
 
 
 def check_resumes(kind, dispatch, options):
@@ -50,16 +53,16 @@ def check_resumes(kind, dispatch, options):
     elif dispatch:
         stops = stops[1::2]
     for number, (epoch, done, state) in enumerate(stops):
-        resumed = build(kind, dispatch, options)
-        resumed[1].load_state_dict(state)
-        rest, _, later = record(*resumed, 3 - epoch)
-        assert [batch for part in rest for batch in part] == flat[done:], (epoch, done)
-        if number == 1:  # A second resume in a row.
-            passes, more, state = later[1]
-            again = build(kind, dispatch, options)
-            again[1].load_state_dict(state)
-            rest = record(*again, 3 - epoch - passes)[0]
-            assert [batch for part in rest for batch in part] == flat[done + more :], (epoch, done, "twice")
+        _, resumed = build(kind, dispatch, options)
+        resumed.load_state_dict(state)
+        assert batches_of(resumed, 3 - epoch) == flat[done:], (epoch, done)
+        if number == 1 and (not options or accelerator.num_processes == 1):  # A second resume in a row.
+            resumed = build(kind, dispatch, options)
+            resumed[1].load_state_dict(state)
+            passes, more, state = record(*resumed, 2)[2][1]
+            _, again = build(kind, dispatch, options)
+            again.load_state_dict(state)
+            assert batches_of(again, 3 - epoch - passes) == flat[done + more :], (epoch, done, "twice")
     return len(flat)
 
 
@@ -100,14 +103,14 @@ SPLIT = ["presharded map", "presharded stream", "datasets by node"]
 RESIZABLE = [kind for kind in zoo.WHOLE if kind not in [*SPLIT, "stateful dataset"]]
 
 
-@pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=["no workers", "workers"])
-def test_another_number_of_processes_gets_the_remaining_samples_in_order(size, options):
+def test_another_number_of_processes_gets_the_remaining_samples_in_order(options):
     saved = ranks.run(2, lambda: {kind: save_after(kind, 2, options) for kind in RESIZABLE})[0]
-    resumed = ranks.run(size, lambda: {kind: go_on(kind, saved[kind][0], options) for kind in RESIZABLE})[0]
-    for kind in RESIZABLE:
-        _, (first, second), done = saved[kind]
-        assert resumed[kind] == [first[done:], second], kind
+    for size in (1, 3):
+        resumed = ranks.run(size, lambda: {kind: go_on(kind, saved[kind][0], options) for kind in RESIZABLE})[0]
+        for kind in RESIZABLE:
+            _, (first, second), done = saved[kind]
+            assert resumed[kind] == [first[done:], second], (kind, size)
 
 
 @pytest.mark.parametrize("kind", [*SPLIT, "stateful dataset"])

@@ -45,7 +45,8 @@ def run(options: argparse.Namespace) -> int:
                 f"The script made {last} updates, and at least 3 are needed. They are counted at the steps of an "
                 "optimizer that went through accelerator.prepare."
             )
-        save_at = last // 2
+        # Late in a script that ends by itself, so that the save is past its first epoch if it has several.
+        save_at = last // 2 if reference.was_stopped else min(last * 3 // 4, last - 2)
         killed = trial(
             "killed", f"Running again, to be killed after update {save_at + 1},", first, save_at + 1, save_at
         )
