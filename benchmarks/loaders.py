@@ -71,7 +71,7 @@ def steps() -> Work:
             accumulate, backward = accelerator.accumulate, accelerator.backward
 
         def train() -> None:
-            for _ in range(2000):
+            for _ in range(200):
                 with accumulate(model):
                     backward(model(batch).square().mean())
                     optimizer.step()
@@ -95,7 +95,7 @@ ROWS: dict[str, Callable[[], Work]] = {
 def measure(name: str) -> None:
     work = ROWS[name]()
     times: dict[str, list[float]] = {who: [] for who in work}
-    for _ in range(ROUNDS):
+    for _ in range(ROUNDS * (20 if name == "step" else 1)):  # Its differences are small, so its rounds are many.
         for who, action in work.items():
             start = time.perf_counter()
             action()
@@ -111,6 +111,7 @@ def measure(name: str) -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torchdata")
+    warnings.filterwarnings("ignore", "next.iter.loader")
     torch.set_num_threads(1)
     for row in sys.argv[1:] or ROWS:
         measure(row)

@@ -131,3 +131,17 @@ def test_taking_the_first_batch_again_and_again_warns():
     loader = prepare(DataLoader(range(12), 2, shuffle=True))
     with pytest.warns(PacelineWarning, match="same batch each time"):
         [next(iter(loader)) for _ in range(4)]
+
+
+def test_leaving_a_stream_that_goes_on_across_passes_warns():
+    class Continuing(IterableDataset):
+        def __init__(self):
+            self.source = itertools.count()
+
+        def __iter__(self):
+            return self.source
+
+    loader = prepare(DataLoader(Continuing(), 2))
+    assert ids(itertools.islice(loader, 2)) == [0, 1, 2, 3]
+    with pytest.warns(PacelineWarning, match="samples are skipped"):
+        next(iter(loader))

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch.utils.data import Subset, get_worker_info
 
-from paceline.core import seeds
+from paceline.core import seeds, torch_private
 from paceline.core.errors import DataError
 from paceline.data.owned import DatasetState
 from paceline.data.plan import Slot
 from paceline.data.position import Frozen, Mark
-from paceline.data.shortcut import TensorRows
+from paceline.data.shortcut import TensorRows, is_storage
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,8 @@ class Fetcher(Source):
         self._batched = batched
         self._reads_batches = batched and _reads_batches(dataset)
         self._rows = TensorRows.of(dataset, collate) if batched else None
-        self.seeded = seeded and self._rows is None  # Nothing is drawn in reading those.
+        self._reads_draw = not is_storage(dataset)
+        self.seeded = seeded and (self._reads_draw or not torch_private.is_stock_collation(collate))
 
     def begin(self, ticket: Begin) -> None:
         self.state.put(ticket.mark.state or ticket.origin)
@@ -97,7 +98,8 @@ class Fetcher(Source):
             else:
                 samples = []
                 for reading, place in zip(indices, slot.positions, strict=True):
-                    self.seed("read", place)
+                    if self._reads_draw:
+                        self.seed("read", place)
                     samples.append(self.dataset[reading])
         except Exception as error:
             raise located(error, f"reading sample{'s' * self._reads_batches} {reading!r}")  # noqa: B904

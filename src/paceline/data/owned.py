@@ -92,6 +92,11 @@ class SamplerState:
         finally:
             self.set_generators(states)
 
+    def hold_an_iterator(self) -> bool:
+        """Whether one without state goes on from pass to pass, as far as that shows."""
+        own = [it for it in self._samplers if not has_state(it)]
+        return any(isinstance(value, Iterator) for it in own for value in (it, *_attributes(it).values()))
+
     def attributes(self, dataset: Any) -> int | None:
         """A fingerprint of what users' samplers keep in plain attributes, which no checkpoint holds."""
         own = [it for it in self._samplers if not has_state(it) and not type(it).__module__.startswith("torch")]

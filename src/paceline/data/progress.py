@@ -126,6 +126,16 @@ class Progress:
             self.peeks = self.peeks + 1 if run.record.is_peek else 0
             if run.record.is_peek:
                 self.rewind(pipeline, run)
+            left_early = not (run.record.completed or run.position.finished)
+            if (
+                left_early
+                and not (pipeline.layout.is_stream and run.start.workers)
+                and pipeline.sampler_state.hold_an_iterator()
+            ):
+                warn(
+                    "The sampler or stream goes on from one pass to the next, and the last pass had read ahead of the "
+                    "loop, so some samples are skipped. Keep one iterator over the loader, or give it a state_dict."
+                )
             if self.peeks == 3 and pipeline.layout.order != kinds.SEQUENTIAL:
                 warn(
                     "next(iter(loader)) gives the same batch each time, because a look at one batch does not count as "

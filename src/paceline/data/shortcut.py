@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
@@ -39,6 +40,14 @@ class TensorRows:
             return [tensor.index_select(0, rows) for tensor in self._dataset.tensors]
         except (IndexError, RuntimeError, TypeError, ValueError):
             return None
+
+
+def is_storage(dataset: Any) -> bool:
+    """Whether reading a sample runs none of the user's code, and so draws no random number."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    parts = dataset.tensors if type(dataset) is TensorDataset else [dataset]
+    return all(type(part) in (list, tuple, range, np.ndarray, torch.Tensor) for part in parts)
 
 
 def is_plain(value: Any) -> bool:
