@@ -134,6 +134,19 @@ def test_pickle_attaches_to_a_job_of_another_size(before, after):
         torch.testing.assert_close(weights, fit(*prepared()))
 
 
+def test_pickle_inside_a_window_keeps_its_gradients():
+    def work():
+        job = Job(gradient_accumulation_steps=3, model=lambda: network(noisy=False))
+        batches = iter(job.train)
+        job.step(*next(batches))
+        twin = pickled(job)
+        [job.step(*batch) for batch in batches]
+        [twin.step(*batch) for batch in twin.train]
+        return digest(job.model) == digest(twin.model)
+
+    assert ranks.run(3, work) == [True] * 3
+
+
 def test_one_rank_may_copy_its_model_alone():
     def work():
         job = Job(dynamo_backend="eager", mixed_precision="bf16")

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from paceline.core.errors import ConfigurationError, warn
 from paceline.core.scaling import has_gradients
 from paceline.core.step import StepState
+from paceline.runtime.process import placement
 
 accumulating: ContextVar[StepState | None] = ContextVar("accumulating", default=None)
 """Set inside `accumulate()`, for an optimizer that was pickled apart from its accelerator to join it again."""
@@ -44,10 +45,22 @@ class PreparedOptimizer(Optimizer):
             setattr(self.optimizer, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name in _OWN}
+        # torch copies a parameter without its gradient, and an open window's would be lost.
+        groups = self.param_groups if self.holds_unused_gradients else ()
+        waiting = [(it, it.grad) for group in groups for it in group["params"] if it.grad is not None]
+        own = {name: value for name, value in vars(self).items() if name in _OWN}
+        return {**own, "waiting": waiting, "made_on": placement()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        waiting, made_on = state.pop("waiting"), state.pop("made_on")
         vars(self).update(state)
+        for parameter, gradient in waiting:
+            parameter.grad = gradient
+        if waiting and self._step_state.micro_step and made_on != placement():
+            warn(
+                "This optimizer was pickled inside an accumulation window by another process, whose gradients are not "
+                "this one's share, so its next update is not exact. Pickle between updates."
+            )
         if self._step_state.scaling:
             self._step_state.scaling.add(self.optimizer)
 
