@@ -24,9 +24,9 @@ bench: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -e .
+	$(BIN)/pip install --quiet '$(TORCH)' -e .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -e '.[dev]'
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[dev]'
 	touch $@

@@ -295,10 +295,11 @@ class Engine:
             if other is not driver and other.work_at_batch == self.step.work:
                 if other in driver.companions and other.handed == driver.handed:
                     raise ConfigurationError(f"global_batch_size cannot govern zipped loaders. {_ONE_LOADER}")
-                warn(
-                    "A second loader feeds the loop, with samples that depend on the number of processes. "
-                    f"{_ONE_LOADER}"
-                )
+                if other.handed > 1:  # Otherwise it is an iterator that was kept after a look.
+                    warn(
+                        "A second loader feeds the loop, with samples that depend on the number of processes. "
+                        f"{_ONE_LOADER}"
+                    )
         return False
 
     def _warn_of_strays(self) -> None:
