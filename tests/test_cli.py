@@ -159,6 +159,14 @@ def test_exit_waits_for_the_write_and_reports_its_failure(tmp_path, folder, code
     assert (main(["inspect", str(tmp_path)]) == 0) == (code == 0)
 
 
+def test_exit_in_mid_pass_is_quiet(tmp_path):
+    text = "import paceline, torch\n"
+    text += "loader = torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True)\n"
+    job = script(tmp_path, text + "batches = iter(paceline.Accelerator().prepare(loader))\nnext(batches)")
+    done = subprocess.run([sys.executable, job], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_inspect_shows_the_position_and_the_damage(tmp_path, capsys):
     def work():
         job = Job(project_dir=tmp_path)

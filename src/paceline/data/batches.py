@@ -16,6 +16,7 @@ from paceline.data import plan, ranks
 from paceline.data.pipeline import Pipeline
 from paceline.data.position import Position, Step
 from paceline.data.progress import Run
+from paceline.data.workers import ClosedWhenDropped
 from paceline.runtime import messages
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _DESIGNATE = "Pass the training loader, and no other, in one prepare() call with the optimizer."
 
 
-class Batches:
+class Batches(ClosedWhenDropped):
     """Commits each step's position as its batch is handed over. It reads nothing until the first `next`."""
 
     def __init__(self, loader: "PreparedLoader") -> None:
@@ -82,11 +83,6 @@ class Batches:
                 # Ranks have drawn different amounts. What follows the pass must not depend on which rank this is.
                 key = seeds.derive(self._progress.seed, self._run.start.epoch, "after")
                 seeds.seed_loop(key, self._progress.runtime.device)
-
-    def __del__(self) -> None:
-        # A forked worker inherits live iterators, and must not end them.
-        if getattr(self, "_process", None) == os.getpid():
-            self.close()
 
     def _commit(self, step: Step) -> bool:
         """Returns whether this rank has a batch in the step."""

@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -40,7 +41,20 @@ class InProcess:
         pass
 
 
-class Pool:
+class ClosedWhenDropped:
+    """Except in a forked child, which owns nothing that it inherits, and at exit, when modules are already gone."""
+
+    _process: int | None = None
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and self._process == os.getpid():
+            self.close()
+
+
+class Pool(ClosedWhenDropped):
     """A stock loader over tickets. It gives ticket i to worker i modulo the number of workers."""
 
     def __init__(self, source: Source, loader: DataLoader[Any], workers: int, key: int, persistent: bool) -> None:
@@ -71,6 +85,7 @@ class Pool:
             prefetch_factor=loader.prefetch_factor,
             persistent_workers=persistent,
         )
+        self._process = os.getpid()
 
     def serves(self, source: Source, workers: int) -> bool:
         return self._job == (source.collate, workers)
@@ -92,9 +107,6 @@ class Pool:
             torch_private.stop_workers(self._answers)
         self._answers = self._loader = self._receiver = None
         self._release()
-
-    def __del__(self) -> None:
-        self.close()
 
 
 def _naming_dead_workers(answers: Iterator[Any]) -> Iterator[Any]:
