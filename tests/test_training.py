@@ -389,3 +389,14 @@ def test_parameter_outside_any_prepared_model_warns():
             accelerator.backward(model(torch.ones(1)).sum() * temperature)
 
     ranks.run(2, work)
+
+
+def test_unscale_gradients_gives_the_true_gradient_once():
+    accelerator, weight = Accelerator(mixed_precision="fp16"), nn.Parameter(torch.zeros(()))
+    optimizer = accelerator.prepare(torch.optim.SGD([weight], 1.0))
+    accelerator.backward(weight * 3)
+    accelerator.unscale_gradients()
+    accelerator.unscale_gradients(optimizer)
+    assert weight.grad.item() == 3
+    optimizer.step()
+    assert weight.item() == -3

@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
         raise ConfigurationError("Use --module or --no_python, not both.")
     script, *rest = arguments.script_command(options, is_file=not (options.module or options.no_python))
     processes = _processes_here(options)
-    environment.update(_variables(options, processes))
+    environment.update(_variables(options))
     from torch.distributed import run as torchrun
 
     logging.disable(logging.ERROR)  # The agent's own account of a failure would bury the script's traceback.
@@ -92,7 +92,7 @@ def _processes_here(options: argparse.Namespace) -> int:
     return int(total // options.num_machines)
 
 
-def _variables(options: argparse.Namespace, processes: int) -> dict[str, str]:
+def _variables(options: argparse.Namespace) -> dict[str, str]:
     values = {
         environment.USE_CPU: options.cpu or None,
         environment.MIXED_PRECISION: options.mixed_precision,

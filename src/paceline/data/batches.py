@@ -22,7 +22,7 @@ from paceline.runtime import messages
 if TYPE_CHECKING:
     from paceline.data.loader import PreparedLoader
 
-_DESIGNATE = "Pass the training loader, and no other, in one prepare() call with the optimizer."
+DESIGNATE = "Pass the training loader, and no other, in one prepare() call with the optimizer."
 
 
 class Batches(ClosedWhenDropped):
@@ -116,7 +116,7 @@ class Batches(ClosedWhenDropped):
         if surprise:
             warn(
                 "Paceline expected another loader to drive the training, so len(loader) and "
-                f"gradient_accumulation_steps were those for that one until now. {_DESIGNATE}"
+                f"gradient_accumulation_steps were those for that one until now. {DESIGNATE}"
             )
         if pipeline.layout.window is not None or (pipeline.layout.split and pipeline.layout.even):
             return
@@ -124,7 +124,7 @@ class Batches(ClosedWhenDropped):
         cut = any(share is None or 0 < share.real < share.rows for share in receipt.shares)
         if record.handed > 1 or self._skipped or receipt.strided or cut or pipeline.layout.split:
             raise ConfigurationError(
-                f"global_batch_size must know the training loader before it gives batches. {_DESIGNATE}"
+                f"global_batch_size must know the training loader before it gives batches. {DESIGNATE}"
             )
         self._steps.close()
         progress.close(pipeline, run, failed=False)

@@ -29,8 +29,8 @@ class Begin:
 class Source:
     """Answers tickets. To torch's loader it is a map-style dataset whose indices are tickets."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, marks_state: bool) -> None:
-        self.dataset, self.collate, self.seeded, self.marks_state = dataset, collate, seeded, marks_state
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool) -> None:
+        self.dataset, self.collate, self.seeded = dataset, collate, seeded
         self.state = DatasetState(dataset)
         self.key = 0
         self.epoch: int | None = None
@@ -70,8 +70,8 @@ class Fetcher(Source):
     def __init__(
         self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, marks_state: bool, batched: bool
     ) -> None:
-        super().__init__(dataset, collate, seeded, marks_state)
-        self._batched = batched
+        super().__init__(dataset, collate, seeded)
+        self._marks_state, self._batched = marks_state, batched
         self._reads_batches = batched and _reads_batches(dataset)
         self._rows = TensorRows.of(dataset, collate) if batched else None
         self._reads_draw = not is_storage(dataset)
@@ -82,7 +82,7 @@ class Fetcher(Source):
 
     def answer(self, ticket: dict[int, Slot]) -> tuple[dict[int, Any], Frozen]:
         batches = {rank: self._fetch(slot) for rank, slot in ticket.items()}
-        return batches, self.state.get() if self.marks_state else None
+        return batches, self.state.get() if self._marks_state else None
 
     def _fetch(self, slot: Slot) -> Any:
         indices: Sequence[Any] = slot.indices

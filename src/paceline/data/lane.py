@@ -57,7 +57,7 @@ class Lane(Source):
     """
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, batching: Batching) -> None:
-        super().__init__(dataset, collate, seeded, marks_state=True)
+        super().__init__(dataset, collate, seeded)
         self._batching = batching
         self._count = 0
         self._samples: Iterator[Any] = iter(())

@@ -7,6 +7,7 @@ from paceline.core.errors import ConfigurationError, DataError, warn
 from paceline.core.passes import Pass
 from paceline.core.receipt import Receipt
 from paceline.core.step import StepState
+from paceline.data.batches import DESIGNATE
 from paceline.data.loader import PreparedLoader
 from paceline.runtime import metrics
 from paceline.runtime.process import Runtime
@@ -44,8 +45,7 @@ def _pass_and_receipt(
     if current.receipt.window and not current.governed and not current.receipt.window.closes:
         warn(
             "Paceline took this loader for the training one, so global_batch_size lays out its batches and they are "
-            "gathered in another order. Pass the training loader, and no other, in one prepare() call with the "
-            "optimizer."
+            f"gathered in another order. {DESIGNATE}"
         )
     return current, current.receipt
 
