@@ -1,11 +1,13 @@
 """What a release stored opens in every later one. The files under stored/ are never written again."""
 
+import pickle
 from pathlib import Path
 
 import pytest
 import ranks
 import torch
 import zoo
+from loops import Job, flat, network
 from test_checkpoint import Holder
 from torch.utils.data import DataLoader
 
@@ -58,3 +60,25 @@ def test_stored_checkpoint_goes_on_like_the_run_that_wrote_it(version):
 
     for whole, resumed in zip(ranks.run(2, work, None), ranks.run(2, work, STORED / f"v{version}"), strict=True):
         assert resumed == (whole[0], 1, *whole[2:])
+
+
+def job_after_three_batches():
+    """Pickling this made stored/job.pickle."""
+    job = Job(model=lambda: network(noisy=False), gradient_accumulation_steps=2)
+    batches = iter(job.train)
+    for _ in range(3):
+        job.step(*next(batches))
+    return job, batches
+
+
+def test_stored_pickle_goes_on_like_the_run_that_wrote_it(tmp_path):
+    job, batches = job_after_three_batches()
+    for batch in batches:
+        job.step(*batch)
+    stored = pickle.loads((STORED / "job.pickle").read_bytes())
+    for batch in stored.train:
+        stored.step(*batch)
+    stored.evaluate()
+    stored.accelerator.load_state(stored.accelerator.save_state(tmp_path))
+    torch.testing.assert_close(flat(stored.model), flat(job.model))
+    assert stored.accelerator.updates == job.accelerator.updates == 5
