@@ -2,17 +2,22 @@
 
 import collections
 import os
+import random
+import threading
+import warnings
 
 import numpy as np
 import pytest
 import torch
+import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from paceline import Accelerator
-from paceline.data import transport
+from paceline import Accelerator, DataLoaderConfiguration
+from paceline.core import seeds
+from paceline.data import lookup, placing, transport
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64])
@@ -135,3 +140,137 @@ def test_shared_memory_is_bounded_unnamed_and_given_back():
 def test_batch_larger_than_a_slot_arrives(monkeypatch):
     monkeypatch.setattr(transport, "SLOT_BYTES", 4096)
     assert_same(DataLoader(Subset(Filled(), range(5)), 2, num_workers=1))
+
+
+def test_pinning_thread_takes_batches_from_the_shared_memory(monkeypatch):
+    """torch's own thread runs, with a copy in the place of pinning, which needs a device."""
+    threads = set()
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cpu"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda it: threads.add(threading.current_thread()) or it.clone())
+    batches, seen = [], []
+    for batch in Accelerator().prepare(DataLoader(Filled(), 2, num_workers=2, pin_memory=True)):
+        batches.append(batch)
+        seen.append(shared_bytes())
+    assert described(batches) == described(DataLoader(Filled(), 2))
+    assert 0 < max(seen) < 8 * 330_000
+    assert len(threads) == 1 and threading.current_thread() not in threads
+
+
+class Failing(Filled):
+    def __getitem__(self, index):
+        return {"row": torch.tensor([10 // (10 - index)]), "id": index, "name": str(index)}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_side_stream_copies_change_neither_batches_nor_position_nor_errors(monkeypatch, workers):
+    """On torch's stand-ins for streams on the CPU. Only a loader with workers may copy ahead."""
+    copied, guarded = [], []
+    monkeypatch.setattr(placing, "overlaps", lambda _: True)
+    monkeypatch.setattr(placing, "_pinned_copy", lambda it: copied.append(it.clone()) or copied[-1])
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda it, _: guarded.append(it))
+    monkeypatch.setattr(torch.cpu.Stream, "wait_event", lambda *_: None, raising=False)
+    loader, got = Accelerator().prepare(DataLoader(Failing(), 2, num_workers=workers)), []
+    with warnings.catch_warnings(), pytest.raises(ZeroDivisionError):
+        warnings.filterwarnings("ignore", "'pin_memory' argument")
+        for number, batch in enumerate(loader, 1):
+            got.append(batch)
+            assert len(copied) == 2 * min(number + workers, 5)
+            assert guarded[-2] is batch["row"] and guarded[-1] is batch["id"]
+            assert loader.state_dict()["position"]["samples"] == 2 * number
+    assert described(got) == described(DataLoader(Subset(Failing(), range(10)), 2))
+
+
+class Table:
+    scale = 2
+
+    def __init__(self):
+        self.columns, self.labels = {"a": torch.arange(12.0), "b": np.arange(12)}, [[1, "x"]] * 12
+        self.random, self.transform, self.parts = True, None, [zoo.Augmented()]
+
+    def __len__(self):
+        return 12
+
+
+def table(source):
+    scope = {"torch": torch, "np": np, "random": random, "rand": torch.rand, "SIZE": 3, "NOISE": [random.random]}
+    read = eval(f"lambda self, index: {source}", scope)
+    return type("Reading", (Table,), {"__getitem__": read, "draw": property(lambda _: random.random())})()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{key: torch.as_tensor(column[index]) for key, column in self.columns.items()}",
+        "(self.columns['a'][index].long() * self.scale + SIZE, int(self.labels[index][0]))",
+        "self.transform(index) if self.transform else index",
+    ],
+)
+def test_dataset_that_only_looks_up_is_not_seeded(monkeypatch, source):
+    loader = Accelerator().prepare(DataLoader(table(source), 5))
+    monkeypatch.setattr(seeds, "seed_host", None)
+    assert described(loader) == described(DataLoader(table(source), 5))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch.rand(())",
+        "rand(())",
+        "torch.initial_seed()",
+        "np.random.random() if self.random else 0",
+        "int(np.random.get_state()[1][0])",
+        "torch.zeros(2).normal_()",
+        "random.random() if index == 7 else 0.0",
+        "[random.random() for _ in range(2)]",
+        "self.draw",
+        "[self][0].draw",
+        "getattr(self, 'draw')",
+        "(self if index else torch).draw if index else 0.0",
+        "self.parts[0][index]",
+        "NOISE[0]()",
+        "__import__('random').random()",
+    ],
+)
+def test_dataset_that_might_draw_is_seeded(monkeypatch, source):
+    def batches():
+        config = DataLoaderConfiguration(data_seed=1)
+        return described(Accelerator(dataloader_config=config).prepare(DataLoader(table(source), 5)))
+
+    assert lookup.Proof.of(table(source)) is None
+    assert batches() == batches()
+
+
+def test_transform_given_in_mid_epoch_is_seeded():
+    def rows(since):
+        dataset = table("self.transform() if self.transform else 0.0")
+        loader = Accelerator(dataloader_config=DataLoaderConfiguration(data_seed=1)).prepare(DataLoader(dataset, 3))
+        batches = iter(loader)
+        before = [next(batches) for _ in range(since)]
+        dataset.transform = random.random
+        return torch.cat([*before, *batches])[6:].tolist()
+
+    assert rows(2) == rows(0)
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(0, 700), st.integers(0, 3))
+def test_quick_reading_of_numpys_state_equals_numpys_own(seed, uniforms, normals):
+    np.random.seed(seed)
+    np.random.random(uniforms), np.random.standard_normal(normals)
+    name, words, *rest = np.random.get_state()
+    assert seeds.host_state()[1] == (name, words.tolist(), *rest)
+    np.testing.assert_equal(np.random.get_state(), (name, words, *rest))
+
+
+def test_optimizers_own_zero_grad_is_called():
+    class Keeping(torch.optim.SGD):
+        def zero_grad(self, set_to_none=False):
+            super().zero_grad(set_to_none)
+
+    parameter = torch.ones(1, requires_grad=True)
+    for kind, want in [(Keeping, [0.0]), (torch.optim.SGD, None)]:
+        parameter.grad = torch.ones(1)
+        Accelerator().prepare(kind([parameter])).zero_grad()
+        assert (None if parameter.grad is None else parameter.grad.tolist()) == want

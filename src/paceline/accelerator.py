@@ -45,6 +45,7 @@ from paceline.runtime import collectives, functions, messages
 from paceline.runtime.control import AcceleratorState, ProcessControl
 from paceline.runtime.process import Runtime
 from paceline.training import join, models
+from paceline.training.accumulation import MicroBatch
 from paceline.training.engine import Engine
 from paceline.training.models import ModelSettings
 from paceline.training.optimizer import PreparedOptimizer
@@ -345,7 +346,7 @@ class Accelerator(ProcessControl):
 
     def accumulate(self, *models: Module) -> AbstractContextManager[None]:
         """One micro-batch. Until an update's last one, gradients stay on their process and optimizers do nothing."""
-        return self._engine.accumulate(models)
+        return MicroBatch(self._engine, models)
 
     def no_sync(self, model: Module) -> AbstractContextManager[None]:
         """Forward and backward passes inside leave their gradients on this process."""

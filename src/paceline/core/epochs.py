@@ -77,7 +77,8 @@ class Epochs:
 
     def note_work(self) -> None:
         self._worked, self._rejoin = True, None
-        self.note_change()
+        if self._saved is not None:
+            self.note_change()
 
     def note_change(self) -> None:
         if self._saved is not None and self._saved.value:

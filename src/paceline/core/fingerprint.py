@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from paceline.core import nested
+from paceline.core import memory, nested
 
 
 def fingerprint(value: Any) -> int:
@@ -28,7 +28,9 @@ def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _feed(digest: Any, value: Any) -> None:
-    if isinstance(value, torch.Tensor):
+    if memory.is_plain(value):
+        digest.update(memory.view(value))
+    elif isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not value.is_nested:
             digest.update(tensor_bytes(value).cpu().numpy())
     elif isinstance(value, np.ndarray):

@@ -7,10 +7,16 @@ from typing import Any
 
 import torch
 
+# The built-in types come first, because a check for an abstract one is slow.
+_MAPPINGS = (dict, Mapping)
+_CONTAINERS = (list, tuple, *_MAPPINGS)
+
 
 def map_children(function: Callable[[Any], Any], value: Any) -> Any:
     """Rebuild a container with `function` applied to its items. Anything else is returned as it is."""
-    if isinstance(value, Mapping):
+    if type(value) is list:
+        return list(map(function, value))
+    if isinstance(value, _MAPPINGS):
         return _with_items(value, {key: function(item) for key, item in value.items()})
     if isinstance(value, list | tuple):
         items = [function(item) for item in value]
@@ -26,11 +32,11 @@ def map_children(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, Mapping | list | tuple) or _is_record(value)
+    return not isinstance(value, torch.Tensor) and (isinstance(value, _CONTAINERS) or _is_record(value))
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor) or not is_container(value):
+    if not is_container(value):
         return function(value)
     return map_children(lambda item: map_leaves(function, item), value)
 
@@ -73,8 +79,8 @@ def send_to_device(
 
     def move(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return value.to(device, non_blocking=non_blocking)
-        if isinstance(value, Mapping) and skipped:
+            return value if value.device == device else value.to(device, non_blocking=non_blocking)
+        if skipped and isinstance(value, Mapping):
             return _with_items(value, {key: item if key in skipped else move(item) for key, item in value.items()})
         if callable(getattr(value, "to", None)) and not isinstance(value, type):
             moved = value.to(device)

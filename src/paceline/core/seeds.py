@@ -1,5 +1,6 @@
 """Keys, and the state of the global random generators."""
 
+import ctypes
 import random
 import struct
 from array import array
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+
+from paceline.core.errors import ConfigurationError
 
 HostState = tuple[torch.Tensor, Any, Any]
 
@@ -35,9 +38,26 @@ def seed_host(key: int) -> None:
 
 
 def host_state() -> HostState:
-    state: Any = np.random.get_state()
-    # numpy restores a list 18 times faster than the array that it hands out.
-    return torch.get_rng_state(), (state[0], state[1].tolist(), *state[2:]), random.getstate()
+    return torch.get_rng_state(), _numpy_state(), random.getstate()
+
+
+def _numpy_state() -> Any:
+    """What `np.random.get_state` gives, in a fifth of its time, and with a list, which is restored much faster."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+    if type(generator) is not np.random.MT19937:
+        raise ConfigurationError(
+            f"numpy's global generator was replaced by a {type(generator).__name__}, whose state Paceline cannot save. "
+            "Give that to a numpy.random.Generator of your own instead."
+        )
+    address, size = generator.ctypes.state_address, 4 * (_WORDS + 1)
+    memory = ctypes.string_at(address, size)
+    # numpy makes normal numbers in pairs, and keeps the second apart. Drawing that one leaves the words as they are.
+    normal = np.random.standard_normal()
+    was_kept = ctypes.string_at(address, size) == memory
+    *words, place = array("I", memory).tolist()
+    state: Any = "MT19937", words, place, int(was_kept), normal if was_kept else 0.0
+    np.random.set_state(state)
+    return state
 
 
 def set_host_state(state: HostState) -> None:

@@ -78,17 +78,21 @@ class StepState:
         return [it for it in passes.live() if it.receipt and (it.step is self or it.step.is_orphan)]
 
     def current_pass(self) -> Pass | None:
-        found = self.live_passes()
-        return found[-1] if found else None
+        for record in passes.live()[::-1]:
+            if record.receipt and (record.step is self or record.step.is_orphan):
+                return record
+        return None
 
     def note_work(self) -> None:
         """Record that the loop trains."""
         self.work += 1
         self.epochs.note_work()
-        live = self.live_passes()
-        for record in live:
+        latest = True
+        for record in passes.live()[::-1]:
+            if not (record.receipt and (record.step is self or record.step.is_orphan)):
+                continue
             # An iterator that was kept after a look at its first batch is live, but not what the loop trains on.
-            record.trained |= record.handed > 1 or record is live[-1]
+            record.trained, latest = record.trained or record.handed > 1 or latest, False
             if record.step is not self:
                 record.step.work += 1
             if record.trained and record.on_training:

@@ -12,7 +12,7 @@ import torch
 from paceline.core import nested, seeds
 from paceline.core.errors import ConfigurationError, DataError, warn
 from paceline.data import layout as kinds
-from paceline.data import plan, ranks
+from paceline.data import placing, plan, ranks
 from paceline.data.pipeline import Pipeline
 from paceline.data.position import Position, Step
 from paceline.data.progress import Run
@@ -91,7 +91,7 @@ class Batches(ClosedWhenDropped):
         share = receipt.shares[progress.runtime.rank]
         self._count += 1
         record.handed += share is not None
-        progress.commit(self._pipeline, self._run, replace(step.position, steps=self._count))
+        progress.commit(self._pipeline, self._run, step.position.moved(steps=self._count))
         if share is None:
             return False
         record.receipt = receipt
@@ -154,6 +154,12 @@ class Batches(ClosedWhenDropped):
                 ranks.check_in_step, progress.runtime, progress.name, self._record.step, self._record.start
             )
         self._steps = pipeline.steps(progress.seed, start, skip, walk, name)
+        if loader._places_batches and placing.overlaps(progress.runtime.device):
+            # Workers have read ahead in any case. Without them, an early read might miss what the loop changes.
+            workers = pipeline.workers_from(start)
+            pipeline.pins = ahead = workers > 0 and not (pipeline.layout.dispatch or pipeline.layout.split)
+            copier = placing.Copier(progress.runtime.device, progress.runtime.rank, owns_pinned=workers > 0)
+            self._steps = copier.copied(self._steps, ahead)
         return self._steps
 
     def _share_generators(self) -> None:

@@ -8,10 +8,11 @@ from torch.utils.data import Subset, get_worker_info
 
 from paceline.core import seeds, torch_private
 from paceline.core.errors import DataError
+from paceline.data.lookup import Proof
 from paceline.data.owned import DatasetState
 from paceline.data.plan import Slot
 from paceline.data.position import Frozen, Mark
-from paceline.data.shortcut import TensorRows, is_storage
+from paceline.data.shortcut import TensorRows
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Source:
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool) -> None:
         self.dataset, self.collate, self.seeded = dataset, collate, seeded
         self.state = DatasetState(dataset)
+        self.collation_draws = not torch_private.is_stock_collation(collate)
         self.key = 0
         self.epoch: int | None = None
 
@@ -52,12 +54,17 @@ class Source:
     def answer(self, ticket: Any) -> Any:
         raise NotImplementedError
 
+    def uses_generators(self) -> bool:
+        """Whether the next answer may seed the global generators."""
+        return self.seeded
+
     def seed(self, purpose: str, place: int) -> None:
         if self.seeded:
             seeds.seed_host(seeds.derive(self.key, purpose, place))
 
     def collated(self, samples: Any, place: int, what: Callable[[], str]) -> Any:
-        self.seed("collate", place)
+        if self.collation_draws:
+            self.seed("collate", place)
         try:
             return self.collate(samples)
         except Exception as error:
@@ -74,8 +81,12 @@ class Fetcher(Source):
         self._marks_state, self._batched = marks_state, batched
         self._reads_batches = batched and _reads_batches(dataset)
         self._rows = TensorRows.of(dataset, collate) if batched else None
-        self._reads_draw = not is_storage(dataset)
-        self.seeded = seeded and (self._reads_draw or not torch_private.is_stock_collation(collate))
+        self._proof = Proof.of(dataset) if seeded else None
+
+    def uses_generators(self) -> bool:
+        if self._proof is not None and not self._proof.holds():
+            self._proof = None
+        return self.seeded and (self.collation_draws or self._proof is None)
 
     def begin(self, ticket: Begin) -> None:
         self.state.put(ticket.mark.state or ticket.origin)
@@ -96,11 +107,11 @@ class Fetcher(Source):
                 reading = list(indices)
                 samples = self.dataset.__getitems__(reading)
             else:
-                samples = []
+                samples, dataset, draws = [], self.dataset, self.uses_generators() and self._proof is None
                 for reading, place in zip(indices, slot.positions, strict=True):
-                    if self._reads_draw:
-                        self.seed("read", place)
-                    samples.append(self.dataset[reading])
+                    if draws:
+                        seeds.seed_host(seeds.derive(self.key, "read", place))
+                    samples.append(dataset[reading])
         except Exception as error:
             raise located(error, f"reading sample{'s' * self._reads_batches} {reading!r}")  # noqa: B904
         return self.collated(samples if self._batched else samples[0], first, lambda: f"samples {list(indices)!r}")

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -42,8 +41,8 @@ def planned(layout: Layout, walk: Walk, start: Position, dropped_batches: int, s
         if following is None:
             sampler = walk.mark()[1]
         last = following is None or None in following
-        receipt = Receipt(tuple(slot.share if slot else None for slot in deal), last, strided, _places(deal))
-        yield deal, receipt, replace(start, samples=samples, digest=digest, sampler=sampler, finished=following is None)
+        receipt = Receipt(tuple([slot.share if slot else None for slot in deal]), last, strided, _places(deal))
+        yield deal, receipt, start.moved(samples=samples, digest=digest, sampler=sampler, finished=following is None)
         deal = following
 
 
@@ -66,14 +65,14 @@ def planned_in_windows(layout: Layout, walk: Walk, start: Position, dropped_batc
         samples, (digest, sampler) = walk.samples, walk.mark()
         following = next_slots(layout.window)
         sampler = sampler if following else walk.mark()[1]
-        after = replace(
-            start, samples=samples, digest=digest, sampler=sampler, finished=not following, offset=0, late=False
+        after = start.moved(
+            samples=samples, digest=digest, sampler=sampler, finished=not following, offset=0, late=False
         )
         for window in plan.lay_out_window(len(slots), layout.ranks, before.late)[before.offset :]:
-            deal: Deal = [replace(slots[0], real=0) if at is None else slots[at] for at in window.micro_batches]
+            deal: Deal = [slots[0]._replace(real=0) if at is None else slots[at] for at in window.micro_batches]
             shares = tuple(slot.share if slot else None for slot in deal)
             receipt = Receipt(shares, window.closes and not following, False, _places(deal), window)
-            yield deal, receipt, after if window.closes else replace(before, offset=window.step + 1)
+            yield deal, receipt, after if window.closes else before.moved(offset=window.step + 1)
         before, slots = after, following
 
 
@@ -98,7 +97,7 @@ def fetched(
         receipt, position = waiting.popleft()
         if marks:
             marks[turn], turn = Mark(state=state), (turn + 1) % len(marks)
-            position = replace(position, marks=tuple(marks), turn=turn)
+            position = position.moved(marks=tuple(marks), turn=turn)
         yield Step(batches, receipt, position)
 
 
@@ -116,4 +115,4 @@ def _deal(layout: Layout, walk: Walk, taken: Sequence[Any], first: int, short: b
 
 
 def _places(deal: Deal) -> tuple[int, ...]:
-    return tuple(slot.positions[0] if slot and slot.positions else 0 for slot in deal)
+    return tuple([slot.positions[0] if slot and slot.positions else 0 for slot in deal])

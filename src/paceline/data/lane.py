@@ -74,16 +74,18 @@ class Lane(Source):
         self._way, self._caveat = self._go_to(ticket), None
 
     def answer(self, ticket: str) -> Any:
-        if self._generators is not None:
+        shares_generators = self.seeded and get_worker_info() is None
+        if self._generators is not None and shares_generators:
             seeds.set_host_state(self._generators)
-        return self._seek() if ticket == SEEK else self._read()
+        answer = self._seek() if ticket == SEEK else self._read()
+        self._generators = seeds.host_state() if shares_generators else None
+        return answer
 
     def _seek(self) -> Seeking:
         """Work towards the mark for a moment, so that those who wait hear from this lane before any timeout."""
         deadline = time.monotonic() + _SEEK_SECONDS
         if not any(time.monotonic() > deadline for _ in self._way or ()):
             self._way = None
-        self._keep_generators()
         return Seeking(self._count, self._way is None, self._caveat)
 
     def _go_to(self, ticket: Begin) -> Iterator[None]:
@@ -124,11 +126,7 @@ class Lane(Source):
         return mark.upcoming is None or not self.seeded or fingerprint(self._ahead) == mark.upcoming
 
     def _drawn(self) -> int | None:
-        self._keep_generators()
-        return fingerprint(seeds.pack(self._generators)) if self._generators else None
-
-    def _keep_generators(self) -> None:
-        self._generators = seeds.host_state() if self.seeded else None
+        return fingerprint(seeds.pack(seeds.host_state())) if self.seeded else None
 
     def _open(self, state: Frozen, mark: Mark) -> None:
         self.state.put(state)
@@ -169,10 +167,10 @@ class Lane(Source):
             self._look_ahead()
         state = self.state.get() if self.state.seeks else None
         dropped = not samples or (self._batching.drop_last and len(samples) < size)
-        self._keep_generators()
-        generators = self._generators
+        draws = self.collation_draws or self._batching.slice_fn is not None
+        generators = seeds.host_state() if self.seeded and (draws or state is not None) else None
         pieces = [] if dropped else self._pieces(samples, first)
-        if generators is not None:
+        if generators is not None and draws:
             seeds.set_host_state(generators)
         if self._ahead is not _END:
             self._look_ahead()
@@ -182,7 +180,6 @@ class Lane(Source):
             mark = Mark(self._count, state, fingerprint(self._ahead), False, seeds.pack(generators), self._drawn())
         else:
             mark = Mark(self._count, state, fingerprint(self._ahead))
-            self._keep_generators()
         return [batch for batch, _ in pieces], Reading(tuple(rows for _, rows in pieces), len(samples), mark)
 
     def _pieces(self, samples: list[Any], first: int) -> list[tuple[Any, int]]:

@@ -40,6 +40,8 @@ class Pipeline:
         self.sampler_state = SamplerState(holders, given)
         self.dataset_state = DatasetState(loader.dataset, given)
         self.workers = loader.num_workers if custom is None else 0
+        self.pins = False
+        """The batches are bound for a device, so torch's thread is to pin those that come from workers."""
         self.pool: Pool | None = None
         """Persistent workers: the loader lends them to a pass, and takes them back."""
         self._running: InProcess | Pool | None = None
@@ -71,6 +73,10 @@ class Pipeline:
         return replace(
             position, origin=origin, workers=self.workers, marks=(Mark(),) * (marked and (self.workers or 1))
         )
+
+    def workers_from(self, start: Position) -> int:
+        """A pass whose workers have states goes on with as many as it began with."""
+        return start.workers if start.marks or self.dataset_state.carries else self.workers
 
     def walk(self, seed: int, start: Position, draws_first: bool) -> order.Walk:
         generator = self.loader.generator
@@ -152,7 +158,7 @@ class Pipeline:
         )
 
     def _start(self, source: Source, seed: int, start: Position) -> tuple[list[Begin], indexed.Answers]:
-        workers = start.workers if start.marks or self.dataset_state.carries else self.workers
+        workers = self.workers_from(start)
         persistent = self.loader.persistent_workers and workers == self.workers
         new = self.pool is None or not persistent or not self.pool.serves(source, workers)
         if not workers:
@@ -161,7 +167,7 @@ class Pipeline:
             # Ranks that read one stream must see one seed in their workers, and so must a persistent worker's epochs.
             rank = self.runtime.rank if self.layout.split or not self.layout.is_stream else 0
             key = seeds.derive(seed, "workers", rank, 0 if persistent else start.epoch)
-            self._running = Pool(source, self.loader, workers, key, persistent)
+            self._running = Pool(source, self.loader, workers, key, persistent, self.pins)
             self.pool = self._running if persistent else self.pool
         else:
             self._running = self.pool

@@ -1,15 +1,14 @@
 """Who gets which samples: arithmetic that every rank does alike, so that they agree without talking."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.core.receipt import Share, Window
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
+class Slot(NamedTuple):
     """One rank's batch, as indices into the dataset."""
 
     indices: Sequence[Any]
@@ -19,10 +18,11 @@ class Slot:
 
     @property
     def share(self) -> Share:
-        return Share(len(self.indices), self.real)
+        return _share(len(self.indices), self.real)
 
 
 Deal = list[Slot | None]
+_share = lru_cache(1024)(Share)
 
 
 def deal_samples(samples: Sequence[Any], start: int, ranks: int, size: int, filling: Sequence[Any]) -> Deal:

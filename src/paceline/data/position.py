@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.core.errors import ResumeError
 from paceline.core.receipt import Receipt
@@ -42,7 +42,7 @@ class Carry:
     """The state of each persistent worker's copy of the dataset."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Position:
     """How much of an epoch the ranks together have received. For data split by rank, how much this rank has."""
 
@@ -68,9 +68,18 @@ class Position:
     def started(self) -> bool:
         return self.steps > 0 or self.samples > 0
 
+    def moved(self, **fields: Any) -> "Position":
+        """`dataclasses.replace` at a fifth of its cost, which every batch pays."""
+        position = object.__new__(Position)
+        vars(position).update(vars(self), **fields)
+        return position
 
-@dataclass(frozen=True, slots=True)
-class Step:
+    def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
+        # Stored pickles may hold the fields as a list.
+        vars(self).update(state if isinstance(state, dict) else zip(self.__dataclass_fields__, state, strict=False))
+
+
+class Step(NamedTuple):
     """The batches that this process holds for one step, by rank, and the position after it."""
 
     batches: dict[int, Any]

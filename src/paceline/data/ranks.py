@@ -1,7 +1,6 @@
 """What the ranks tell each other about a pass, where they cannot each work it out."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -12,7 +11,7 @@ from paceline.core.receipt import Receipt, Share, require_one_start
 from paceline.core.step import StepState
 from paceline.data.position import Position, Step
 from paceline.data.streams import Lanes
-from paceline.runtime import messages, wire
+from paceline.runtime import messages
 from paceline.runtime.process import Runtime, first_to_say
 
 READ_AHEAD = 8
@@ -45,29 +44,36 @@ def arrive(runtime: Runtime, lanes: Lanes | None, start: Position) -> None:
 
 def sent(runtime: Runtime, steps: Iterator[Step]) -> Iterator[Step]:
     """On the main process: send each rank its own batch."""
-    others = range(1, runtime.size)
-    while True:
-        try:
-            step = next(steps, None)
-            parcels = {rank: wire.pack(step and _parcel(step, rank)) for rank in others}
-        except Exception as error:
-            messages.send(runtime, dict.fromkeys(others, wire.pack(_report(error))))
-            raise
-        messages.send(runtime, parcels)
-        if step is None:
-            return
-        yield step
-        if step.position.finished:
-            return
+    channels = {rank: messages.Channel(runtime, rank) for rank in range(1, runtime.size)}
+    try:
+        while True:
+            try:
+                step = next(steps, None)
+                parcels = [channel.pack(step and _parcel(step, rank)) for rank, channel in channels.items()]
+            except Exception as error:
+                for channel in channels.values():
+                    channel.send(channel.pack(_report(error)))
+                raise
+            for channel, parcel in zip(channels.values(), parcels, strict=True):
+                channel.send(parcel)
+            if step is None:
+                return
+            yield step
+            if step.position.finished:
+                return
+    finally:
+        for channel in channels.values():
+            channel.wait()
 
 
 def received(runtime: Runtime, start: Position) -> Iterator[Step]:
-    while (parcel := messages.receive(runtime, 0)) is not None:
+    channel = messages.Channel(runtime, 0)
+    while (parcel := channel.receive()) is not None:
         if isinstance(parcel, str):
             raise DataError(f"The main process, which reads for all, failed. {parcel}")
         batch, receipt, (samples, offset, late, finished) = parcel
         yield Step(
-            {runtime.rank: batch}, receipt, replace(start, samples=samples, offset=offset, late=late, finished=finished)
+            {runtime.rank: batch}, receipt, start.moved(samples=samples, offset=offset, late=late, finished=finished)
         )
         if finished:
             return
@@ -96,7 +102,7 @@ def aligned(runtime: Runtime, steps: Iterator[Step], start: Position, even: bool
                 tuple(shares.get(rank, filling) for rank in range(runtime.size)),
                 finished or (not even and bool(ending)),
             )
-            yield Step({runtime.rank: batch}, receipt, replace(position, finished=finished))
+            yield Step({runtime.rank: batch}, receipt, position.moved(finished=finished))
         if not (even and continuing):
             ranks = continuing
 

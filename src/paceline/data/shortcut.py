@@ -4,11 +4,10 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from paceline.core import torch_private
+from paceline.core import memory, torch_private
 
 
 class TensorRows:
@@ -25,7 +24,7 @@ class TensorRows:
             dataset = dataset.dataset
         if type(dataset) is not TensorDataset or not dataset.tensors or not torch_private.is_stock_collation(collate):
             return None
-        return TensorRows(dataset, subsets) if all(map(is_plain, dataset.tensors)) else None
+        return TensorRows(dataset, subsets) if all(map(memory.is_plain, dataset.tensors)) else None
 
     def read(self, indices: Sequence[Any]) -> list[torch.Tensor] | None:
         """None for indices that are unusual or wrong. Reading them one by one then gives their result or error."""
@@ -40,22 +39,3 @@ class TensorRows:
             return [tensor.index_select(0, rows) for tensor in self._dataset.tensors]
         except (IndexError, RuntimeError, TypeError, ValueError):
             return None
-
-
-def is_storage(dataset: Any) -> bool:
-    """Whether reading a sample runs none of the user's code, and so draws no random number."""
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    parts = dataset.tensors if type(dataset) is TensorDataset else [dataset]
-    return all(type(part) in (list, tuple, range, np.ndarray, torch.Tensor) for part in parts)
-
-
-def is_plain(value: Any) -> bool:
-    """A dense tensor on the CPU, in the usual layout, that nothing else is attached to."""
-    return (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout == torch.strided
-        and not (value.requires_grad or value.is_quantized or value.is_nested)
-        and value.is_contiguous()
-    )

@@ -1,7 +1,6 @@
 """The steps of an epoch of a stream."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -55,7 +54,7 @@ class Lanes:
             reading: Reading = answer[1]
             marks[number % len(marks)] = reading.mark
             place, turn = self.position.samples, (number + 1) % len(marks)
-            self.position = replace(self.position, samples=place + reading.samples, marks=tuple(marks), turn=turn)
+            self.position = self.position.moved(samples=place + reading.samples, marks=tuple(marks), turn=turn)
             if reading.rows:
                 yield [Piece(batch, rows, place) for batch, rows in zip(answer[0], reading.rows, strict=True)]
 
@@ -89,7 +88,7 @@ def dealt(layout: Layout, lanes: Lanes, dropped_batches: int) -> Iterator[Step]:
         shares += [None] * (layout.ranks - len(own))
         last = not following or (not even and len(following) < layout.ranks)
         receipt = Receipt(tuple(shares), last, places=tuple(piece.place for piece in own))
-        yield _step(own, receipt, position if following else replace(lanes.position, finished=True))
+        yield _step(own, receipt, position if following else lanes.position.moved(finished=True))
         pieces = following
 
 
@@ -103,7 +102,7 @@ def dealt_in_windows(layout: Layout, lanes: Lanes, dropped_batches: int) -> Iter
         pieces = [*following, *islice(batches, layout.window - 1)]
         after = lanes.position
         following = list(islice(batches, 1))
-        after = replace(after if following else lanes.position, finished=not following, offset=0, late=False)
+        after = (after if following else lanes.position).moved(finished=not following, offset=0, late=False)
         for window in plan.lay_out_window(len(pieces), layout.ranks, before.late)[before.offset :]:
             own = [pieces[at or 0] for at in window.micro_batches]
             shares = [
@@ -112,7 +111,7 @@ def dealt_in_windows(layout: Layout, lanes: Lanes, dropped_batches: int) -> Iter
             receipt = Receipt(
                 tuple(shares), window.closes and not following, False, tuple(it.place for it in own), window
             )
-            yield _step(own, receipt, after if window.closes else replace(before, offset=window.step + 1))
+            yield _step(own, receipt, after if window.closes else before.moved(offset=window.step + 1))
         before = after
 
 

@@ -4,6 +4,7 @@ torch makes a new shared-memory file for each tensor, and passes it over a socke
 """
 
 import io
+import math
 import mmap
 import multiprocessing.reduction
 import os
@@ -12,13 +13,14 @@ import resource
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 
-from paceline.core import torch_private
-from paceline.data.shortcut import is_plain
+from paceline.core import memory, torch_private
 
 SLOT_BYTES = 1 << 30
 """Address space only: a slot takes the memory that has been written to it."""
@@ -27,22 +29,26 @@ SPARE_SLOTS = 4
 _ALIGNMENT = 64
 _WORTH_LENDING = 1 << 16
 
+Region = tuple[int, tuple[int, ...], torch.dtype]
+"""Where a tensor starts in its slot, with its shape and type."""
 
-class Parcel(NamedTuple):
-    description: bytes
-    others: list[torch.Tensor]
-    """Tensors that torch's own transport carries."""
+# torch's pinning thread hands a parcel nothing but the call, so the parcel has to find its arena by number.
+_arenas: weakref.WeakValueDictionary[int, "Arena"] = weakref.WeakValueDictionary()
 
 
 class Arena:
     """Slots in one memory file. It has no name, so it is not in /dev/shm and nothing is left of it after a kill."""
 
-    def __init__(self, slots: int, descriptor: Any = None) -> None:
-        self.slots = slots
+    def __init__(self, slots: int, descriptor: Any = None, number: int | None = None) -> None:
+        self.slots, self.number = slots, number or id(self)
+        self.pins_everything = False
+        """The user set `pin_memory`, which also covers objects with a method of that name."""
         self._file = os.memfd_create("paceline") if descriptor is None else descriptor.detach()
         weakref.finalize(self, os.close, self._file)
         os.ftruncate(self._file, slots * SLOT_BYTES)
         self._memory = mmap.mmap(self._file, slots * SLOT_BYTES)
+        self._address = self.slot(0).ctypes.data
+        _arenas[self.number] = self
 
     @staticmethod
     def is_possible() -> bool:
@@ -50,10 +56,40 @@ class Arena:
         return hasattr(os, "memfd_create") and all(limit == resource.RLIM_INFINITY for limit in limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Arena, (self.slots, multiprocessing.reduction.DupFd(self._file))
+        return Arena, (self.slots, multiprocessing.reduction.DupFd(self._file), self.number)
 
     def slot(self, number: int) -> Any:
         return np.frombuffer(self._memory, np.uint8, SLOT_BYTES, number * SLOT_BYTES)
+
+    def address(self, slot: int, region: Region) -> int:
+        return int(self._address + slot * SLOT_BYTES + region[0])
+
+
+@dataclass(slots=True)
+class Parcel:
+    arena: int
+    slot: int
+    description: bytes
+    others: list[torch.Tensor]
+    """Tensors that torch's own transport carries."""
+
+    def open(self, tensor: Callable[[Region], torch.Tensor]) -> Any:
+        made: dict[int, torch.Tensor] = {}
+
+        def load(reference: Any) -> torch.Tensor:
+            if isinstance(reference, int):
+                return self.others[reference]
+            if reference[0] not in made:
+                made[reference[0]] = tensor(reference)
+            return made[reference[0]]
+
+        return _Unpickler(self.description, load).load()
+
+    def pin_memory(self) -> Any:
+        """torch calls this in its pinning thread. The answer goes from its slot straight into pinned memory."""
+        arena = _arenas[self.arena]
+        answer = self.open(lambda region: _view(arena.slot(self.slot), region).pin_memory())
+        return torch_private.pin(answer) if arena.pins_everything else answer
 
 
 class Sender:
@@ -61,12 +97,12 @@ class Sender:
 
     def __init__(self, source: Any, arena: Arena) -> None:
         self._source, self._arena = source, arena
-        self._memory: Any = None
-        self._used = 0
-        self._placed: dict[int, tuple[torch.Tensor, tuple[Any, ...]]] = {}
+        self._slot = self._used = 0
+        self._placed: dict[int, tuple[torch.Tensor, Region | int]] = {}
+        self._target: Callable[[int, Region], torch.Tensor] | None = None
 
     def __getitem__(self, order: tuple[int, Any]) -> Parcel:
-        self._memory, self._used, self._placed = self._arena.slot(order[0]), 0, {}
+        self._slot, self._used, self._placed = order[0], 0, {}
         source = self._source
         if torch_private.is_stock_collation(source.collate):
             # Any other function might keep a tensor after its slot has moved on.
@@ -74,39 +110,38 @@ class Sender:
         file = io.BytesIO()
         others: list[torch.Tensor] = []
         _Pickler(file, lambda tensor: self._describe(tensor, others)).dump(source[order[1]])
-        return Parcel(file.getvalue(), others)
+        return Parcel(self._arena.number, self._slot, file.getvalue(), others)
 
     def _stack(self, samples: list[torch.Tensor]) -> torch.Tensor | None:
         first = samples[0]
-        shape, dtype = first.shape, first.dtype
-        if first.ndim > 3 or not is_plain(first):  # From four dimensions on, stacking may choose another layout.
+        if first.ndim > 3 or not memory.is_plain(first):  # From four dimensions on, stacking may choose another layout.
             return None
-        if not all(
-            type(it) is torch.Tensor and it.dtype is dtype and it.shape == shape and not it.requires_grad
-            for it in samples
-        ):
+        if set(map(type, samples)) != {torch.Tensor} or len({(it.dtype, it.requires_grad) for it in samples}) > 1:
             return None
-        target = self._reserve((len(samples), *shape), dtype)
-        return None if target is None else torch.stack(samples, out=target)
+        if (region := self._reserve((len(samples), *first.shape), first.dtype)) is None:
+            return None
+        self._target = self._target or lru_cache(256)(lambda slot, region: _view(self._arena.slot(slot), region))
+        target = torch.stack(samples, out=self._target(self._slot, region))
+        self._placed[id(target)] = target, region
+        return target
 
-    def _describe(self, tensor: torch.Tensor, others: list[torch.Tensor]) -> Any:
+    def _describe(self, tensor: torch.Tensor, others: list[torch.Tensor]) -> Region | int:
         if id(tensor) not in self._placed:
-            target = self._reserve(tuple(tensor.shape), tensor.dtype) if is_plain(tensor) else None
-            if target is None:
+            region = self._reserve(tuple(tensor.shape), tensor.dtype) if memory.is_plain(tensor) else None
+            if region is None:
                 others.append(tensor)
-                self._placed[id(tensor)] = tensor, (len(others) - 1,)
             else:
-                self._placed[id(tensor)] = tensor, self._placed[id(target.copy_(tensor))][1]
+                memory.write(tensor, self._arena.address(self._slot, region))
+            self._placed[id(tensor)] = tensor, region or len(others) - 1
         return self._placed[id(tensor)][1]
 
-    def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
-        start, size = self._used, torch.Size(shape).numel() * dtype.itemsize
-        if not size or start + size > SLOT_BYTES:
+    def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Region | None:
+        region = self._used, shape, dtype
+        end = self._used + _size(region)
+        if not self._used < end <= SLOT_BYTES:
             return None
-        self._used = -(-(start + size) // _ALIGNMENT) * _ALIGNMENT
-        tensor = torch.frombuffer(self._memory[start : start + size], dtype=dtype).view(shape)
-        self._placed[id(tensor)] = tensor, (start, size, dtype, shape)
-        return tensor
+        self._used = -(-end // _ALIGNMENT) * _ALIGNMENT
+        return region
 
 
 class Receiver:
@@ -128,26 +163,29 @@ class Receiver:
             )
             yield self._sent[-1], ticket
 
-    def open(self, parcel: Parcel) -> Any:
+    def open(self, parcel: Any) -> Any:
         slot = self._sent.popleft()
-        memory = self._arena.slot(slot)
-        may_lend = len(self._lent) + self._in_flight < self._arena.slots
-        made: dict[int, torch.Tensor] = {}
+        if not isinstance(parcel, Parcel):  # The pinning thread has opened it.
+            return parcel
+        lent = self._arena.slot(slot) if len(self._lent) + self._in_flight < self._arena.slots else None
 
-        def tensor(reference: tuple[Any, ...]) -> torch.Tensor:
-            if len(reference) == 1:
-                return parcel.others[reference[0]]  # type: ignore[no-any-return]
-            start, size, dtype, shape = reference
-            if start not in made:
-                # The storage holds this slice, which holds `memory`, for as long as any view of the tensor lives.
-                view = torch.frombuffer(memory[start : start + size], dtype=dtype).view(shape)
-                if may_lend and size >= _WORTH_LENDING:
-                    self._lent[slot], made[start] = weakref.ref(memory), view
-                else:  # A kept label must not hold on to a whole slot.
-                    made[start] = view.clone()
-            return made[start]
+        def tensor(region: Region) -> torch.Tensor:
+            if lent is None or _size(region) < _WORTH_LENDING:  # A kept label must not hold on to a whole slot.
+                return memory.read(self._arena.address(slot, region), *region[1:])
+            self._lent[slot] = weakref.ref(lent)
+            return _view(lent, region)
 
-        return _Unpickler(parcel.description, tensor).load()
+        return parcel.open(tensor)
+
+
+def _size(region: Region) -> int:
+    return math.prod(region[1]) * region[2].itemsize
+
+
+def _view(slot: Any, region: Region) -> torch.Tensor:
+    """Its storage holds a slice, which holds `slot`, for as long as any view of the tensor lives."""
+    start, shape, dtype = region
+    return torch.frombuffer(slot[start : start + _size(region)], dtype=dtype).view(shape)
 
 
 class _Pickler(multiprocessing.reduction.ForkingPickler):

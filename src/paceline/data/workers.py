@@ -30,7 +30,7 @@ class InProcess:
     def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
         source = self._source
         for ticket in tickets:
-            if source.seeded:
+            if source.uses_generators():
                 with seeds.host_state_kept():
                     answer = source[ticket]
             else:
@@ -57,7 +57,9 @@ class ClosedWhenDropped:
 class Pool(ClosedWhenDropped):
     """A stock loader over tickets. It gives ticket i to worker i modulo the number of workers."""
 
-    def __init__(self, source: Source, loader: DataLoader[Any], workers: int, key: int, persistent: bool) -> None:
+    def __init__(
+        self, source: Source, loader: DataLoader[Any], workers: int, key: int, persistent: bool, pin: bool
+    ) -> None:
         self._job = source.collate, workers
         self._feed = _Feed()
         self._released = multiprocessing.RawValue(ctypes.c_bool, False)
@@ -66,10 +68,10 @@ class Pool(ClosedWhenDropped):
         self._answers: Iterator[Any] | None = None
         self._receiver: Receiver | None = None
         answerer: Any = source
-        # torch pins in a thread that knows only its own transport.
-        if Arena.is_possible() and not (loader.pin_memory and torch.accelerator.is_available()):
+        if Arena.is_possible():
             in_flight = workers * (loader.prefetch_factor or 2) + 1
             arena = Arena(in_flight + SPARE_SLOTS)
+            arena.pins_everything = loader.pin_memory
             answerer, self._receiver = Sender(source, arena), Receiver(arena, in_flight)
         self._loader: DataLoader[Any] | None = DataLoader(
             answerer,
@@ -77,7 +79,7 @@ class Pool(ClosedWhenDropped):
             sampler=self._feed,
             num_workers=workers,
             collate_fn=unchanged,
-            pin_memory=loader.pin_memory,
+            pin_memory=loader.pin_memory or (pin and self._receiver is not None),
             timeout=loader.timeout,
             worker_init_fn=_WorkerStart(source, loader.worker_init_fn, self._released),
             multiprocessing_context=loader.multiprocessing_context,

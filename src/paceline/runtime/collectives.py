@@ -44,13 +44,16 @@ def collect(runtime: Runtime, columns: list[Any], ranks: Sequence[int] | None = 
     for column, *parts in zip(columns, *received, strict=True):
         if isinstance(parts[0], _OnDevice):
             parts = _collect_on_device(runtime, column, parts)
-        elif isinstance(column, torch.Tensor):
+        elif _stays_on_device(column):
             parts = nested.send_to_device(parts, column.device)
         collected.append(parts)
     return collected
 
 
 def concatenate(parts: list[torch.Tensor]) -> torch.Tensor:
+    shapes = {part.shape for part in parts}
+    if len(shapes) == 1 and shapes.pop()[:1] not in ((), (0,)):
+        return torch.cat(parts)
     parts = [torch.atleast_1d(part) for part in parts]
     # torch.tensor([]) on a rank with nothing to report has neither the others' shape nor their type.
     filled = [part for part in parts if len(part)] or parts[:1]
@@ -144,11 +147,11 @@ def pad_across_processes(
 
 
 def _stays_on_device(column: Any) -> bool:
-    return isinstance(column, torch.Tensor) and column.device.type != "cpu"
+    return isinstance(column, torch.Tensor) and not column.is_cpu
 
 
 def _plain(column: Any) -> Any:
-    return column.detach() if isinstance(column, torch.Tensor) else column
+    return column.detach() if isinstance(column, torch.Tensor) and column.requires_grad else column
 
 
 def _collect_on_device(runtime: Runtime, tensor: torch.Tensor, layouts: list[_OnDevice]) -> list[torch.Tensor]:

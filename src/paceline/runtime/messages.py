@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from paceline.runtime import wire
 from paceline.runtime.process import Runtime
+from paceline.runtime.wire import Bytes
 
 T = TypeVar("T")
 
-# A message's first frame has a fixed size, so a short message needs no round that announces its length.
+# A message's first frame has a size that both sides know, so a short message needs no round that announces its length.
 _FRAME = 4096
-_PREFIX = 16
-_ROOM = _FRAME - _PREFIX
 
 
 def exchange(runtime: Runtime, value: T, ranks: Sequence[int] | None = None) -> list[T]:
@@ -24,54 +24,60 @@ def exchange(runtime: Runtime, value: T, ranks: Sequence[int] | None = None) -> 
         return [value]
     if len(ranks) < runtime.size:
         return _exchange_through_first(runtime, value, ranks)
-    message = wire.pack(value)
-    frames = _all_gather(runtime, _frame(message))
-    sizes = [_announced(frame) for frame in frames]
-    parts = [frame[_PREFIX:] for frame in frames]
-    if max(sizes) > _ROOM:
-        padded = torch.empty(max(sizes), dtype=torch.uint8, device="cpu")
-        padded[: len(message)] = message
-        parts = _all_gather(runtime, padded)
-    return [wire.unpack(part[:size]) for part, size in zip(parts, sizes, strict=True)]
+    message = wire.pack(value, _FRAME)
+    parts = _all_gather(runtime, message[:_FRAME])
+    if (longest := max(map(wire.size, parts))) > _FRAME:
+        parts = _all_gather(runtime, np.pad(message, (0, longest - len(message))))
+    return list(map(wire.unpack, parts))
 
 
 def share(runtime: Runtime, value: T, source: int = 0) -> T:
     """The value that rank `source` passed."""
     if runtime.size == 1:
         return value
-    group = runtime.host_group()
-    message = wire.pack(value if runtime.rank == source else None)
-    frame = _frame(message)
-    dist.broadcast(frame, source, group)
-    size = _announced(frame)
-    if size <= _ROOM:
-        message = frame[_PREFIX : _PREFIX + size]
-    else:
-        message = message if runtime.rank == source else torch.empty(size, dtype=torch.uint8, device="cpu")
-        dist.broadcast(message, source, group)
-    return value if runtime.rank == source else wire.unpack(message)
+    group, sends = runtime.host_group(), runtime.rank == source
+    message = wire.pack(value if sends else None, _FRAME)
+    dist.broadcast(torch.from_numpy(message[:_FRAME]), source, group)
+    if wire.size(message) > _FRAME:
+        message = message if sends else _lengthened(message)
+        dist.broadcast(torch.from_numpy(message[_FRAME:]), source, group)
+    return value if sends else wire.unpack(message)
 
 
-def send(runtime: Runtime, messages: dict[int, torch.Tensor]) -> None:
-    """Send each rank its packed message, all at the same time."""
-    group = runtime.host_group()
-    parts = [(rank, _frame(message)) for rank, message in messages.items()]
-    parts += [(rank, message) for rank, message in messages.items() if len(message) > _ROOM]
-    works: list[Any] = [dist.isend(part, rank, group) for rank, part in parts]
-    for work in works:
-        work.wait()
+class Channel:
+    """Messages from one rank to another. Each first frame is as long as the last message, so one is mostly enough."""
 
+    def __init__(self, runtime: Runtime, peer: int) -> None:
+        self._group, self._peer = runtime.host_group(), peer
+        self._frame = _FRAME
+        self._sending: list[Any] = []
 
-def receive(runtime: Runtime, source: int) -> Any:
-    group = runtime.host_group()
-    frame = torch.empty(_FRAME, dtype=torch.uint8, device="cpu")
-    dist.recv(frame, source, group)
-    size = _announced(frame)
-    if size <= _ROOM:
-        return wire.unpack(frame[_PREFIX : _PREFIX + size])
-    message = torch.empty(size, dtype=torch.uint8, device="cpu")
-    dist.recv(message, source, group)
-    return wire.unpack(message)
+    def pack(self, value: Any) -> Bytes:
+        return wire.pack(value, self._frame)
+
+    def send(self, message: Bytes) -> None:
+        """Start to send what `pack` last gave. The next `send` or `wait` sees it finished."""
+        self.wait()
+        parts = [part for part in (message[: self._frame], message[self._frame :]) if len(part)]
+        self._sending = [self._group.send([torch.from_numpy(part)], self._peer, 0) for part in parts]
+        self._expect_like(message)
+
+    def wait(self) -> None:
+        sending, self._sending = self._sending, []
+        for work in sending:
+            work.wait()
+
+    def receive(self) -> Any:
+        message = np.empty(self._frame, np.uint8)
+        self._group.recv([torch.from_numpy(message)], self._peer, 0).wait()
+        if wire.size(message) > self._frame:
+            message = _lengthened(message)
+            self._group.recv([torch.from_numpy(message[self._frame :])], self._peer, 0).wait()
+        self._expect_like(message)
+        return wire.unpack(message)
+
+    def _expect_like(self, message: Bytes) -> None:
+        self._frame = (wire.size(message) // _FRAME + 1) * _FRAME
 
 
 def barrier(runtime: Runtime) -> None:
@@ -82,27 +88,28 @@ def barrier(runtime: Runtime) -> None:
 def _exchange_through_first(runtime: Runtime, value: T, ranks: Sequence[int]) -> list[T]:
     first, *others = ranks
     if runtime.rank != first:
-        send(runtime, {first: wire.pack(value)})
-        return list(receive(runtime, first))
-    message = wire.pack([value, *(receive(runtime, rank) for rank in others)])
-    send(runtime, dict.fromkeys(others, message))
-    return list(wire.unpack(message))
+        _send(runtime, value, [first])
+        return list(Channel(runtime, first).receive())
+    values = [value, *(Channel(runtime, rank).receive() for rank in others)]
+    _send(runtime, values, others)
+    return list(wire.unpack(wire.pack(values)))
 
 
-def _frame(message: torch.Tensor) -> torch.Tensor:
-    frame = torch.zeros(_FRAME, dtype=torch.uint8, device="cpu")
-    data = frame.numpy()
-    data[:8].view("<i8")[0] = len(message)
-    if len(message) <= _ROOM:
-        data[_PREFIX : _PREFIX + len(message)] = message.numpy()
-    return frame
+def _send(runtime: Runtime, value: Any, ranks: Sequence[int]) -> None:
+    message, channels = wire.pack(value, _FRAME), [Channel(runtime, rank) for rank in ranks]
+    for channel in channels:
+        channel.send(message)
+    for channel in channels:
+        channel.wait()
 
 
-def _announced(frame: torch.Tensor) -> int:
-    return int(frame.numpy()[:8].view("<i8")[0])
+def _lengthened(frame: Bytes) -> Bytes:
+    message = np.empty(wire.size(frame), np.uint8)
+    message[: len(frame)] = frame
+    return message
 
 
-def _all_gather(runtime: Runtime, part: torch.Tensor) -> list[torch.Tensor]:
-    parts = [torch.empty_like(part) for _ in range(runtime.size)]
-    dist.all_gather(parts, part, runtime.host_group())
+def _all_gather(runtime: Runtime, part: Bytes) -> list[Bytes]:
+    parts = list(np.empty((runtime.size, len(part)), np.uint8))
+    dist.all_gather(list(map(torch.from_numpy, parts)), torch.from_numpy(part), runtime.host_group())
     return parts

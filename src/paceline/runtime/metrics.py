@@ -49,7 +49,7 @@ def columns(value: Any, as_objects: bool, samples: int | None) -> list[Any]:
 def rows(column: Any) -> int | None:
     """How many rows a column has; None for a single value."""
     if isinstance(column, torch.Tensor | np.ndarray):
-        return len(column) if column.ndim else None
+        return column.shape[0] if column.ndim else None
     return len(column) if isinstance(column, list | tuple) else None
 
 

@@ -1,16 +1,21 @@
-"""Any object as one byte tensor, for the ranks of a job to send each other."""
+"""Any object as one row of bytes, for the ranks of a job to send each other."""
 
 import io
 import pickle
+import struct
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from paceline.core.fingerprint import tensor_bytes
+from paceline.core import memory
+from paceline.core.errors import DataError
 
-_ALIGNMENT = 16
-_PREFIX = 8
+Bytes = NDArray[np.uint8]
+
+_SIZES = struct.Struct("<qq")
+"""Of the whole message, and of the pickle that follows. The tensors' values come last."""
 
 
 class _Packer(pickle.Pickler):
@@ -18,48 +23,55 @@ class _Packer(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.chunks: list[tuple[int, torch.Tensor]] = []
+        self.tensors: list[tuple[int, torch.Tensor]] = []
         self.size = 0
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_quantized or value.is_nested:
+        if type(value) is not torch.Tensor:
             return None
-        data, start = tensor_bytes(value).cpu(), self.size
-        self.chunks.append((start, data))
-        self.size = _aligned(start + len(data))
-        return start, len(data), value.dtype, tuple(value.shape)
+        if not memory.is_plain(value):
+            if value.layout != torch.strided or value.is_quantized or value.is_nested:
+                return None
+            value = value.detach().resolve_conj().resolve_neg().cpu().contiguous()
+        start = self.size
+        self.tensors.append((start, value))
+        self.size += value.nbytes
+        return start, value.dtype, *value.shape
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, header: bytes, body: torch.Tensor) -> None:
-        super().__init__(io.BytesIO(header))
-        self.body = body
+    def __init__(self, header: Bytes, values: int) -> None:
+        super().__init__(io.BytesIO(header.data))
+        self._values = values
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
-        start, size, dtype, shape = reference
-        # The copy has a version counter of its own: a write to one tensor must not invalidate another's graph.
-        return self.body[start : start + size].view(dtype).view(shape).clone()
+        return memory.read(self._values + reference[0], reference[2:], reference[1])
 
 
-def pack(value: Any) -> torch.Tensor:
-    """Dense tensors in `value` arrive on the CPU, detached."""
+def pack(value: Any, at_least: int = 0) -> Bytes:
+    """Dense tensors in `value` arrive on the CPU, detached. A shorter message is padded to `at_least` bytes."""
     file = io.BytesIO()
     packer = _Packer(file)
     packer.dump(value)
-    header = file.tell().to_bytes(_PREFIX, "little") + file.getvalue()
-    body = _aligned(len(header))
-    message = np.zeros(body + packer.size, np.uint8)
-    message[: len(header)] = np.frombuffer(header, np.uint8)
-    for start, data in packer.chunks:
-        message[body + start : body + start + len(data)] = data.numpy()
-    return torch.from_numpy(message)
+    start = _SIZES.size + file.tell()
+    size = start + packer.size
+    message = np.empty(max(size, at_least), np.uint8)
+    message.data[:start] = _SIZES.pack(size, file.tell()) + file.getvalue()
+    message[size:] = 0
+    values = message.ctypes.data + start
+    for at, tensor in packer.tensors:
+        memory.write(tensor, values + at)
+    return message
 
 
-def unpack(message: torch.Tensor) -> Any:
-    data = message.numpy()
-    end = _PREFIX + int.from_bytes(data[:_PREFIX].tobytes(), "little")
-    return _Unpacker(data[_PREFIX:end].tobytes(), message[_aligned(end) :]).load()
+def size(message: Bytes) -> int:
+    """How long a message is, from its beginning."""
+    return int(_SIZES.unpack_from(message.data)[0])
 
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def unpack(message: Bytes) -> Any:
+    whole, header = _SIZES.unpack_from(message.data)
+    if not 0 < header < whole <= len(message):
+        raise DataError("A process received something other than what it waited for. Make the same calls on each.")
+    start = _SIZES.size + header
+    return _Unpacker(message[_SIZES.size : start], message.ctypes.data + start).load()

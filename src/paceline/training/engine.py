@@ -1,7 +1,7 @@
 """The prepared models, optimizers and schedulers of one accelerator, and the steps that drive them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from paceline.core.step import StepState
 from paceline.runtime.process import Runtime
 from paceline.training import ddp, models, weighting
 from paceline.training.models import ModelSettings
-from paceline.training.optimizer import PreparedOptimizer, accumulating
+from paceline.training.optimizer import PreparedOptimizer
 from paceline.training.reproducible import Reproducible
 from paceline.training.scheduler import PreparedScheduler
 from paceline.training.weighting import WeightedMean
@@ -140,13 +140,9 @@ class Engine:
             dict.fromkeys(it for some in (*(module.parameters() for module in modules), *groups) for it in some)
         )
 
-    @contextmanager
-    def accumulate(self, given: Sequence[Any]) -> Iterator[None]:
+    def enter(self, given: Sequence[Any]) -> None:
+        """Begin a micro-batch of these models."""
         step = self.step
-        if step.accumulating:  # One block for each model, nested, is one micro-batch.
-            with models.unsynced(given if self._skips_sync() else ()):
-                yield
-            return
         driver = self._governed_pass() if self.global_batch_size else step.current_pass()
         receipt = driver.receipt if driver else None
         again = driver is not None and bool(self.global_batch_size) and self._is_same_batch(driver)
@@ -157,18 +153,7 @@ class Engine:
             step.accumulating = True
         else:
             step.begin_micro_step(receipt)
-        self.driver, self._entered = driver, driver.handed if driver else 0
-        self.accumulated, token = given, accumulating.set(step)
-        try:
-            if self.runtime.size > 1 and self._skips_sync():
-                with models.unsynced(given):
-                    yield
-            else:
-                yield
-        finally:
-            accumulating.reset(token)
-            self.accumulated, step.accumulating = (), False
-        step.end_micro_step()
+        self.driver, self._entered, self.accumulated = driver, driver.handed if driver else 0, given
 
     def backward(self, loss: torch.Tensor, weight: Any, options: dict[str, Any]) -> None:
         step = self.step
@@ -313,9 +298,6 @@ class Engine:
                 f"{strays} trained parameters belong to no prepared model, so their gradients are not averaged over "
                 "the processes. Put them in a module, and pass that to prepare()."
             )
-
-    def _skips_sync(self) -> bool:
-        return not (self.step.sync_gradients or self.step.plugin.sync_each_batch)
 
     def _optimizers_of(self, scheduler: Any) -> list[PreparedOptimizer]:
         own = getattr(scheduler, "optimizer", None)

@@ -15,6 +15,7 @@ from paceline.runtime.process import placement
 accumulating: ContextVar[StepState | None] = ContextVar("accumulating", default=None)
 """Set inside `accumulate()`, for an optimizer that was pickled apart from its accelerator to join it again."""
 
+_ZERO_GRAD = Optimizer.zero_grad
 _OWN = frozenset({"optimizer", "step_was_skipped", "_step_state", "_round", "_backwards"})
 
 
@@ -97,7 +98,12 @@ class PreparedOptimizer(Optimizer):
                 "zero_grad() came before backward() in the last micro-batch of a window, and dropped the gradients of "
                 "the earlier ones. Call it after optimizer.step()."
             )
-        if set_to_none is None:
+        if set_to_none is not False and _zeroes_as_torch_does(self.optimizer):
+            # torch's method spends longer in its compiler's and its profiler's wrappers than on this.
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        elif set_to_none is None:
             self.optimizer.zero_grad()
         else:
             self.optimizer.zero_grad(set_to_none=set_to_none)
@@ -129,13 +135,18 @@ class PreparedOptimizer(Optimizer):
                 with torch.enable_grad():
                     result = closure()
             self.step_was_skipped = step.scaling.step(self.optimizer)
-        self._round, self._backwards = step.note_optimizer_step(self._round), step.backwards
+        vars(self).update(_round=step.note_optimizer_step(self._round), _backwards=step.backwards)
         step.stepped_optimizers.add(self)
         if step.probe:
             step.probe.after_step()
         return result
 
     def _state(self) -> StepState:
-        if self._step_state.is_orphan and (current := accumulating.get()) is not None:
+        current = accumulating.get()
+        if current is not self._step_state and current is not None and self._step_state.is_orphan:
             self.join(current)
         return self._step_state
+
+
+def _zeroes_as_torch_does(optimizer: Optimizer) -> bool:
+    return getattr(optimizer.zero_grad, "__func__", None) is _ZERO_GRAD

@@ -1,0 +1,44 @@
+"""Tensors as plain memory. For a small one, a copy by address costs a fraction of torch's views and copies."""
+
+import ctypes
+from typing import Any
+
+import torch
+
+# Unlike ctypes.memmove, this keeps the interpreter's lock, whose hand-over costs more than a small copy.
+_move = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+_window = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ = 0x100
+_CPU = torch.device("cpu")
+
+
+def is_plain(value: Any) -> bool:
+    """A dense tensor on the CPU whose memory is its values in order, and that nothing else is attached to."""
+    return (
+        type(value) is torch.Tensor
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_quantized or value.is_nested or value.is_conj() or value.is_neg())
+        and value.is_contiguous()
+    )
+
+
+def write(tensor: torch.Tensor, address: int) -> None:
+    """Copy out a plain tensor."""
+    _move(address, tensor.data_ptr(), tensor.nbytes)
+
+
+def read(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A new tensor with the values that lie at `address`."""
+    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    _move(tensor.data_ptr(), address, tensor.nbytes)
+    return tensor
+
+
+def view(tensor: torch.Tensor) -> Any:
+    """A plain tensor's bytes, valid for as long as the tensor is."""
+    return _window(tensor.data_ptr(), tensor.nbytes, _READ) if tensor.nbytes else b""

@@ -1,0 +1,106 @@
+"""Proving that reading a dataset draws no random number, so that its samples need not be seeded one by one."""
+
+import builtins
+import dis
+import inspect
+from collections.abc import Collection
+from functools import lru_cache
+from itertools import chain, pairwise
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+_SCALARS = {type(None), bool, int, float, str, bytes, range, torch.dtype}
+_ARRAYS = {np.ndarray, np.memmap}
+_MOST_OBJECTS = 200_000
+"""Looking through more would delay the first batch."""
+
+_GLOBALS = (torch, np, bool, dict, enumerate, float, int, len, list, max, min, range, slice, str, tuple, zip)
+# Attributes of torch, numpy, tensors, arrays and dicts that draw nothing.
+_ATTRIBUTES = {
+    *("FloatTensor", "LongTensor", "arange", "array", "as_tensor", "asarray", "from_numpy", "tensor"),
+    *("cat", "concatenate", "ones", "ones_like", "stack", "zeros", "zeros_like"),
+    *("bfloat16", "bool", "float", "float16", "float32", "float64", "int", "int32", "int64", "long", "uint8"),
+    *("astype", "clone", "contiguous", "copy", "detach", "item", "to", "tolist"),
+    *("T", "permute", "reshape", "shape", "size", "squeeze", "transpose", "unsqueeze", "view"),
+    *("get", "items", "keys", "values"),
+}
+
+
+class Proof:
+    """That a dataset only indexes, and converts, the plain data that it holds."""
+
+    def __init__(self, held: list[tuple[Any, str, Any]]) -> None:
+        self._held = held
+
+    @staticmethod
+    def of(dataset: Any) -> "Proof | None":
+        held = []
+        while type(dataset) is Subset:
+            held.append((dataset, "dataset", dataset.dataset))
+            dataset = dataset.dataset
+        if type(dataset) in (list, tuple, range, torch.Tensor, *_ARRAYS):
+            return Proof(held)
+        names = ["tensors"] if type(dataset) is TensorDataset else _attributes_read(type(dataset))
+        if names is None or hasattr(dataset, "__getitems__"):
+            return None
+        values = [inspect.getattr_static(dataset, name, NotImplemented) for name in names]
+        return Proof(held + [(dataset, *it) for it in zip(names, values, strict=True)]) if _is_data(values) else None
+
+    def holds(self) -> bool:
+        """The loop may give its dataset a transform in mid-epoch."""
+        return all(getattr(owner, name, NotImplemented) is value for owner, name, value in self._held)
+
+
+def _attributes_read(kind: Any) -> Collection[str] | None:
+    function = inspect.getattr_static(kind, "__getitem__", None)
+    if type(function) is not FunctionType or kind.__getattribute__ is not object.__getattribute__:
+        return None
+    code = function.__code__
+    if function.__closure__ or function.__defaults__ or function.__kwdefaults__ or code.co_argcount != 2:
+        return None
+    if (used := _names(code, code.co_varnames[0])) is None:
+        return None
+    visible = {**vars(builtins), **function.__globals__}
+    meanings = [visible.get(name, NotImplemented) for name in used[1]]
+    return used[0] if _is_data([it for it in meanings if not any(it is safe for safe in _GLOBALS)], 0) else None
+
+
+@lru_cache(256)
+def _names(code: CodeType, itself: str) -> tuple[frozenset[str], frozenset[str]] | None:
+    """The dataset's attributes and the globals that `code` reads. None if it reaches anything else."""
+    own, outer = set(), set()
+    for before, instruction in pairwise(it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"):
+        loaded = before.argval if isinstance(before.argval, tuple) else (before.argval,)
+        is_variable = before.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST", "STORE_DEREF"))
+        reads_attribute = instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if is_variable and itself in loaded:
+            if not reads_attribute or instruction.is_jump_target or loaded.index(itself) != len(loaded) - 1:
+                return None
+            own.add(instruction.argval)
+        elif instruction.opname == "LOAD_GLOBAL":
+            outer.add(instruction.argval)
+        elif instruction.opcode in dis.hasname and not (reads_attribute and instruction.argval in _ATTRIBUTES):
+            return None
+    for inner in (_names(it, itself) for it in code.co_consts if isinstance(it, CodeType)):
+        if inner is None:
+            return None
+        own, outer = own | inner[0], outer | inner[1]
+    return frozenset(own), frozenset(outer)
+
+
+def _is_data(values: list[Any], most: int = _MOST_OBJECTS) -> bool:
+    """Whether these are numbers, text, tensors and arrays, in lists, tuples and dicts of at most `most` items."""
+    while values:
+        kinds = {kind for kind in set(map(type, values)) - _SCALARS - {torch.Tensor} if not issubclass(kind, np.number)}
+        rest = [it for it in values if type(it) in kinds] if kinds else []
+        if not kinds <= {list, tuple, dict, *_ARRAYS} or any(type(it) in _ARRAYS and it.dtype.hasobject for it in rest):
+            return False
+        containers = [it.values() if type(it) is dict else it for it in rest if type(it) not in _ARRAYS]
+        if (most := most - sum(map(len, containers))) < 0:
+            return False
+        values = list(chain.from_iterable(containers))
+    return True
