@@ -18,8 +18,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet '$(TORCH)' -e '.[bench]'
 	$(BIN)/python benchmarks/loaders.py
+	$(BIN)/python benchmarks/collectives.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/checkpoint.py
+	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/reproducible.py
 
 $(VENV)/.installed: pyproject.toml

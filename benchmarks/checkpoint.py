@@ -4,14 +4,12 @@ import functools
 import os
 import statistics
 import tempfile
-import time
 import tracemalloc
-from collections.abc import Callable
 from typing import Any
 
 import accelerate
-import psutil
 import torch
+from harness import added_memory, compare, main, seconds
 
 import paceline
 
@@ -19,49 +17,34 @@ ROUNDS = 5
 TENSORS = 300
 
 
-def prepared(library: Any, tensors: int, size: int) -> Any:
+def prepared(library: Any, tensors: int, size: int, device: str = "cpu") -> Any:
     """A model and Adam's two moments: `tensors` large tensors of `size` bytes in all."""
-    model = torch.nn.ParameterList(torch.randn(size // 4 // tensors) for _ in range(tensors // 3))
+    model = torch.nn.ParameterList(torch.randn(size // 4 // tensors, device=device) for _ in range(tensors // 3))
     optimizer = torch.optim.Adam(model.parameters())
     sum(parameter.sum() for parameter in model).backward()
     optimizer.step()
     optimizer.zero_grad()
-    accelerator = library.Accelerator(cpu=True)
+    accelerator = library.Accelerator(cpu=device == "cpu")
     accelerator.prepare(model, optimizer)
     return accelerator
 
 
-def seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
+def stall(device: str = "cpu") -> None:
+    ours, peer = (prepared(library, TENSORS, 10**9, device) for library in (paceline, accelerate))
 
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3f} ({min(values):.3f} to {max(values):.3f})"
-
-
-def stall(folder: str) -> None:
-    ours, peer = (prepared(library, TENSORS, 10**9) for library in (paceline, accelerate))
-    before = psutil.Process().memory_info().rss
-    first = seconds(lambda: ours.save_state(f"{folder}/ours", blocking=False))
-    ours.wait_for_checkpoint()
-    extra = psutil.Process().memory_info().rss - before
-    times: dict[str, list[float]] = {"Accelerate": [], "background": [], "until on disk": [], "blocking": []}
-    for _ in range(ROUNDS):
-        times["Accelerate"].append(seconds(lambda: peer.save_state(f"{folder}/peer")))
+    def settle() -> None:
+        ours.wait_for_checkpoint()
         os.sync()
-        times["background"].append(seconds(lambda: ours.save_state(f"{folder}/ours", blocking=False)))
-        times["until on disk"].append(seconds(ours.wait_for_checkpoint))
-        times["blocking"].append(seconds(lambda: ours.save_state(f"{folder}/ours")))
-    print(
-        f"Saving 1 GB in {TENSORS} tensors, seconds; the first background save stalls {first:.3f} and adds "
-        f"{extra / 1e9:.2f} GB"
-    )
-    for name, values in times.items():
-        print(f"  {name:<15}{spread(values)}")
-    ratios = [a / b for a, b in zip(times["Accelerate"], times["background"], strict=True)]
-    print(f"  Accelerate's stall / Paceline's: {spread(ratios)}")
+
+    with tempfile.TemporaryDirectory() as folder:
+        save, theirs = functools.partial(ours.save_state, f"{folder}/ours"), lambda: peer.save_state(f"{folder}/peer")
+        with added_memory() as added:
+            first = seconds(lambda: save(blocking=False))
+            settle()
+        work = {"Paceline": lambda: save(blocking=False), "Accelerate": theirs}
+        compare(f"The stall of a background save of 1 GB, {device}", work, 5, settle)
+        compare(f"A blocking save of 1 GB, {device}", {"Paceline": save, "Accelerate": theirs}, 5, settle)
+    print(f"The first background save stalls {first:.2f} s, and keeps {added[0]:.0f} MB of buffers.")
 
 
 def growth(folder: str) -> None:
@@ -88,5 +71,4 @@ def growth(folder: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        stall(scratch)
-        growth(scratch)
+        main({"stall": stall, "growth": lambda: growth(scratch)})

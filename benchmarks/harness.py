@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+from paceline import broadcast_object_list
 from paceline.cli import jobs
 
 Work = dict[str, Callable[[], object]]
@@ -66,20 +67,22 @@ def added_memory() -> Iterator[list[float]]:
         result.append(int(watcher.communicate(b"\n")[0]) / 1e6)
 
 
-def compare(title: str, work: Work, rounds: int = 7) -> None:
-    """Print a row: Paceline's time, its speed relative to the fastest peer, and the memory of both."""
+def compare(title: str, work: Work, rounds: int = 7, between: Callable[[], object] = lambda: None) -> None:
+    """Print a row: Paceline's speed relative to the fastest peer, the times of all, and the memory of those two."""
     names = list(work)
     times: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds + 1):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             times[name].append(seconds(work[name]))
+            between()
     times = {name: values[1:] for name, values in times.items()}
     peers = sorted(set(names) - {"Paceline"}, key=lambda name: statistics.median(times[name]))
+    peers = broadcast_object_list(peers)
     memory = {}
-    for name in names:
+    for name in ("Paceline", peers[0]):
         with added_memory() as memory[name]:
-            for _ in range(max(1, 40 // rounds) if rounds > 20 else 1):
-                seconds(work[name])
+            seconds(work[name])
+            between()
     if dist.is_initialized() and dist.get_rank():
         return
     ratios = [theirs / ours for theirs, ours in zip(times[peers[0]], times["Paceline"], strict=True)]

@@ -261,6 +261,8 @@ def test_quick_reading_of_numpys_state_equals_numpys_own(seed, uniforms, normals
     np.random.random(uniforms), np.random.standard_normal(normals)
     name, words, *rest = np.random.get_state()
     assert seeds.host_state()[1] == (name, words.tolist(), *rest)
+    with seeds.Bookmark():
+        np.random.standard_normal(uniforms)
     np.testing.assert_equal(np.random.get_state(), (name, words, *rest))
 
 

@@ -9,7 +9,7 @@ import zoo
 from loops import Job, digest
 from test_resume import SETTINGS, assert_exact, resume_everywhere
 from test_training import train
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from paceline import Accelerator, DataLoaderConfiguration, InitProcessGroupKwargs, PartialState
 
@@ -87,3 +87,26 @@ def test_each_rank_has_its_own_gpu_on_nccl():
 
     results = on_gpus(work)
     assert results == [(rank, "nccl" if len(results) > 1 else None, "cuda") for rank in range(len(results))]
+
+
+@pytest.mark.parametrize(("workers", "pinned"), [(0, False), (0, True), (2, False), (2, True)])
+def test_batches_cross_on_a_side_stream_and_the_host_never_waits(workers, pinned):
+    def work():
+        rows = torch.arange(64.0)[:, None].repeat(1, 100_000)
+        loader = DataLoader(TensorDataset(rows, torch.arange(64)), 4, num_workers=workers, pin_memory=pinned)
+        accelerator, layer = Accelerator(), torch.nn.Linear(100_000, 1)
+        model, optimizer, loader = accelerator.prepare(layer, torch.optim.SGD(layer.parameters(), 0.0), loader)
+        busy, seen = torch.rand(2048, 2048, device="cuda"), []
+        torch.cuda.set_sync_debug_mode("error")
+        for x, y in loader:
+            for _ in range(8):  # The host runs ahead, so memory that is reused too early shows in the values.
+                busy @ busy
+            seen.append(torch.stack([x.amin(1), x.amax(1), y.float()]))
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x).mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.cuda.set_sync_debug_mode("default")
+        return torch.cat(seen, 1).tolist()
+
+    assert ranks.run(1, work) == [[list(range(64))] * 3]

@@ -40,12 +40,12 @@ def _feed(digest: Any, value: Any) -> None:
             digest.update(value.tobytes())
     elif isinstance(value, bytes):
         digest.update(value)
-    elif isinstance(value, str | numbers.Number | PurePath | range | slice):
-        digest.update(ascii(str(value)).encode())
     elif isinstance(value, Mapping):
         # Keys that came out of a set have another order in each process.
         for key in sorted(value, key=str):
             _feed(digest, value[key])
+    elif isinstance(value, str | numbers.Number | PurePath | range | slice):
+        digest.update(ascii(str(value)).encode())
     elif isinstance(value, list) and all(type(item) is int for item in value):
         digest.update(str(value).encode())
     elif nested.is_container(value):

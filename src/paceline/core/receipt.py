@@ -1,6 +1,7 @@
 """What comes with each batch."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from paceline.core.errors import DataError
 
@@ -11,6 +12,9 @@ class Share:
 
     rows: int
     real: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Share, (self.rows, self.real)  # A dataclass's own way is slow, and each dispatched batch has these.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,9 @@ class Receipt:
     places: tuple[int, ...] = field(default=(), compare=False)
     """The place in the epoch of each rank's first sample."""
     window: Window | None = field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Receipt, (self.shares, self.last, self.strided, self.places, self.window)
 
     @property
     def ranks(self) -> list[int]:

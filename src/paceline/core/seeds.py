@@ -4,8 +4,6 @@ import ctypes
 import random
 import struct
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from paceline.core.errors import ConfigurationError
 HostState = tuple[torch.Tensor, Any, Any]
 
 _WORDS = 624  # In a Mersenne Twister.
+_Twister = ctypes.c_char * (4 * (_WORDS + 1))
 
 
 def derive(*parts: int | str) -> int:
@@ -37,27 +36,52 @@ def seed_host(key: int) -> None:
     random.seed(key)
 
 
+class Bookmark:
+    """The place of the host's generators. As a context, it leaves no trace of what is seeded or drawn inside.
+
+    It reads numpy's state from memory, because `np.random.get_state` takes as long as reading a small batch.
+    """
+
+    def __init__(self) -> None:
+        self._generator = np.random.get_bit_generator()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+        if type(self._generator) is not np.random.MT19937:
+            raise ConfigurationError(
+                f"numpy's global generator was replaced by a {type(self._generator).__name__}, whose state Paceline "
+                "cannot save. Give that to a numpy.random.Generator of your own instead."
+            )
+        self._memory = _Twister.from_address(self._generator.ctypes.state_address)
+        self._torch, self._words, self._python = torch.get_rng_state(), self._memory.raw, random.getstate()
+        # numpy makes normal numbers in pairs, and keeps the second apart. Drawing that one changes no word.
+        normal = np.random.standard_normal()
+        self._normal = normal if self._memory.raw == self._words else None
+        self._return_numpy()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.go_back()
+
+    def go_back(self) -> None:
+        torch.set_rng_state(self._torch)
+        self._return_numpy()
+        random.setstate(self._python)
+
+    def state(self) -> HostState:
+        *words, place = array("I", self._words).tolist()
+        return self._torch, ("MT19937", words, place, int(self._normal is not None), self._normal or 0.0), self._python
+
+    def _return_numpy(self) -> None:
+        if self._normal is None:
+            # Setting the generator drops a kept normal number.
+            np.random.set_bit_generator(self._generator)  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
+            self._memory.raw = self._words
+        else:
+            np.random.set_state(self.state()[1])
+
+
 def host_state() -> HostState:
-    return torch.get_rng_state(), _numpy_state(), random.getstate()
-
-
-def _numpy_state() -> Any:
-    """What `np.random.get_state` gives, in a fifth of its time, and with a list, which is restored much faster."""
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
-    if type(generator) is not np.random.MT19937:
-        raise ConfigurationError(
-            f"numpy's global generator was replaced by a {type(generator).__name__}, whose state Paceline cannot save. "
-            "Give that to a numpy.random.Generator of your own instead."
-        )
-    address, size = generator.ctypes.state_address, 4 * (_WORDS + 1)
-    memory = ctypes.string_at(address, size)
-    # numpy makes normal numbers in pairs, and keeps the second apart. Drawing that one leaves the words as they are.
-    normal = np.random.standard_normal()
-    was_kept = ctypes.string_at(address, size) == memory
-    *words, place = array("I", memory).tolist()
-    state: Any = "MT19937", words, place, int(was_kept), normal if was_kept else 0.0
-    np.random.set_state(state)
-    return state
+    return Bookmark().state()
 
 
 def set_host_state(state: HostState) -> None:
@@ -81,16 +105,6 @@ def unpack(data: bytes) -> HostState:
         ("MT19937", numbers[:_WORDS], place, has_gauss, gauss),
         (3, tuple(python), python_gauss if has_python_gauss else None),
     )
-
-
-@contextmanager
-def host_state_kept() -> Iterator[None]:
-    """Whatever is seeded or drawn inside leaves no trace in the host's generators."""
-    state = host_state()
-    try:
-        yield
-    finally:
-        set_host_state(state)
 
 
 def capture(device: torch.device) -> dict[str, Any]:

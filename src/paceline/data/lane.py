@@ -64,7 +64,7 @@ class Lane(Source):
         self._ahead: Any = None
         self._way: Iterator[None] | None = None
         self._caveat: str | None = None
-        self._generators: seeds.HostState | None = None
+        self._generators: seeds.Bookmark | None = None
 
     def begin(self, ticket: Begin) -> None:
         worker = get_worker_info()
@@ -76,9 +76,9 @@ class Lane(Source):
     def answer(self, ticket: str) -> Any:
         shares_generators = self.seeded and get_worker_info() is None
         if self._generators is not None and shares_generators:
-            seeds.set_host_state(self._generators)
+            self._generators.go_back()
         answer = self._seek() if ticket == SEEK else self._read()
-        self._generators = seeds.host_state() if shares_generators else None
+        self._generators = seeds.Bookmark() if shares_generators else None
         return answer
 
     def _seek(self) -> Seeking:
@@ -168,16 +168,17 @@ class Lane(Source):
         state = self.state.get() if self.state.seeks else None
         dropped = not samples or (self._batching.drop_last and len(samples) < size)
         draws = self.collation_draws or self._batching.slice_fn is not None
-        generators = seeds.host_state() if self.seeded and (draws or state is not None) else None
+        generators = seeds.Bookmark() if self.seeded and (draws or state is not None) else None
         pieces = [] if dropped else self._pieces(samples, first)
         if generators is not None and draws:
-            seeds.set_host_state(generators)
+            generators.go_back()
         if self._ahead is not _END:
             self._look_ahead()
         if self._ahead is _END:
             mark = Mark(self._count, self.state.get() if self.state.carries else None, ended=True)
         elif state is not None and generators is not None:
-            mark = Mark(self._count, state, fingerprint(self._ahead), False, seeds.pack(generators), self._drawn())
+            packed = seeds.pack(generators.state())
+            mark = Mark(self._count, state, fingerprint(self._ahead), False, packed, self._drawn())
         else:
             mark = Mark(self._count, state, fingerprint(self._ahead))
         return [batch for batch, _ in pieces], Reading(tuple(rows for _, rows in pieces), len(samples), mark)

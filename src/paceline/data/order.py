@@ -75,9 +75,9 @@ class Replay:
         self._cut: list[Any] = []
         self._generators = state.generator_states()
         self._snapshot: Frozen = None
-        with seeds.host_state_kept():
+        with seeds.Bookmark():
             seeds.seed_host(key)
-            self._host = seeds.host_state()
+            self._host = seeds.Bookmark()
 
     def take(self, count: int) -> Sequence[Any]:
         units, self._cut = self._cut[:count], self._cut[count:]
@@ -134,11 +134,11 @@ class Replay:
             yield from map(list, sampler) if self._batched else sampler
 
     def _pull(self, count: int) -> list[Any]:
-        with seeds.host_state_kept(), self._state.generators_kept():
-            seeds.set_host_state(self._host)
+        with seeds.Bookmark(), self._state.generators_kept():
+            self._host.go_back()
             self._state.set_generators(self._generators)
             units = list(islice(self._units, count))
-            self._host, self._generators = seeds.host_state(), self._state.generator_states()
+            self._host, self._generators = seeds.Bookmark(), self._state.generator_states()
             self._snapshot = self._state.get()
         self._head += units[: self._head_size - len(self._head)]
         return units

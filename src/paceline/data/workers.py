@@ -31,7 +31,7 @@ class InProcess:
         source = self._source
         for ticket in tickets:
             if source.uses_generators():
-                with seeds.host_state_kept():
+                with seeds.Bookmark():
                     answer = source[ticket]
             else:
                 answer = source[ticket]
