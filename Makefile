@@ -23,6 +23,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/checkpoint.py
+	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/reproducible.py

@@ -23,6 +23,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "paceline._api",
         "torch._dynamo",
+        "paceline.training.fsdp",
         "torchdata.stateful_dataloader",
         "datasets",
         "pytest",

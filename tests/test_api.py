@@ -98,8 +98,8 @@ def test_environment_gives_defaults_and_arguments_win(monkeypatch):
         ("bf16", 4),
         ("no", 2),
     ]
-    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    with pytest.raises(UnsupportedError, match="ACCELERATE_USE_FSDP"):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(UnsupportedError, match="ACCELERATE_USE_DEEPSPEED"):
         Accelerator()
 
 

@@ -4,9 +4,11 @@ import pickle
 
 import pytest
 import ranks
+import sharded
 import torch
 import zoo
 from loops import Job, digest
+from sharded import Training
 from test_resume import SETTINGS, assert_exact, resume_everywhere
 from test_training import train
 from torch.utils.data import DataLoader, TensorDataset
@@ -110,3 +112,21 @@ def test_batches_cross_on_a_side_stream_and_the_host_never_waits(workers, pinned
         return torch.cat(seen, 1).tolist()
 
     assert ranks.run(1, work) == [[list(range(64))] * 3]
+
+
+@pytest.mark.parametrize("plugin", [{}, {"cpu_offload": True, "activation_checkpointing": True}], ids=str)
+def test_sharded_training_equals_plain_pytorch_and_resumes(tmp_path, plugin):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+
+    def work():
+        training = Training(plugin, weighted=True, global_batch_size=12)
+        result = training.fit()
+        training.accelerator.save_state(tmp_path, blocking=False)
+        training.fit(2)
+        training.accelerator.load_state(tmp_path)
+        return result, sharded.weights(training.accelerator, training.model)
+
+    for result, loaded in on_gpus(work):
+        torch.testing.assert_close(result, Training(weighted=True).fit(), atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(loaded, result, atol=0, rtol=0)

@@ -11,18 +11,23 @@ from loops import Job, flat, network
 from test_checkpoint import Holder
 from torch.utils.data import DataLoader
 
-from paceline import Accelerator, DataLoaderConfiguration
+from paceline import Accelerator, DataLoaderConfiguration, FullyShardedDataParallelPlugin
 from paceline.checkpoint.manifest import VERSION
 
 STORED = Path(__file__).with_name("stored")
 
 
 class Script:
-    """On 2 processes, this script's first three batches and a `save_state` made stored/v1."""
+    """On 2 processes, this script's first three batches and a `save_state` made stored/v1 and, sharded, stored/v2."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, version):
         config = DataLoaderConfiguration(data_seed=0)
-        self.accelerator = Accelerator(project_dir=folder, gradient_accumulation_steps=2, dataloader_config=config)
+        self.accelerator = Accelerator(
+            project_dir=folder,
+            gradient_accumulation_steps=2,
+            dataloader_config=config,
+            fsdp_plugin=FullyShardedDataParallelPlugin() if version == 2 else None,
+        )
         self.layer = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.zeros_(self.layer.weight)
         optimizer = torch.optim.SGD(self.layer.parameters(), 1.0, momentum=0.5)
@@ -51,12 +56,18 @@ class Script:
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_stored_checkpoint_goes_on_like_the_run_that_wrote_it(version):
     def work(folder):
-        script = Script(folder)
+        script = Script(folder, version)
         if folder:
             script.holder.state = None
             script.accelerator.resume()
         steps = list(script.steps())
-        return steps[-1], len(steps), script.layer.weight.item(), script.accelerator.updates, script.holder.state
+        return (
+            steps[-1],
+            len(steps),
+            script.layer(torch.ones(1)).item(),
+            script.accelerator.updates,
+            script.holder.state,
+        )
 
     for whole, resumed in zip(ranks.run(2, work, None), ranks.run(2, work, STORED / f"v{version}"), strict=True):
         assert resumed == (whole[0], 1, *whole[2:])

@@ -23,7 +23,9 @@ from paceline.core.errors import (
     ResumeError,
     UnsupportedError,
 )
+from paceline.core.fsdp_plugin import FullyShardedDataParallelPlugin
 from paceline.core.nested import send_to_device
+from paceline.core.parallelism import ParallelismConfig
 from paceline.data.skip import skip_first_batches
 from paceline.logging import get_logger
 from paceline.runtime.control import PartialState
@@ -53,11 +55,13 @@ __all__ = [
     "DataLoaderConfiguration",
     "DistributedDataParallelKwargs",
     "DistributedType",
+    "FullyShardedDataParallelPlugin",
     "GradScalerKwargs",
     "GradientAccumulationPlugin",
     "InitProcessGroupKwargs",
     "PacelineError",
     "PacelineWarning",
+    "ParallelismConfig",
     "PartialState",
     "ProjectConfiguration",
     "ResumeError",

@@ -21,6 +21,7 @@ from paceline.core.config import (
     AutocastKwargs,
     DataLoaderConfiguration,
     DistributedDataParallelKwargs,
+    DistributedType,
     GradientAccumulationPlugin,
     GradScalerKwargs,
     InitProcessGroupKwargs,
@@ -30,6 +31,8 @@ from paceline.core.config import (
     TorchDynamoPlugin,
 )
 from paceline.core.errors import ConfigurationError, DataError, warn
+from paceline.core.fsdp_plugin import FullyShardedDataParallelPlugin
+from paceline.core.parallelism import ParallelismConfig
 from paceline.core.step import StepState
 from paceline.data import loader as loaders
 from paceline.data.layout import Options
@@ -37,7 +40,7 @@ from paceline.data.loader import PreparedLoader
 from paceline.data.owned import has_state
 from paceline.data.registry import Loaders
 from paceline.data.skip import skip_first_batches
-from paceline.run import loading, metrics, setup
+from paceline.run import layouts, loading, metrics, setup
 from paceline.run.contents import Hooks, Run
 from paceline.run.restore import Request
 from paceline.run.saver import Saver
@@ -51,6 +54,7 @@ from paceline.training.models import ModelSettings
 from paceline.training.optimizer import PreparedOptimizer
 from paceline.training.precision import Precision
 from paceline.training.scheduler import PreparedScheduler
+from paceline.training.sharded import Sharding
 
 
 def _loader_setting(name: str) -> Any:
@@ -68,6 +72,8 @@ class Accelerator(ProcessControl):
     any number of processes. With it, `reproducible=True` gives the same weights bit for bit on any number.
     """
 
+    parallelism_config: ParallelismConfig | None = None
+
     def __init__(
         self,
         device_placement: bool = True,
@@ -77,7 +83,7 @@ class Accelerator(ProcessControl):
         cpu: bool = False,
         dataloader_config: DataLoaderConfiguration | None = None,
         deepspeed_plugin: None = None,
-        fsdp_plugin: None = None,
+        fsdp_plugin: FullyShardedDataParallelPlugin | None = None,
         torch_tp_plugin: None = None,
         megatron_lm_plugin: None = None,
         rng_types: Sequence[str] | None = None,
@@ -90,7 +96,7 @@ class Accelerator(ProcessControl):
         dynamo_backend: str | None = None,
         dynamo_plugin: TorchDynamoPlugin | None = None,
         deepspeed_plugins: None = None,
-        parallelism_config: None = None,
+        parallelism_config: ParallelismConfig | None = None,
         *,
         global_batch_size: int | None = None,
         reproducible: bool = False,
@@ -98,10 +104,8 @@ class Accelerator(ProcessControl):
         checks.unsupported(
             deepspeed_plugin=deepspeed_plugin,
             deepspeed_plugins=deepspeed_plugins,
-            fsdp_plugin=fsdp_plugin,
             torch_tp_plugin=torch_tp_plugin,
             megatron_lm_plugin=megatron_lm_plugin,
-            parallelism_config=parallelism_config,
             log_with=log_with,
         )
         environment.refuse_other_back_ends()
@@ -122,13 +126,17 @@ class Accelerator(ProcessControl):
         ddp = None if reproducible else handlers[DistributedDataParallelKwargs]
         settings = ModelSettings(precision, ddp, setup.dynamo(dynamo_backend, dynamo_plugin))
         project = setup.project(project_dir, project_config)
+        fsdp_plugin, self.parallelism_config = setup.sharding_settings(fsdp_plugin, parallelism_config, reproducible)
         self._runtime = runtime = Runtime(checks.flag("cpu", cpu), handlers[InitProcessGroupKwargs])
         self.rng_types = setup.rng_types(rng_types, runtime.device)
         runtime.start()
         self._step = StepState(plugin, setup.scaler(precision.mode, handlers[GradScalerKwargs], runtime.device))
         self._step.owner = weakref.ref(self)
-        self._engine = Engine(self._step, runtime, settings, global_batch_size, reproducible)
-        self._run = Run(runtime, self._step, self._engine, Loaders(self._step, runtime))
+        grid = setup.grid(runtime, fsdp_plugin, self.parallelism_config)
+        self._engine = Engine(
+            self._step, Sharding(grid, fsdp_plugin, self._step), settings, global_batch_size, reproducible
+        )
+        self._run = Run(runtime, self._step, self._engine, Loaders(self._step, grid.data))
         self._saver = Saver(self._run, project)
         self._saver.watch()
         self._trigger = False
@@ -136,7 +144,7 @@ class Accelerator(ProcessControl):
     # Copies
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, parallelism_config=None)  # A copy attaches to a job of any size.
         self._step.owner = weakref.ref(self)
 
     def __copy__(self) -> "Accelerator":
@@ -164,6 +172,8 @@ class Accelerator(ProcessControl):
             step_scheduler_with_optimizer=self.step_scheduler_with_optimizer,
             kwargs_handlers=copy.deepcopy(list(self._handlers.values())),
             dynamo_plugin=engine.settings.dynamo,
+            fsdp_plugin=engine.sharding.plugin,
+            parallelism_config=self.parallelism_config,
             global_batch_size=engine.global_batch_size,
             reproducible=self.reproducible,
         )
@@ -182,7 +192,36 @@ class Accelerator(ProcessControl):
     @property
     def state(self) -> AcceleratorState:
         """The process's place in the job, with this accelerator's `mixed_precision`."""
-        return AcceleratorState(self._runtime, self.mixed_precision)
+        return AcceleratorState(
+            self._runtime, self.mixed_precision, self._engine.sharding.plugin, self.parallelism_config
+        )
+
+    @property
+    def distributed_type(self) -> DistributedType:
+        return self.state.distributed_type
+
+    @property
+    def is_fsdp2(self) -> bool:
+        return self.distributed_type == DistributedType.FSDP
+
+    @property
+    def torch_device_mesh(self) -> Any:
+        """The processes by `dp_replicate`, `dp_shard` and `tp`, if models are sharded or a config arranges them."""
+        grid = self._engine.sharding.grid
+        return grid.mesh if grid.splits_models or (self.parallelism_config and self.use_distributed) else None
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """Which part of the data this process gets. Processes that split the layers between them have the same."""
+        return self._engine.runtime.rank
+
+    @property
+    def data_parallel_shard_rank(self) -> int:
+        return self.data_parallel_rank % self._engine.sharding.grid.shard
+
+    @property
+    def tensor_parallel_rank(self) -> int:
+        return self.process_index % self._engine.sharding.grid.tensor
 
     @property
     def mixed_precision(self) -> str:
@@ -398,7 +437,7 @@ class Accelerator(ProcessControl):
 
         For zipped loaders and loops that read ahead, pass `loader`. Calls are then matched with its batches in turn.
         """
-        return metrics.gather(self._step, self._runtime, input_data, use_gather_object, loader)
+        return metrics.gather(self._step, self._engine.runtime, input_data, use_gather_object, loader)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """The `sum`, `mean` or `max` of tensors over all processes, times `scale`."""
@@ -501,8 +540,11 @@ class Accelerator(ProcessControl):
         return _add_hook(self._run.load_hooks, hook)
 
     def get_state_dict(self, model: Module, unwrap: bool = True) -> dict[str, Any]:
-        """The model's weights, under the names that the unprepared model has."""
-        return (models.bare(model) if unwrap else model).state_dict()
+        """The model's weights, under the names that the unprepared model has.
+
+        For a sharded model every process calls this. The main one gets all of them on the CPU, and the others `{}`.
+        """
+        return layouts.whole_weights(models.bare(model) if unwrap else model, self.is_main_process)
 
     def save_model(
         self,
@@ -514,8 +556,10 @@ class Accelerator(ProcessControl):
         """Write the weights alone, in the files that transformers loads."""
         directory, limit = self._saver.output("save_directory", save_directory), weights.size_in_bytes(max_shard_size)
         self._saver.wait()
-        if self.is_main_process or (self.project_configuration.save_on_each_node and self.is_local_main_process):
-            weights.save_model(self.get_state_dict(model), directory, limit, safe_serialization)
+        writes = self.is_main_process or (self.project_configuration.save_on_each_node and self.is_local_main_process)
+        state = layouts.whole_weights(models.bare(model), writes)
+        if writes:
+            weights.save_model(state, directory, limit, safe_serialization)
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
         """Like `torch.save`, on the main process only."""
@@ -527,7 +571,10 @@ class Accelerator(ProcessControl):
 
     def _ranks_in_step(self) -> list[int] | None:
         current = self._step.current_pass()
-        return current.receipt.ranks if current and current.receipt and current.receipt.uneven else None
+        if not (current and current.receipt and current.receipt.uneven):
+            return None
+        width = self._engine.sharding.grid.tensor
+        return [rank * width + place for rank in current.receipt.ranks for place in range(width)]
 
     def _need_all_ranks(self, name: str) -> None:
         if self._ranks_in_step() is not None:

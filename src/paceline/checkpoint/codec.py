@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.core import torch_private
+from paceline.core import shards, torch_private
 from paceline.core.errors import CheckpointError
 
 _STORED_DTYPES = {
@@ -54,6 +54,8 @@ class Encoded:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     pickled: list[str] = field(default_factory=list)
     """The values that only pickle can store."""
+    sharded: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The tensors of which each rank stores its own piece."""
 
 
 def encode(value: Any, name: str) -> Encoded:
@@ -63,9 +65,11 @@ def encode(value: Any, name: str) -> Encoded:
     return encoder.result
 
 
-def decode(structure: Any, tensors: Mapping[str, torch.Tensor], weights_only: bool, copy: bool = True) -> Any:
+def decode(
+    structure: Any, tensors: Mapping[str, torch.Tensor], weights_only: bool, copy: bool, sharded: Callable[[Any], Any]
+) -> Any:
     """Without `copy`, the result refers to `tensors`, which may be a mapping of a file."""
-    return _Decoder(tensors, weights_only, copy).decode(structure)
+    return _Decoder(tensors, weights_only, copy, sharded).decode(structure)
 
 
 def with_ties(state: Encoded) -> dict[str, torch.Tensor]:
@@ -80,6 +84,8 @@ def with_ties(state: Encoded) -> dict[str, torch.Tensor]:
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tensors that are tied."""
+    if shards.is_sharded(tensor):
+        return (*identity(part), tensor.shape) if (part := shards.local(tensor)).numel() else (id(tensor),)
     if not tensor.numel() or tensor.layout != torch.strided:
         return (id(tensor),)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -112,6 +118,9 @@ class _Encoder:
             data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
             tag = "array" if kind is np.ndarray else "scalar"
             return {"is": tag, "dtype": value.dtype.str, "shape": list(value.shape), "key": self._store(data, path)}
+        if shards.is_sharded(value):
+            key = self._store(shards.summed(value), path, self.result.sharded)
+            return {"is": "sharded", "shard": key, "shape": list(value.shape), "dtype": str(value.dtype)}
         return self._pickle(value, path)
 
     def _items(self, values: Any, path: str) -> list[Any]:
@@ -145,12 +154,13 @@ class _Encoder:
             node["parameter"] = value.requires_grad
         return node
 
-    def _store(self, tensor: torch.Tensor, path: str) -> str:
+    def _store(self, tensor: torch.Tensor, path: str, among: dict[str, torch.Tensor] | None = None) -> str:
+        among = self.result.tensors if among is None else among
         if (key := self._keys.get(identity(tensor))) is None:
             key = path.encode(errors="replace").decode() or "value"
-            while key in self.result.tensors or key.startswith("__"):
+            while key in among or key.startswith("__"):
                 key = f"+{key}"
-            self._keys[identity(tensor)], self.result.tensors[key] = key, tensor
+            self._keys[identity(tensor)], among[key] = key, tensor
         return key
 
     def _pickle(self, value: Any, path: str) -> Any:
@@ -168,8 +178,10 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, tensors: Mapping[str, torch.Tensor], weights_only: bool, copy: bool) -> None:
-        self._tensors, self._weights_only, self._copy = tensors, weights_only, copy
+    def __init__(
+        self, tensors: Mapping[str, torch.Tensor], weights_only: bool, copy: bool, sharded: Callable[[Any], Any]
+    ) -> None:
+        self._tensors, self._weights_only, self._copy, self._sharded = tensors, weights_only, copy, sharded
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -188,6 +200,8 @@ class _Decoder:
             return self._collection(tag, node, self.decode(node["items"]))
         if "value" in node:
             return _VALUES[tag][2](node["value"])
+        if tag == "sharded":
+            return self._sharded(node)
         tensor = self._tensors[node["key"]]
         if tag == "tensor":
             return self._tensor(node, tensor)

@@ -10,7 +10,7 @@ import xxhash
 from paceline.core.errors import CheckpointError, DamagedCheckpointError
 
 FORMAT = "paceline.checkpoint"
-VERSION = 1
+VERSION = 2
 
 _LARGEST = 64 << 20
 
@@ -35,9 +35,14 @@ class Manifest:
     files: dict[str, Entry]
     info: dict[str, Any]
 
+    @property
+    def version(self) -> int:
+        """The oldest format that can hold this checkpoint. Version 2 adds sharded tensors."""
+        return 2 if "shards" in self.info.get("parts", ()) else 1
+
     def text(self) -> str:
         files = {name: {"size": entry.size, "xxh3": entry.xxh3} for name, entry in self.files.items()}
-        body = {"format": FORMAT, "version": VERSION, "info": self.info, "files": files}
+        body = {"format": FORMAT, "version": self.version, "info": self.info, "files": files}
         return json.dumps({**body, "checksum": _checksum(body)}, indent=1) + "\n"
 
     @staticmethod

@@ -9,7 +9,6 @@ import safetensors.torch
 import torch
 import xxhash
 
-from paceline.checkpoint import codec
 from paceline.checkpoint.codec import Encoded
 from paceline.core.fingerprint import tensor_bytes
 
@@ -88,9 +87,10 @@ def digest(part: Encoded) -> str:
     return state.hexdigest()
 
 
-def read(path: Path, weights_only: bool) -> Any:
+def read(path: Path) -> tuple[Any, Tensors]:
+    """A part's structure and its tensors."""
     tensors = read_tensors(path)
-    return codec.decode(json.loads(tensors[_STRUCTURE].numpy().tobytes()), tensors, weights_only)
+    return json.loads(tensors[_STRUCTURE].numpy().tobytes()), tensors
 
 
 def _alike(a: torch.Tensor, b: torch.Tensor) -> bool:

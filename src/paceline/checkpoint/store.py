@@ -88,10 +88,15 @@ class Store:
             if folder != keep:
                 shutil.rmtree(folder)
 
-    def commit(self, staging: Path, info: dict[str, Any], replaces: Iterable[str] = ()) -> None:
-        """Make the staged files the directory's. Files named in `replaces` would contradict them, and must go."""
-        files = {}
-        for path in sorted(staging.rglob("*")):
+    def commit(
+        self, staging: Path, info: dict[str, Any], replaces: Iterable[str] = (), sealed: dict[str, Entry] | None = None
+    ) -> None:
+        """Make the staged files the directory's. Files named in `replaces` would contradict them, and must go.
+
+        `sealed` are those that other processes have written and passed to `seal`.
+        """
+        files = dict(sealed or {})
+        for path in sorted(set(staging.rglob("*")) - {staging / name for name in files}):
             if path.is_symlink():
                 raise CheckpointError(f"{path.name} is a link, and a checkpoint holds only files. Save a copy.")
             _sync(path)
@@ -189,6 +194,12 @@ class Store:
 
     def _is_inside(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self.directory.resolve())
+
+
+def seal(path: Path) -> Entry:
+    """Put a file on the disk for good."""
+    _sync(path)
+    return Entry.of(path)
 
 
 def _is_index(name: str) -> bool:

@@ -12,10 +12,12 @@ import torch
 
 from paceline.checkpoint import codec, parts
 from paceline.checkpoint.parts import Tensors
+from paceline.checkpoint.pieces import Stored
 from paceline.checkpoint.store import Store
 from paceline.core import checks
 from paceline.core.config import StrPath
 from paceline.core.errors import CheckpointError, ConfigurationError
+from paceline.core.shards import is_sharded
 from paceline.runtime.process import placement
 
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
@@ -39,9 +41,9 @@ def size_in_bytes(size: int | str) -> int:
 
 
 def save_model(state: dict[str, Any], directory: Path, limit: int, safe: bool) -> None:
-    """Write one file, or shards with the index that transformers reads."""
+    """Write one file, or shards with the index that transformers reads. `Stored` tensors are read file by file."""
     tensors = _flat_tensors(state) if safe else state
-    shards: list[Tensors] = [{}]
+    shards: list[dict[str, Any]] = [{}]
     used = 0
     for key, tensor in tensors.items():
         if shards[-1] and used + _size(tensor) > limit:
@@ -58,7 +60,10 @@ def save_model(state: dict[str, Any], directory: Path, limit: int, safe: bool) -
         store.clear_leftovers(keep=staging)
         names = [f"{single.stem}-{at + 1:05d}-of-{len(shards):05d}{single.suffix}" for at in range(len(shards))]
         for name, shard in zip(names if len(shards) > 1 else [single.name], shards, strict=True):
+            read = {it: it.read() for it in shard.values() if isinstance(it, Stored)}
+            shard = {key: read[it] if isinstance(it, Stored) else it for key, it in shard.items()}
             parts.write_tensors(shard, staging / name)
+            del read, shard
         if len(shards) > 1:
             weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
             total = sum(map(_size, tensors.values()))
@@ -108,8 +113,16 @@ def _replace_file(obj: Any, target: StrPath, safe: bool) -> None:
 
 def _flat_tensors(state: Any) -> Tensors:
     """A tied tensor is kept under its first name only, which is how safetensors stores ties."""
-    tensors, seen = {}, set()
+    tensors: dict[str, Any] = {}
+    seen: set[Any] = set()
     for key, value in checks.instance("obj", state, dict).items():
+        if isinstance(value, Stored):
+            if value not in seen:
+                seen.add(value)
+                tensors[key] = value
+            continue
+        if is_sharded(value):
+            raise CheckpointError(f"{key} is sharded. Pass accelerator.get_state_dict(model), which gathers it.")
         if not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided:
             raise CheckpointError(
                 f"safetensors holds dense tensors only, and {key} is not one. Pass safe_serialization=False."
@@ -121,4 +134,4 @@ def _flat_tensors(state: Any) -> Tensors:
 
 
 def _size(value: Any) -> int:
-    return value.numel() * value.element_size() if isinstance(value, torch.Tensor) else 0
+    return value.shape.numel() * value.dtype.itemsize if isinstance(value, torch.Tensor | Stored) else 0

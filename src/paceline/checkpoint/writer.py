@@ -1,15 +1,19 @@
-"""Writing one checkpoint. The main rank writes and commits it; the others hand in what only they have."""
+"""Writing one checkpoint. The main rank writes and commits it; the others hand in what only they have.
+
+Shards are large, so a rank that sees the main one's directory writes its own there.
+"""
 
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from paceline.checkpoint import codec, parts
+from paceline.checkpoint import codec, parts, pieces, store
 from paceline.checkpoint.codec import Encoded
+from paceline.checkpoint.manifest import Entry
 from paceline.checkpoint.meeting import Meeting
 from paceline.checkpoint.store import Store
 from paceline.core.errors import CheckpointError, warn
@@ -47,6 +51,18 @@ class Save:
     """After this it saves alone. Without one, all must come."""
     after_commit: Callable[[], None]
     contents: Contents = field(init=False)
+    _all_came: bool = False
+
+    def insist(self) -> None:
+        """Wait until all ranks have come, as they must for a sharded model."""
+        meeting = self.meeting
+        assert meeting is not None
+        self._all_came = meeting.admit(self.deadline) if meeting.rank == 0 else meeting.is_admitted(self.wait)
+        if not self._all_came:
+            raise CheckpointError(
+                f"Not every process called save_state within {self.wait:g} s, and each holds a part of the sharded "
+                "model. Call it on all of them, with the same directory, and not under `if is_main_process`."
+            )
 
     def run(self, contents: Contents) -> None:
         self.contents = contents
@@ -70,7 +86,7 @@ class Save:
         meeting = self.meeting
         if meeting is None or meeting.rank == 0:
             self._write_shared()
-            if meeting is not None and meeting.admit(self.deadline):
+            if meeting is not None and (self._all_came or meeting.admit(self.deadline)):
                 self._together(meeting, writes=True)
                 return
             for part, encoded in self.contents.own.items():
@@ -85,7 +101,7 @@ class Save:
                     f"The checkpoint {ALONE} Call it on every process with the same directory, which also spares a "
                     f"wait of {self.wait:g} s."
                 )
-        elif meeting.is_admitted(self.wait):
+        elif self._all_came or meeting.is_admitted(self.wait):
             self._together(meeting, writes=self.may_write)
         else:
             warn(f"This process came to save_state too late, so the checkpoint {ALONE} Call wait_for_everyone() first.")
@@ -105,39 +121,51 @@ class Save:
         if meeting.rank == 0:
             (self.staging / _MARKER).touch()
             meeting.post("info", self.contents.info)
-        elif writes:
-            meeting.read("info")
-            # On a shared file system the main rank's checkpoint is this machine's too.
-            writes = self.may_write = not (self.staging / _MARKER).exists()
-        meeting.post(
-            f"offer/{meeting.rank}", [writes, {name: parts.digest(part) for name, part in self.contents.own.items()}]
-        )
+        meeting.read("info")
+        sees_main = (self.staging / _MARKER).exists()
+        if meeting.rank > 0:  # On a shared file system the main rank's checkpoint is this machine's too.
+            writes = self.may_write = writes and not sees_main
+        digests = {name: parts.digest(part) for name, part in self.contents.own.items()}
+        meeting.post(f"offer/{meeting.rank}", [writes, sees_main, digests])
         if meeting.rank == 0:
             offers = [meeting.read(f"offer/{rank}") for rank in range(meeting.size)]
             (self.staging / _MARKER).unlink()
             meeting.post("plan", _plan(offers))
         elif writes:
             self._write_shared()
-        writers, owners = meeting.read("plan")
-        self._exchange(meeting, writers, owners)
+        writers, owners, direct = meeting.read("plan")
+        sealed = self._write_shards(meeting, direct)
+        self._exchange(meeting, writers, owners, sealed)
         self._all_writers(meeting, writers, "written", lambda: None)
         files = {name: [_file(name, owner) for owner in ranks] for name, ranks in owners.items()}
         info = {**meeting.read("info"), "parts": files}
-        self._all_writers(meeting, writers, "committed", lambda: self.store.commit(self.staging, info))
+        known = sealed if meeting.rank == 0 else {}
+        self._all_writers(meeting, writers, "committed", lambda: self.store.commit(self.staging, info, sealed=known))
         # Only now does every machine have a checkpoint that the others have too.
         self._all_writers(meeting, writers, "rotated", self.after_commit)
         meeting.leave(self.wait)
 
-    def _exchange(self, meeting: Meeting, writers: list[int], owners: dict[str, list[int]]) -> None:
+    def _write_shards(self, meeting: Meeting, ranks: list[int]) -> dict[str, Entry]:
+        """These ranks write theirs into the main one's directory, all at the same time."""
+        if meeting.rank in ranks:
+            path = self.staging / _file(pieces.PART, meeting.rank)
+            parts.write_tensors(parts.with_structure(self.contents.own[pieces.PART]), path)
+            meeting.post(f"sealed/{meeting.rank}", astuple(store.seal(path)))
+        return {_file(pieces.PART, rank): Entry(*meeting.read(f"sealed/{rank}")) for rank in ranks}
+
+    def _exchange(
+        self, meeting: Meeting, writers: list[int], owners: dict[str, list[int]], with_main: Collection[str]
+    ) -> None:
         for name, ranks in owners.items():
             for owner in sorted(set(ranks)):
                 file = _file(name, owner)
+                lacking = [writer for writer in writers if writer > 0 or file not in with_main]
                 if owner == meeting.rank:
-                    if owner in writers:
+                    if owner in lacking:
                         parts.write_tensors(parts.with_structure(self.contents.own[name]), self.staging / file)
-                    for writer in (writer for writer in writers if writer != owner):
+                    for writer in (writer for writer in lacking if writer != owner):
                         meeting.send(file, parts.to_bytes(self.contents.own[name]), writer)
-                elif meeting.rank in writers:
+                elif meeting.rank in lacking:
                     with (self.staging / file).open("wb") as target:
                         target.writelines(meeting.receive(file))
 
@@ -150,13 +178,14 @@ class Save:
             meeting.read(f"{stage}/{writer}")
 
 
-def _plan(offers: list[tuple[bool, dict[str, str]]]) -> tuple[list[int], dict[str, list[int]]]:
-    """Who writes, and for each part and rank, the first rank that has the same contents."""
+def _plan(offers: list[tuple[bool, bool, dict[str, str]]]) -> tuple[list[int], dict[str, list[int]], list[int]]:
+    """Who writes; for each part and rank, the first rank that has the same contents; and who writes its own shards."""
     owners = {}
-    for name in offers[0][1]:
+    for name in offers[0][2]:
         first: dict[str, int] = {}
-        owners[name] = [first.setdefault(digests[name], rank) for rank, (_, digests) in enumerate(offers)]
-    return [rank for rank, (writes, _) in enumerate(offers) if writes], owners
+        owners[name] = [first.setdefault(digests[name], rank) for rank, (*_, digests) in enumerate(offers)]
+    direct = [rank for rank in sorted(set(owners.get(pieces.PART, ()))) if offers[rank][1]]
+    return [rank for rank, (writes, *_) in enumerate(offers) if writes], owners, direct
 
 
 def _file(part: str, rank: int) -> str:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from paceline.checkpoint import catalog
-from paceline.checkpoint.manifest import VERSION
 from paceline.checkpoint.store import Store
 from paceline.core.errors import CheckpointError, DamagedCheckpointError
 
@@ -44,7 +43,7 @@ def describe(directory: Path) -> dict[str, Any]:
         "path": str(directory),
         "whole": not faults,
         "faults": [f"{name} {fault}." for name, fault in faults.items()],
-        "format_version": VERSION,
+        "format_version": manifest.version,
         "created": datetime.fromtimestamp(info["created"] / 1e9).astimezone().isoformat(" ", "seconds"),
         **{
             name: info[name]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from paceline.core import memory, nested
+from paceline.core import memory, nested, shards
 
 
 def fingerprint(value: Any) -> int:
@@ -32,7 +32,7 @@ def _feed(digest: Any, value: Any) -> None:
         digest.update(memory.view(value))
     elif isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not value.is_nested:
-            digest.update(tensor_bytes(value).cpu().numpy())
+            digest.update(tensor_bytes(shards.local(value)).cpu().numpy())
     elif isinstance(value, np.ndarray):
         if value.dtype.hasobject:
             _feed(digest, value.tolist())

@@ -14,7 +14,7 @@ from paceline.data import hf
 from paceline.data import layout as kinds
 from paceline.data.layout import Layout, Options
 from paceline.data.owned import SamplerState
-from paceline.runtime import messages
+from paceline.runtime import mesh, messages
 from paceline.runtime.process import Runtime
 
 _PRESHARDED = "If each process is meant to have its own part, use prepare_data_loader(loader, presharded=True)."
@@ -53,12 +53,15 @@ def recognise(loader: DataLoader[Any], options: Options, runtime: Runtime) -> Op
     part = (distributed.rank, distributed.num_replicas) if distributed is not None else hf.split_by_node(loader.dataset)
     if part is None and not options.presharded and _are_parts_of_a_table(loader.dataset, runtime):
         part = options.prepared_on
-    if part is None or options.presharded or (part != options.prepared_on and 1 in (part[1], runtime.size)):
+    one = 1 in (part[1], runtime.size + bool(mesh.row_of(runtime))) if part else False
+    if part is None or options.presharded or (part != options.prepared_on and one):
         return options
     if part != options.prepared_on:
         raise ConfigurationError(
             f"The data is split as part {part[0]} of {part[1]}, but this is process {runtime.rank} of {runtime.size}. "
-            f"Split it by accelerator.process_index and num_processes, or not at all. {_PRESHARDED}"
+            "Split it by "
+            f"accelerator.{'data_parallel_rank' if mesh.row_of(runtime) else 'process_index and num_processes'}, or "
+            f"not at all. {_PRESHARDED}"
         )
     stock = kinds.behaves_like(distributed, DistributedSampler) and distributed is kinds.index_source(loader)[0]
     if stock and options.custom_iter is None:
@@ -75,9 +78,12 @@ def agree(loader: DataLoader[Any], options: Options, runtime: Runtime, ordinal: 
     """The loader's seed and, if the ranks read their own data, the most steps that any of them has."""
     layout = kinds.describe(loader, options, runtime)
     seed = _propose_seed(loader, options, layout, ordinal)
+    state = SamplerState(kinds.all_samplers(loader))
+    if (row := mesh.row_of(runtime)) is not None:
+        seed, generators = messages.share(row, (seed, state.generator_states()))
+        state.set_generators(generators)
     if runtime.size == 1:
         return seed, None
-    state = SamplerState(kinds.all_samplers(loader))
     dataset: Any = loader.dataset
     knows_rank = _knows_rank(dataset, runtime.rank)
     own = _Facts(

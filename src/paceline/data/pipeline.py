@@ -20,6 +20,7 @@ from paceline.data.layout import Options
 from paceline.data.owned import DatasetState, Given, SamplerState, has_state
 from paceline.data.position import Frozen, Mark, Position, Step
 from paceline.data.workers import InProcess, Pool, unchanged
+from paceline.runtime import mesh
 from paceline.runtime.process import Runtime, first_to_say
 
 
@@ -106,6 +107,8 @@ class Pipeline:
             steps = ranks.aligned(runtime, steps, start, layout.even)
         elif runtime.size > 1 and layout.order not in (kinds.SEQUENTIAL, kinds.SHUFFLED):
             steps = self._compared(steps, name)
+        if (row := mesh.row_of(runtime)) is not None:
+            steps = ranks.alike(row, runtime.rank, steps, name)
         if layout.is_stream and skip:
             quiet = runtime.rank > 0
             for _ in tqdm(islice(steps, skip), "Skipping batches", skip, leave=False, delay=1, disable=quiet):

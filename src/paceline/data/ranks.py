@@ -7,6 +7,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from paceline.core.errors import DataError, ResumeError
+from paceline.core.fingerprint import fingerprint
 from paceline.core.receipt import Receipt, Share, require_one_start
 from paceline.core.step import StepState
 from paceline.data.position import Position, Step
@@ -105,6 +106,22 @@ def aligned(runtime: Runtime, steps: Iterator[Step], start: Position, even: bool
             yield Step({runtime.rank: batch}, receipt, position.moved(finished=finished))
         if not (even and continuing):
             ranks = continuing
+
+
+def alike(row: Runtime, rank: int, steps: Iterator[Step], name: str) -> Iterator[Step]:
+    """Raise unless the ranks that split the layers have read the same batch. One that comes first does not wait."""
+    store = row.store(f"batches/{name}")
+    for number, step in enumerate(steps):
+        own = f"{fingerprint(step.batches.get(rank)):016x}"
+        if first_to_say(store, str(number), own) != own:
+            raise DataError(
+                "Processes that split a model's layers between them have read different batches. Give them the same "
+                "data, and have it draw only from the global generators, with seed_samples=True."
+            )
+        if store.add(f"{number}/seen", 1) == row.size:
+            store.delete_key(str(number))
+            store.delete_key(f"{number}/seen")
+        yield step
 
 
 def check_in_step(runtime: Runtime, name: str, step: StepState, start: str) -> None:

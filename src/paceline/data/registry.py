@@ -22,6 +22,7 @@ from paceline.data.loader import PreparedLoader
 from paceline.data.position import LoaderState
 from paceline.data.progress import Progress
 from paceline.data.skip import SkippedLoader
+from paceline.runtime import mesh
 from paceline.runtime.process import Runtime
 
 
@@ -81,7 +82,7 @@ class Loaders:
         seed, longest = agreement.agree(loader, options, self._runtime, ordinal)
         progress = Progress(self._step, self._runtime, options, ordinal, seed, loader.persistent_workers)
         progress.longest = longest
-        if self._runtime.size > 1:
+        if self._runtime.size > 1 or mesh.row_of(self._runtime):
             progress.name = str(self._runtime.store("loaders").add(str(self._runtime.rank), 1))
         prepared = _loader_class(loader, config)(loader, progress, places_batches, rng_types)
         progress.pipeline(prepared)

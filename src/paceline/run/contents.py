@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from paceline._version import __version__
-from paceline.checkpoint import codec, weights
+from paceline.checkpoint import codec, pieces, weights
 from paceline.checkpoint.writer import Contents
 from paceline.core import seeds
 from paceline.core.errors import warn
 from paceline.core.step import StepState
 from paceline.data.registry import Loaders
+from paceline.run import layouts
 from paceline.runtime.process import Runtime
 from paceline.training import models, replica, reproducible
 from paceline.training.engine import Engine
@@ -51,7 +52,13 @@ def capture(run: Run, staging: Path, writes: bool, safe: bool, series: str | Non
         warn("A copy of a prepared optimizer has been stepped, and is not saved. Pass it and its model to prepare().")
     if step.scaling:
         step.scaling.settle()
-    states = [models.bare(model).state_dict() for model in engine.models] if writes or run.save_hooks else []
+    sharding, sharded = engine.sharding, bool(engine.sharding.models)
+    sharding.reshard()
+    needed = writes or sharded or run.save_hooks
+    states = [models.bare(model).state_dict() for model in engine.models] if needed else []
+    optimizers = [optimizer.state_dict() for optimizer in engine.optimizers] if writes or sharded else []
+    if sharded and sharding.plugin and sharding.plugin.state_dict_type.name == "FULL_STATE_DICT":
+        states, optimizers = ([layouts.gathered(it, writes) for it in some] for some in (states, optimizers))
     for hook in list(run.save_hooks.values()):
         staging.mkdir(parents=True, exist_ok=True)
         hook(list(engine.models), states, str(staging))
@@ -73,8 +80,12 @@ def capture(run: Run, staging: Path, writes: bool, safe: bool, series: str | Non
     }
     loop = _loop(run)
     contents = Contents({}, {}, own, _info(run, loop, loaders, series))
-    if writes:
-        _add_shared(contents, run, states, loop, safe)
+    if writes or sharded:
+        _add_shared(contents, run, states, optimizers, loop, safe)
+    if any(part.sharded for part in contents.parts().values()):
+        own[pieces.PART] = pieces.collect(contents.parts())
+    if not writes:
+        contents.weights, contents.shared = {}, {}
     pickled = [what for part in contents.parts().values() for what in part.pickled]
     if pickled:
         warn(
@@ -85,17 +96,21 @@ def capture(run: Run, staging: Path, writes: bool, safe: bool, series: str | Non
     return contents
 
 
-def _add_shared(contents: Contents, run: Run, states: list[dict[str, Any]], loop: dict[str, Any], safe: bool) -> None:
+def _add_shared(
+    contents: Contents, run: Run, states: list[Any], optimizers: list[Any], loop: dict[str, Any], safe: bool
+) -> None:
     engine, described = run.engine, []
     for number, state in enumerate(states):
-        file = weights.weights_file(number, safe)
-        encoded = contents.weights[file] = codec.encode(dict(state), f"Model {number}")
+        encoded = codec.encode(dict(state), f"Model {number}")
+        # Other tools must not take what is left without the shards for the model.
+        file = f"unsharded_{number}.safetensors" if encoded.sharded else weights.weights_file(number, safe)
+        contents.weights[file] = encoded
         # Modules read their version from `_metadata` when they load.
         described.append(
             {"file": file, "structure": json.dumps(encoded.structure), "versions": getattr(state, "_metadata", None)}
         )
-    for number, optimizer in enumerate(engine.optimizers):
-        contents.shared[optimizer_part(number)] = codec.encode(optimizer.state_dict(), f"Optimizer {number}")
+    for number, optimizer in enumerate(optimizers):
+        contents.shared[optimizer_part(number)] = codec.encode(optimizer, f"Optimizer {number}")
     state = {
         "loop": loop,
         "models": described,
@@ -158,6 +173,7 @@ def _info(run: Run, loop: dict[str, Any], loaders: dict[str, Any], series: str |
         "paceline": __version__,
         "series": series,
         "processes": run.runtime.size,
+        "grid": run.engine.sharding.grid.shape,
         "updates": loop["updates"],
         "micro_step": loop["micro_step"],
         "epoch": loop["epoch"],

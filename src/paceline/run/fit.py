@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from paceline.checkpoint.codec import identity
 from paceline.core.errors import ResumeError
+from paceline.core.shards import local
 
 
 def check_count(what: str, saved: int, here: int, fewer_is_fine: bool) -> None:
@@ -54,7 +55,7 @@ def check_model(number: int, module: Module, saved: dict[str, Any], strict: bool
                 f"{tuple(value.shape)}. Build the same model."
             )
         first = first_names.setdefault(identity(value), key)
-        if identity(saved[first]) != identity(saved[key]) and not torch.equal(saved[first], saved[key]):
+        if identity(saved[first]) != identity(saved[key]) and not torch.equal(local(saved[first]), local(saved[key])):
             raise ResumeError(
                 f"{first} and {key} of model {number} are tied, but differ in the checkpoint. Untie them."
             )

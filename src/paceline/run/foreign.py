@@ -10,7 +10,7 @@ import torch
 
 from paceline.checkpoint import codec, parts, weights
 from paceline.core.errors import CheckpointError, warn
-from paceline.run import fit
+from paceline.run import fit, layouts
 from paceline.run.contents import Run
 from paceline.run.restore import Request
 from paceline.training import models
@@ -44,6 +44,10 @@ def restore(run: Run, directory: Path, request: Request) -> None:
     for number, (optimizer, saved) in enumerate(zip(engine.optimizers, optimizers, strict=True)):
         fit.check_optimizer(number, optimizer.optimizer, saved, None)
 
+    if engine.sharding.models:
+        fitter = layouts.Fitter()
+        states = [fitter.like(saved, models.bare(it).state_dict()) for saved, it in zip(states, targets, strict=True)]
+        optimizers = list(map(fitter.optimizer_state, optimizers, engine.optimizers))
     for model, saved in zip(targets, states, strict=True):
         models.bare(model).load_state_dict(saved, strict=request.strict)
     holders: list[Any] = [*engine.optimizers, *engine.schedulers, *run.registered]

@@ -1,21 +1,18 @@
 """Putting a verified checkpoint into a run. Everything is read and checked before anything changes."""
 
-import json
-from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.checkpoint import codec, parts
 from paceline.checkpoint.manifest import Manifest
-from paceline.checkpoint.store import Store
+from paceline.checkpoint.reader import Reader
 from paceline.checkpoint.writer import ALONE
 from paceline.core import seeds
-from paceline.core.errors import DamagedCheckpointError, ResumeError, warn
+from paceline.core.errors import ResumeError, warn
 from paceline.core.fingerprint import fingerprint
 from paceline.data.position import RESTART
 from paceline.data.registry import Saved
-from paceline.run import contents, fit
+from paceline.run import contents, fit, layouts
 from paceline.run.contents import Run
 from paceline.training import models, replica
 
@@ -30,51 +27,32 @@ class Request:
     strict: bool = True
 
 
-class _Reader:
-    def __init__(self, directory: Path, manifest: Manifest, weights_only: bool) -> None:
-        self.store, self.manifest, self._weights_only = Store(directory), manifest, weights_only
-
-    def part(self, file: str) -> Any:
-        return parts.read(self._path(file), self._weights_only)
-
-    def of_rank(self, name: str, rank: int) -> Any:
-        """A rank's part, or the main one's where that rank saved none."""
-        files = self.manifest.info["parts"][name]
-        return self.part((files[rank] if rank < len(files) else None) or files[0])
-
-    def weights(self, described: dict[str, Any]) -> dict[str, Any]:
-        tensors = parts.read_tensors(self._path(described["file"]))
-        state = OrderedDict(codec.decode(json.loads(described["structure"]), tensors, self._weights_only, copy=False))
-        vars(state)["_metadata"] = described["versions"]
-        return state
-
-    def _path(self, file: str) -> Path:
-        if file not in self.manifest.files:
-            raise DamagedCheckpointError(
-                f"{self.store.directory} refers to {file!r}, which its manifest does not list."
-            )
-        return self.store.find(file, self.manifest.files[file])
-
-
 def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> None:
-    reader, engine, runtime = _Reader(directory, manifest, request.weights_only), run.engine, run.runtime
-    state, files = reader.part("state.safetensors"), manifest.info["parts"]
-    alone, resized = None in files["process"], manifest.info["processes"] != runtime.size
-    loop = _checked_loop(run, state["loop"], manifest.info["processes"], alone, request)
+    engine, runtime, grid = run.engine, run.runtime, run.engine.sharding.grid
+    reader, fitter = Reader(directory, manifest, request.weights_only, runtime.rank), layouts.Fitter()
+    state, files = reader.part("state"), manifest.info["parts"]
+    saved_grid = manifest.info.get("grid", [manifest.info["processes"], 1, 1])
+    alone, resized = None in files["process"], saved_grid != grid.shape
+    in_shards = bool(engine.sharding.models) or manifest.version > 1
+    loop = _checked_loop(run, state["loop"], saved_grid, alone, request)
     registered = reader.of_rank("registered", runtime.rank)
     fit.check_registered([name.partition(".")[2] for name in registered], run.registered)
     for kind in ("optimizers", "schedulers"):
         fit.check_count(kind, len(state[kind]), len(getattr(engine, kind)), not request.everything)
-    optimizers = [reader.part(f"{contents.optimizer_part(at)}.safetensors") for at in range(len(engine.optimizers))]
+    optimizers = [reader.part(contents.optimizer_part(at), copy=not in_shards) for at in range(len(engine.optimizers))]
     for number, (optimizer, saved) in enumerate(zip(engine.optimizers, optimizers, strict=True)):
         fit.check_optimizer(number, optimizer.optimizer, saved, state["optimizers"][number])
     for number, (scheduler, saved) in enumerate(zip(engine.schedulers, state["schedulers"], strict=False)):
         fit.check_kind(f"Scheduler {number}", saved["kind"], scheduler.scheduler)
     if resized or alone:
-        processes = {rank: reader.part(file) for rank, file in enumerate(files["process"]) if file}
+        processes = {rank: reader.part("process", file) for rank, file in enumerate(files["process"]) if file}
     else:
         processes = {rank: reader.of_rank("process", rank) for rank in {0, runtime.rank}}
-    by_rank = [processes[rank]["loaders"] if rank in processes else None for rank in range(len(files["process"]))]
+    # Of the ranks that shared a batch, one speaks for all.
+    processes = {
+        rank // saved_grid[2]: it for rank, it in sorted(processes.items(), key=lambda it: it[0] == runtime.rank)
+    }
+    by_rank = [processes[at]["loaders"] if at in processes else None for at in range(saved_grid[0] * saved_grid[1])]
     loaders, counts = run.loaders.read(by_rank, request.seek, request.restart_epoch)
     own_replica = reader.of_rank("replica", 0 if resized else runtime.rank)
     weights = [reader.weights(described) for described in state["models"]]
@@ -84,6 +62,16 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
             for hook in list(run.load_hooks.values()):
                 hook(targets, str(folder))
     fit.check_count("models", len(weights), len(targets), not request.everything or bool(run.load_hooks))
+    if in_shards:
+        engine.sharding.reshard()
+        for at, model in enumerate(targets):
+            weights[at] = fitter.like(weights[at], models.bare(model).state_dict())
+        optimizers = list(map(fitter.optimizer_state, optimizers, engine.optimizers))
+        registered = {
+            name: fitter.like(saved, it.state_dict())
+            for (name, saved), it in zip(registered.items(), run.registered, strict=True)
+        }
+        own_replica["gradients"] = fitter.like(own_replica["gradients"], dict(enumerate(engine.all_parameters())))
     for number, (model, saved) in enumerate(zip(targets, weights, strict=False)):
         fit.check_model(number, models.bare(model), saved, request.strict)
 
@@ -104,8 +92,8 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
         len(engine.optimizers),
     )
     replica.restore(engine, own_replica, own=not (resized or alone), complete=complete and request.strict)
-    generators = processes.get(runtime.rank, processes[0])["generators"]
-    _restore_generators(run, generators, own=runtime.rank in processes)
+    generators = processes.get(grid.data.rank, processes[0])["generators"]
+    _restore_generators(run, generators, own=grid.data.rank in processes)
     _restore_epochs(run, loop, loaders, request)
     run.created = max(run.created, manifest.info["created"])
     run.unclaimed = {
@@ -118,25 +106,25 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
         _warn_of_what_is_not_saved(run, loop, loaders)
     if loop["cut_short"] and run.engine.optimizers:
         warn(f"The checkpoint {directory} was saved while an exception was being handled. {contents.CUT_SHORT}")
-    if alone and not resized:
+    if alone and len(files["process"]) == runtime.size:
         warn(f"The checkpoint {directory} {ALONE}")
-    if resized and len(set(files["registered"])) > 1:
+    if len(files["registered"]) != runtime.size and len(set(files["registered"])) > 1:
         warn(
             f"Registered objects had a different state on each of {len(files['registered'])} processes. On "
             f"{runtime.size}, each process gets the state of the same rank, or else the main process's."
         )
 
 
-def _checked_loop(run: Run, loop: dict[str, Any], processes: int, alone: bool, request: Request) -> dict[str, Any]:
+def _checked_loop(run: Run, loop: dict[str, Any], grid: list[int], alone: bool, request: Request) -> dict[str, Any]:
     if not loop["window_is_open"]:
         return loop
     if request.restart_epoch or not (run.engine.optimizers or run.step.num_steps > 1 or request.everything):
         return {**loop, "window_is_open": False, "micro_step": 0, "sync_gradients": True}
     steps_differ = loop["num_steps"] != run.step.num_steps and not run.engine.global_batch_size
-    if processes != run.runtime.size or steps_differ:
+    if grid != (here := run.engine.sharding.grid.shape) or steps_differ:
         raise ResumeError(
-            f"The checkpoint was saved inside an accumulation window, on {processes} processes with "
-            f"{loop['num_steps']} accumulation steps, but this run has {run.runtime.size} and {run.step.num_steps}. "
+            f"The checkpoint was saved inside an accumulation window, on {_described(grid)} processes with "
+            f"{loop['num_steps']} accumulation steps, but this run has {_described(here)} and {run.step.num_steps}. "
             f"Use the same until the next checkpoint, or {RESTART}"
         )
     if alone:
@@ -145,6 +133,10 @@ def _checked_loop(run: Run, loop: dict[str, Any], processes: int, alone: bool, r
             f"processes' gradients. Use an earlier one, or {RESTART}"
         )
     return loop
+
+
+def _described(grid: list[int]) -> str:
+    return str(grid[0]) if grid[1:] == [1, 1] else "{} replicated x {} sharded x {} tensor-parallel".format(*grid)
 
 
 def _restore_step(run: Run, loop: dict[str, Any], scaler: dict[str, Any] | None) -> None:
@@ -161,7 +153,7 @@ def _restore_generators(run: Run, state: dict[str, Any], own: bool) -> None:
     if own:
         seeds.restore(state, run.runtime.device)
     else:  # A rank that is new must not repeat another's random numbers.
-        seeds.seed_all(seeds.derive(fingerprint(state), run.step.updates, run.runtime.rank))
+        seeds.seed_all(seeds.derive(fingerprint(state), run.step.updates, run.engine.runtime.rank))
 
 
 def _restore_epochs(run: Run, loop: dict[str, Any], loaders: dict[int, Saved], request: Request) -> None:

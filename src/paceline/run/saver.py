@@ -151,7 +151,8 @@ class Saver:
         target = series or (directory.name if self.project.save_on_each_node else directory)
         meeting = Meeting(runtime, f"{step.updates}.{step.micro_step} {target}") if runtime.size > 1 else None
         directory = directory.absolute()  # The script may change its working directory while the save is in flight.
-        store, wait = Store(directory), environment.number(environment.SAVE_WAIT, 10)
+        sharded = meeting is not None and bool(self.run.engine.sharding.models)
+        store, wait = Store(directory), environment.number(environment.SAVE_WAIT, 120 if sharded else 10)
         damaged = set(self.damaged)
         save = Save(
             store,
@@ -165,6 +166,8 @@ class Saver:
         try:
             if meeting is not None:
                 meeting.arrive()
+            if sharded:
+                save.insist()
             taken = contents.capture(self.run, save.staging, save.may_write, safe, series)
             if not blocking:
                 self._buffers.copy(taken.parts())

@@ -19,6 +19,11 @@ from paceline.core.config import (
     TorchDynamoPlugin,
 )
 from paceline.core.errors import ConfigurationError
+from paceline.core.fsdp_plugin import FullyShardedDataParallelPlugin
+from paceline.core.parallelism import ParallelismConfig
+from paceline.runtime import messages
+from paceline.runtime.mesh import Grid
+from paceline.runtime.process import Runtime
 from paceline.training.precision import DTYPES
 
 _HANDLERS = (AutocastKwargs, DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs)
@@ -110,3 +115,43 @@ def rng_types(given: Sequence[str] | None, device: torch.device) -> list[str]:
 
 def scaler(mode: str, options: GradScalerKwargs, device: torch.device) -> torch.amp.GradScaler | None:
     return torch.amp.GradScaler(device.type, **options.to_kwargs()) if mode == "fp16" and options.enabled else None
+
+
+def sharding_settings(
+    plugin: FullyShardedDataParallelPlugin | None, config: ParallelismConfig | None, reproducible: bool
+) -> tuple[FullyShardedDataParallelPlugin | None, ParallelismConfig | None]:
+    if plugin is None and environment.switch("ACCELERATE_USE_FSDP"):
+        plugin = FullyShardedDataParallelPlugin()
+    if config is None and environment.switch("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        config = ParallelismConfig()
+    if plugin is not None:
+        checks.instance("fsdp_plugin", plugin, FullyShardedDataParallelPlugin)
+    if config is not None:  # This checks the fields that were assigned later.
+        config = replace(checks.instance("parallelism_config", config, ParallelismConfig))
+    if reproducible and (plugin or (config and (config.dp_shard_enabled or config.tp_enabled))):
+        raise ConfigurationError(
+            "reproducible=True cannot train a sharded model, whose sums depend on the number of processes. Leave out "
+            "one of the two: a sharded run still resumes bit for bit on the same layout."
+        )
+    return plugin, config
+
+
+def grid(world: Runtime, plugin: FullyShardedDataParallelPlugin | None, config: ParallelismConfig | None) -> Grid:
+    if config is not None:
+        if config.total_size != world.size:
+            raise ConfigurationError(
+                f"dp_replicate_size={config.dp_replicate_size}, dp_shard_size={config.dp_shard_size} and "
+                f"tp_size={config.tp_size} need {config.total_size} processes, but the job has {world.size}. Make them "
+                "multiply to that."
+            )
+        return Grid(world, config.dp_replicate_size, config.dp_shard_size, config.tp_size)
+    strategy = plugin.sharding_strategy.name if plugin else "NO_SHARD"
+    shards = 1 if strategy == "NO_SHARD" else world.size
+    if "HYBRID" in strategy:
+        local_ranks = messages.exchange(world, world.local_rank)
+        shards = max(local_ranks) + 1
+        if local_ranks != list(range(shards)) * (world.size // shards):
+            raise ConfigurationError(f"{strategy} needs equally many processes on each machine. Use FULL_SHARD.")
+    if plugin and shards == 1 and world.device.type != "cpu" and type(plugin.cpu_offload).__name__ != "OffloadPolicy":
+        raise ConfigurationError("cpu_offload moves shards, and this job has one process for each model. Leave it out.")
+    return Grid(world, world.size // shards, shards, 1)

@@ -115,7 +115,7 @@ def broadcast(runtime: Runtime, value: Any, from_process: int) -> Any:
         )
     for tensor in tensors:
         dense = tensor.detach().contiguous()
-        dist.broadcast(tensor_bytes(dense), source, runtime.group_for(tensor))
+        dist.broadcast(tensor_bytes(dense), group=runtime.group_for(tensor), group_src=source)
         if not tensor.is_contiguous() and runtime.rank != source:
             tensor.detach().copy_(dense)
     return value

@@ -165,10 +165,17 @@ class PartialState(ProcessControl):
 class AcceleratorState(PartialState):
     """What `Accelerator.state` shows."""
 
-    deepspeed_plugin = fsdp_plugin = None
+    deepspeed_plugin = fsdp_plugin = parallelism_config = None
 
-    def __init__(self, runtime: Runtime, mixed_precision: str) -> None:
+    def __init__(
+        self, runtime: Runtime, mixed_precision: str, fsdp_plugin: Any = None, parallelism_config: Any = None
+    ) -> None:
         self._runtime, self.mixed_precision = runtime, mixed_precision
+        self.fsdp_plugin, self.parallelism_config = fsdp_plugin, parallelism_config
+
+    @property
+    def distributed_type(self) -> DistributedType:
+        return DistributedType.FSDP if self.fsdp_plugin and self.use_distributed else super().distributed_type
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, mixed_precision={self.mixed_precision})"

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm as _tqdm
 
 from paceline.core import checks
 from paceline.core.errors import ConfigurationError, PacelineError
-from paceline.runtime import collectives, messages
+from paceline.runtime import collectives, mesh, messages
 from paceline.runtime.process import Runtime, placement
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUDNN_STATUS_NOT_SUPPORTED")
@@ -55,8 +55,8 @@ def wait_for_everyone() -> None:
 
 
 def set_seed(seed: int, device_specific: bool = False, deterministic: bool = False) -> None:
-    """Seed `random`, numpy and torch. `device_specific` adds the process index to the seed."""
-    seed = checks.integer("seed", seed, 0, 2**32 - 1) + (placement().rank if device_specific else 0)
+    """Seed `random`, numpy and torch. `device_specific` adds the data-parallel rank to the seed."""
+    seed = checks.integer("seed", seed, 0, 2**32 - 1) + (mesh.data_rank() if device_specific else 0)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)

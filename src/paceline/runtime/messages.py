@@ -37,10 +37,10 @@ def share(runtime: Runtime, value: T, source: int = 0) -> T:
         return value
     group, sends = runtime.host_group(), runtime.rank == source
     message = wire.pack(value if sends else None, _FRAME)
-    dist.broadcast(torch.from_numpy(message[:_FRAME]), source, group)
+    dist.broadcast(torch.from_numpy(message[:_FRAME]), group=group, group_src=source)
     if wire.size(message) > _FRAME:
         message = message if sends else _lengthened(message)
-        dist.broadcast(torch.from_numpy(message[_FRAME:]), source, group)
+        dist.broadcast(torch.from_numpy(message[_FRAME:]), group=group, group_src=source)
     return value if sends else wire.unpack(message)
 
 

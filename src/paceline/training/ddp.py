@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
-from paceline.core import nested, torch_private
+from paceline.core import nested, shards, torch_private
 from paceline.core.config import DDPCommunicationHookType as Hook
 from paceline.core.config import DistributedDataParallelKwargs
 from paceline.runtime import messages
@@ -84,7 +84,7 @@ def average_gradients(runtime: Runtime, parameters: Iterable[torch.nn.Parameter]
         if any(flags):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            dist.all_reduce(parameter.grad.div_(runtime.size), group=runtime.group_for(parameter))
+            dist.all_reduce(shards.local(parameter.grad.div_(runtime.size)), group=runtime.group_for(parameter))
 
 
 def _attach(

@@ -12,12 +12,13 @@ from paceline.core import checks
 from paceline.core.errors import ConfigurationError, warn
 from paceline.core.passes import Pass
 from paceline.core.step import StepState
-from paceline.runtime.process import Runtime
-from paceline.training import ddp, models, weighting
+from paceline.runtime import mesh
+from paceline.training import ddp, models, sharded, weighting
 from paceline.training.models import ModelSettings
 from paceline.training.optimizer import PreparedOptimizer
 from paceline.training.reproducible import Reproducible
 from paceline.training.scheduler import PreparedScheduler
+from paceline.training.sharded import Sharding
 from paceline.training.weighting import WeightedMean
 
 _ONE_LOADER = "Train on one loader, over a StackDataset for instance."
@@ -27,18 +28,21 @@ class Engine:
     def __init__(
         self,
         step: StepState,
-        runtime: Runtime,
+        sharding: Sharding,
         settings: ModelSettings,
         global_batch_size: int | None,
         reproducible: bool,
     ) -> None:
-        self.step, self.runtime, self.settings = step, runtime, settings
+        self.step, self.sharding, self.settings = step, sharding, settings
+        self.runtime = sharding.grid.data
+        """The ranks that train on different batches."""
         self.global_batch_size = global_batch_size
         step.weighs_losses = global_batch_size is not None
-        self.reproducible = Reproducible(runtime) if reproducible else None
+        self.reproducible = Reproducible(self.runtime) if reproducible else None
         self.clear()
 
     def clear(self) -> None:
+        self.sharding = Sharding(self.sharding.grid, self.sharding.plugin, self.step)
         self.models: list[Module] = []
         self.optimizers: list[PreparedOptimizer] = []
         self.schedulers: list[PreparedScheduler] = []
@@ -57,7 +61,19 @@ class Engine:
             self.reproducible.load_state({})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "driver": None, "accumulated": ()}
+        state = {**vars(self), "driver": None, "accumulated": ()}
+        if self.sharding.models:
+            state["models"] = [
+                sharded.LeftOut() if models.bare(it) in self.sharding.models else it for it in self.models
+            ]
+            state["optimizers"] = kept = [it for it in self.optimizers if not self.sharding.owns(it)]
+            state["schedulers"] = [it for it in self.schedulers if all(own in kept for own in it.optimizers)]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "sharding" not in state:  # Stored pickles may lack it.
+            self.sharding = Sharding(mesh.flat(self.runtime), None, self.step)
 
     def prepare_model(self, model: Module, place: bool, evaluation_mode: bool) -> Module:
         module = models.bare(checks.instance("model", model, Module))
@@ -70,8 +86,11 @@ class Engine:
             raise ConfigurationError(
                 "reproducible=True sums gradients itself. Prepare the model without DDP around it."
             )
-        prepared = models.prepare(model, self.runtime, self.settings, place, evaluation_mode)
-        if not evaluation_mode and self.reproducible:
+        prepared = models.prepare(model, self.runtime, self.settings, place, evaluation_mode, self.sharding)
+        if module in self.sharding.models:
+            for optimizer in self.optimizers:
+                self.sharding.relink(optimizer.optimizer)
+        elif not evaluation_mode and self.reproducible:
             self.reproducible.adopt(module)
         elif not evaluation_mode and self.runtime.size == 1 and known is None:
             self.prepared_alone.append(module)
@@ -94,6 +113,7 @@ class Engine:
                 )
             optimizer.join(self.step)
         else:
+            self.sharding.relink(optimizer)
             if place and optimizer.state and self.runtime.device.type != "cpu":
                 optimizer.load_state_dict(optimizer.state_dict())  # This moves each state to its parameter's device.
             optimizer = PreparedOptimizer(optimizer, self.step)
@@ -143,6 +163,8 @@ class Engine:
     def enter(self, given: Sequence[Any]) -> None:
         """Begin a micro-batch of these models."""
         step = self.step
+        if self.sharding.models:
+            mesh.level_generators(self.runtime)
         driver = self._governed_pass() if self.global_batch_size else step.current_pass()
         receipt = driver.receipt if driver else None
         again = driver is not None and bool(self.global_batch_size) and self._is_same_batch(driver)
@@ -193,24 +215,38 @@ class Engine:
 
     def clip_grad_norm(self, parameters: Any, max_norm: float, norm_type: float) -> torch.Tensor:
         parameters, step = self._unscaled(parameters), self.step
-        if step.sync_gradients:
+        if self.sharding.models:
+            norm = self.sharding.norm(parameters, norm_type)
+            if step.sync_gradients:
+                sharded.clip(parameters, norm, max_norm)
+                return norm
+        elif step.sync_gradients:
             return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
-        norm = torch.nn.utils.get_total_norm([it.grad for it in parameters if it.grad is not None], norm_type)
+        else:
+            norm = torch.nn.utils.get_total_norm([it.grad for it in parameters if it.grad is not None], norm_type)
         return norm / step.scaling.scaler.get_scale() if step.scaling else norm
 
     def clip_grad_value(self, parameters: Any, clip_value: float) -> None:
         parameters = self._unscaled(parameters)
-        if self.step.sync_gradients and any(parameter.grad is not None for parameter in parameters):
+        if self.step.sync_gradients and self.sharding.models:
+            sharded.clamp(parameters, clip_value)
+        elif self.step.sync_gradients and any(parameter.grad is not None for parameter in parameters):
             torch.nn.utils.clip_grad_value_(parameters, clip_value)
 
     def _unscaled(self, parameters: Any) -> list[torch.Tensor]:
-        listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        self.sharding.reshard()
+        listed = self.sharding.current([parameters] if isinstance(parameters, torch.Tensor) else list(parameters))
         if self.step.scaling and self.step.sync_gradients:
             self.step.scaling.unscale_owners(listed)
         return listed
 
     def _backward(self, loss: torch.Tensor, options: dict[str, Any]) -> None:
-        (self.step.scaling.scale(loss) if self.step.scaling else loss).backward(**options)
+        scaled = self.step.scaling.scale(loss) if self.step.scaling else loss
+        if self.sharding.models:
+            with self.sharding.backward(self.optimizers):
+                scaled.backward(**options)
+        else:
+            scaled.backward(**options)
 
     def _weighted_backward(self, loss: torch.Tensor, given: Any, options: dict[str, Any]) -> None:
         step = self.step
@@ -238,7 +274,9 @@ class Engine:
             self.reproducible.collect(weight, receipt.window, parameters, self.models)
             return
         factor = self.mean.next_factor(weight, step, self.runtime, self.parameters, receipt.ranks if receipt else None)
-        with nullcontext() if weight else weighting.gradients_discarded(self.parameters()):
+        with (
+            nullcontext() if weight else weighting.gradients_discarded({*self.parameters(), *self.sharding.gathered()})
+        ):
             self._backward(loss * factor, options)
 
     def _note_weighting(self, weighted: bool) -> None:
@@ -290,6 +328,7 @@ class Engine:
     def _warn_of_strays(self) -> None:
         self._strays_checked = True
         wrapped = [model for model in (*self.models, *self.accumulated) if models.replicated(model)]
+        wrapped += self.sharding.models
         averaged = {parameter for model in wrapped for parameter in model.parameters()}
         trained = [it for optimizer in self.optimizers for group in optimizer.param_groups for it in group["params"]]
         strays = sum(it.grad is not None and it not in averaged for it in trained)

@@ -17,6 +17,8 @@ def joined(engine: Engine, joinables: Sequence[Any]) -> Iterator[None]:
     if engine.runtime.size == 1 or engine.global_batch_size:  # Then all ranks loop equally often anyway.
         yield
         return
+    if engine.sharding.models:
+        raise ConfigurationError("A sharded model needs every process in every step. Use even_batches=True.")
     members = [models.replicated(joinable) or joinable for joinable in joinables]
     if not members or not all(isinstance(member, Joinable) for member in members):
         raise ConfigurationError(

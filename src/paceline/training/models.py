@@ -9,13 +9,14 @@ import torch
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
-from paceline.core import torch_private
+from paceline.core import shards, torch_private
 from paceline.core.config import DistributedDataParallelKwargs, TorchDynamoPlugin
-from paceline.core.errors import ConfigurationError, UnsupportedError, warn
+from paceline.core.errors import ConfigurationError, warn
 from paceline.runtime.process import Runtime
 from paceline.training import precision
 from paceline.training.ddp import Replicated
 from paceline.training.precision import Precision
+from paceline.training.sharded import Sharding
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,10 +67,15 @@ def persistent_buffers(model: Module) -> dict[str, torch.Tensor]:
     return {name: buffer for name, buffer in buffers.items() if name in saved}
 
 
-def prepare(model: Module, runtime: Runtime, settings: ModelSettings, place: bool, evaluation_mode: bool) -> Module:
+def prepare(
+    model: Module, runtime: Runtime, settings: ModelSettings, place: bool, evaluation_mode: bool, sharding: Sharding
+) -> Module:
     module = bare(model)
-    _refuse_what_cannot_be_replicated(module, runtime, evaluation_mode)
-    if place and not hasattr(module, "hf_device_map"):
+    _refuse_what_cannot_be_replicated(module, sharding.grid.world, evaluation_mode)
+    if settings.ddp is None and any(map(shards.is_sharded, module.parameters())):
+        raise ConfigurationError("reproducible=True cannot train a sharded model. Prepare a whole one.")
+    is_sharded = not replicated(model) and sharding.prepare(module, settings.precision.mode, evaluation_mode)
+    if place and not is_sharded and not hasattr(module, "hf_device_map"):
         model.to(runtime.device)
     if (before := precision.applied(module)) not in (None, settings.precision):
         warn(f"This model was prepared with mixed_precision={before.mode!r}, and now uses {settings.precision.mode!r}.")
@@ -82,7 +88,7 @@ def prepare(model: Module, runtime: Runtime, settings: ModelSettings, place: boo
         options = {"mode": dynamo.mode, "dynamic": dynamo.dynamic, "options": dynamo.options, "disable": dynamo.disable}
         model = cast(Module, torch.compile(model, backend=dynamo.backend, fullgraph=bool(dynamo.fullgraph), **options))
     trains = not evaluation_mode and any(parameter.requires_grad for parameter in model.parameters())
-    if runtime.size > 1 and settings.ddp and trains and replicated(model) is None:
+    if runtime.size > 1 and settings.ddp and trains and replicated(model) is None and not is_sharded:
         model = Replicated(model, runtime, settings.ddp, sync=True)
     return model
 
@@ -112,5 +118,3 @@ def _refuse_what_cannot_be_replicated(module: Module, runtime: Runtime, evaluati
             f"This model is spread over the devices {sorted(devices)}, so it cannot be replicated. "
             "Load it without a device_map, or run one process."
         )
-    if any(type(parameter).__name__ == "DTensor" for parameter in module.parameters()):
-        raise UnsupportedError("Paceline does not implement sharded models (DTensor parameters). Prepare a whole one.")

@@ -19,7 +19,7 @@ def capture(engine: Engine) -> dict[str, Any]:
         "gradients": {at: gradient for at, (gradient, unused) in held.items() if unused},
         # After zero_grad(set_to_none=False) an unused parameter is still stepped, with a gradient of zero.
         "zeroed": [at for at, (gradient, unused) in held.items() if not unused and not gradient.is_sparse],
-        "buffers": [_own_tensors(model) if engine.runtime.size > 1 else {} for model in engine.models],
+        "buffers": [_own_tensors(model) if engine.sharding.grid.world.size > 1 else {} for model in engine.models],
         "wrappers": [
             it.replica_state() if isinstance(it, Replicated) else None for it in map(models.replicated, engine.models)
         ],
