@@ -82,9 +82,7 @@ def test_bad_argument_is_named_with_the_valid_values(call, message):
         call()
 
 
-@pytest.mark.parametrize(
-    "name", ["fsdp_plugin", "deepspeed_plugin", "parallelism_config", "log_with", "mixed_precision"]
-)
+@pytest.mark.parametrize("name", ["fsdp_plugin", "deepspeed_plugin", "parallelism_config", "mixed_precision"])
 def test_option_that_is_not_implemented_names_itself(name):
     with pytest.raises(UnsupportedError, match=name):
         Accelerator(**{name: "fp8"})

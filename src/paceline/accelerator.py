@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +45,10 @@ from paceline.run.saver import Saver
 from paceline.runtime import collectives, functions, messages
 from paceline.runtime.control import AcceleratorState, ProcessControl
 from paceline.runtime.process import Runtime
+from paceline.tracking.choose import LoggerType, LogWith, filter_trackers
+from paceline.tracking.general import GeneralTracker
+from paceline.tracking.profiler import ProfileKwargs, profiling
+from paceline.tracking.session import Options as TrackerOptions
 from paceline.training import join, models
 from paceline.training.engine import Engine
 from paceline.training.models import ModelSettings
@@ -80,7 +85,7 @@ class Accelerator(ProcessControl):
         torch_tp_plugin: None = None,
         megatron_lm_plugin: None = None,
         rng_types: Sequence[str] | None = None,
-        log_with: None = None,
+        log_with: LogWith = None,
         project_dir: StrPath | None = None,
         project_config: ProjectConfiguration | None = None,
         gradient_accumulation_plugin: GradientAccumulationPlugin | None = None,
@@ -101,7 +106,6 @@ class Accelerator(ProcessControl):
             torch_tp_plugin=torch_tp_plugin,
             megatron_lm_plugin=megatron_lm_plugin,
             parallelism_config=parallelism_config,
-            log_with=log_with,
         )
         environment.refuse_other_back_ends()
         checks.flag("reproducible", reproducible)
@@ -128,6 +132,7 @@ class Accelerator(ProcessControl):
         self._step.owner = weakref.ref(self)
         self._engine = Engine(self._step, runtime, settings, global_batch_size, reproducible)
         self._run = Run(runtime, self._step, self._engine, Loaders(self._step, runtime))
+        self._run.trackers.chosen = filter_trackers(log_with, project.logging_dir)
         self._saver = Saver(self._run, project)
         self._saver.watch()
         self._trigger = False
@@ -158,6 +163,7 @@ class Accelerator(ProcessControl):
             cpu=self._runtime.cpu,
             dataloader_config=self.dataloader_config,
             rng_types=self.rng_types,
+            log_with=self.log_with,
             project_config=copy.copy(self.project_configuration),
             gradient_accumulation_plugin=plugin,
             step_scheduler_with_optimizer=self.step_scheduler_with_optimizer,
@@ -428,6 +434,37 @@ class Accelerator(ProcessControl):
         triggered, self._trigger = self._trigger, False
         return any(messages.exchange(self._runtime, triggered))
 
+    # Tracking
+
+    @property
+    def log_with(self) -> list[LoggerType | GeneralTracker]:
+        return self._run.trackers.chosen
+
+    @property
+    def trackers(self) -> list[GeneralTracker]:
+        """The trackers that `init_trackers` started on this process."""
+        return self._run.trackers.active
+
+    def init_trackers(
+        self, project_name: str, config: dict[str, Any] | None = None, init_kwargs: TrackerOptions = None
+    ) -> None:
+        """Start the trackers of `log_with`, and store `config`. A job that resumes goes on with the same runs."""
+        newest = partial(setup.expected_trackers, self.project_dir)
+        self._run.trackers.start(project_name, config, init_kwargs, self.logging_dir, newest)
+
+    def log(self, values: dict[str, Any], step: int | None = None, log_kwargs: TrackerOptions = None) -> None:
+        """Give the main process's `values` to every tracker."""
+        self._run.trackers.log(values, step, log_kwargs)
+
+    def get_tracker(self, name: str, unwrap: bool = False) -> Any:
+        """A tracker, or with `unwrap` its library's own object. On other processes, one that does nothing."""
+        return self._run.trackers.get(name, unwrap)
+
+    def profile(self, profile_handler: ProfileKwargs | None = None) -> AbstractContextManager[Any]:
+        """Run torch's profiler over a block, with these settings or those in `kwargs_handlers`."""
+        options = profile_handler or self._handlers.get(ProfileKwargs) or ProfileKwargs()
+        return profiling(options, self.process_index, self._saver.output)
+
     # Saving and loading
 
     def checkpoint(self, every: int | timedelta | None = None, keep: int | None = 2) -> str | None:
@@ -480,8 +517,11 @@ class Accelerator(ProcessControl):
         self._saver.wait()
 
     def end_training(self) -> None:
-        """Wait for the save in flight, and stop catching signals. The process stays in its job."""
-        self._saver.close()
+        """Wait for the save in flight, stop catching signals, and finish the trackers. The process stays in its job."""
+        try:
+            self._saver.close()
+        finally:
+            self._run.trackers.finish()
 
     def register_for_checkpointing(self, *objects: Any) -> None:
         """Save and load these objects too, through their `state_dict` and `load_state_dict`."""

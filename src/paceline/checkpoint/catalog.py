@@ -68,6 +68,11 @@ def rotate(newest: Path, series: str, keep: int | None, damaged: Collection[Path
         Store(path).remove()
 
 
+def info(directory: Path) -> dict[str, object]:
+    """What a checkpoint's manifest says of it, or nothing if that cannot be read."""
+    return _info(Store(directory))
+
+
 def _has_parts(directory: Path) -> bool:
     return any(_PART.fullmatch(path.name) for path in directory.glob("*.safetensors"))
 

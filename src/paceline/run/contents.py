@@ -7,6 +7,7 @@ import uuid
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from paceline.core.errors import warn
 from paceline.core.step import StepState
 from paceline.data.registry import Loaders
 from paceline.runtime.process import Runtime
+from paceline.tracking.session import Trackers
 from paceline.training import models, replica, reproducible
 from paceline.training.engine import Engine
 
@@ -42,6 +44,11 @@ class Run:
     """The time of the last checkpoint that was saved or loaded. The next one is later, whatever the clock says."""
     unclaimed: dict[str, int] = field(default_factory=dict)
     """How many models, optimizers and schedulers the loaded checkpoint had."""
+
+    @cached_property
+    def trackers(self) -> Trackers:
+        """Not a field, which earlier releases' pickles would lack."""
+        return Trackers(self.step)
 
 
 def capture(run: Run, staging: Path, writes: bool, safe: bool, series: str | None) -> Contents:
@@ -161,6 +168,7 @@ def _info(run: Run, loop: dict[str, Any], loaders: dict[str, Any], series: str |
         "updates": loop["updates"],
         "micro_step": loop["micro_step"],
         "epoch": loop["epoch"],
+        "trackers": run.trackers.state(),
         "loaders": [
             {"loader": ordinal, "length": state["shape"]["length"]}
             | {name: state["position"][name] for name in ("epoch", "samples", "steps", "finished")}

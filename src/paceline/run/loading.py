@@ -48,6 +48,7 @@ def resume(saver: Saver, request: Request) -> Path | None:
                 f"resume() starts afresh: it does not look as far down as {other}. Make that one's folder the "
                 "project_dir."
             )
+        saver.run.trackers.restore(None, 0)
         return None
     if found[1] is None:
         raise ResumeError(

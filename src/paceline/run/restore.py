@@ -108,6 +108,8 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
     _restore_generators(run, generators, own=runtime.rank in processes)
     _restore_epochs(run, loop, loaders, request)
     run.created = max(run.created, manifest.info["created"])
+    if request.everything or engine.optimizers:  # A script that only evaluates is not the job that saved.
+        run.trackers.restore(manifest.info.get("trackers"), manifest.info["created"] / 1e9)
     run.unclaimed = {
         "models": len(weights),
         "optimizers": len(state["optimizers"]),

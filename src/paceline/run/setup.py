@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from paceline.checkpoint import catalog
 from paceline.core import checks, environment
 from paceline.core.config import (
     AutocastKwargs,
@@ -19,9 +21,10 @@ from paceline.core.config import (
     TorchDynamoPlugin,
 )
 from paceline.core.errors import ConfigurationError
+from paceline.tracking.profiler import ProfileKwargs
 from paceline.training.precision import DTYPES
 
-_HANDLERS = (AutocastKwargs, DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs)
+_HANDLERS = (AutocastKwargs, DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs, ProfileKwargs)
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
@@ -100,6 +103,15 @@ def project(directory: StrPath | None, config: ProjectConfiguration | None) -> P
             f"project_dir is {str(directory)!r}, but project_config has {str(config.project_dir)!r}. Give one of them."
         )
     return config
+
+
+def expected_trackers(directory: StrPath | None) -> str | None:
+    """The trackers' state in the newest checkpoint by `checkpoint()`. A script that calls that calls `resume()`."""
+    for path in catalog.newest_first(Path(directory).expanduser(), numbered_only=True) if directory else ():
+        info: dict[str, Any] = catalog.info(path)
+        if info.get("series") == "checkpoint":
+            return info.get("trackers")
+    return None
 
 
 def rng_types(given: Sequence[str] | None, device: torch.device) -> list[str]:

@@ -1,0 +1,167 @@
+"""MLflow, on whichever store its own settings name."""
+
+import importlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from paceline.core import environment
+from paceline.core.config import StrPath
+from paceline.core.errors import ConfigurationError, warn
+from paceline.tracking.builtin import BuiltIn, Position
+from paceline.tracking.general import on_main_process
+from paceline.tracking.held import Held
+from paceline.tracking.values import flat, left_out
+
+
+def _mlflow() -> Any:
+    return importlib.import_module("mlflow")
+
+
+class MLflowTracker(BuiltIn):
+    """Logs to a run of an experiment. A new experiment keeps its artifacts in `logging_dir`.
+
+    MLFLOW_EXPERIMENT_NAME, MLFLOW_RUN_ID, MLFLOW_TAGS and MLFLOW_NESTED_RUN take precedence over the arguments.
+    """
+
+    name = "mlflow"
+    requires_logging_directory = False
+    _package = "mlflow"
+    _ahead: Held | None
+
+    def __init__(
+        self,
+        experiment_name: str | None = None,
+        logging_dir: StrPath | None = None,
+        run_id: str | None = None,
+        tags: dict[str, Any] | str | None = None,
+        nested_run: bool | None = False,
+        run_name: str | None = None,
+        description: str | None = None,
+    ) -> None:
+        self.experiment_name = environment.text("MLFLOW_EXPERIMENT_NAME") or experiment_name or "Default"
+        self.logging_dir = logging_dir
+        self._run_id = environment.text("MLFLOW_RUN_ID") or run_id
+        self._pinned, self._new = self._run_id is not None, False
+        if environment.text("MLFLOW_NESTED_RUN"):
+            nested_run = environment.switch("MLFLOW_NESTED_RUN")
+        tags = _tags(environment.text("MLFLOW_TAGS") or tags)
+        self._options = {"tags": tags, "nested": bool(nested_run), "run_name": run_name, "description": description}
+
+    @property
+    def active_run(self) -> Any:
+        return self.tracker
+
+    @on_main_process
+    def log_figure(self, figure: Any, artifact_file: str, **save_kwargs: Any) -> None:
+        """Store a matplotlib or plotly figure."""
+        self._client().log_figure(self._run_id, figure, artifact_file, **save_kwargs)
+
+    @on_main_process
+    def log_artifacts(self, local_dir: str, artifact_path: str | None = None) -> None:
+        """Store what a directory holds."""
+        self._client().log_artifacts(self._run_id, local_dir, artifact_path)
+
+    @on_main_process
+    def log_artifact(self, local_path: str, artifact_path: str | None = None) -> None:
+        """Store a file."""
+        self._client().log_artifact(self._run_id, local_path, artifact_path)
+
+    def _client(self) -> Any:
+        self.start()
+        return _mlflow().MlflowClient()
+
+    def _is_pinned(self) -> bool:
+        return self._pinned
+
+    def _is_new(self) -> bool:
+        return self._new
+
+    def _open(self) -> Any:
+        mlflow = _mlflow()
+        if self._scratch is not None:  # The script's own calls of MLflow go there too.
+            environment.update({"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_RUN_ID": "", "MLFLOW_EXPERIMENT_ID": ""})
+            mlflow.set_tracking_uri((self._scratch / "store").as_uri())
+            self._run_id, self._pinned, self.logging_dir = None, False, None
+        if self._run_id and not self._pinned and not self._exists():
+            warn(
+                f"The checkpoint's MLflow run {self._run_id} is not at {mlflow.get_tracking_uri()}, so a new one "
+                "begins. To go on with it, restore it, or set MLFLOW_TRACKING_URI to its store."
+            )
+            self._run_id = None
+        active, self._new = mlflow.active_run(), self._run_id is None
+        if active is not None and active.info.run_id == self._run_id:
+            return active
+        run = mlflow.start_run(self._run_id, self._experiment() if self._new else None, **self._options)
+        self._run_id = run.info.run_id
+        return run
+
+    def _exists(self) -> bool:
+        try:
+            return bool(_mlflow().get_run(self._run_id).info.lifecycle_stage == "active")
+        except _mlflow().MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
+    def _experiment(self) -> Any:
+        if (found := _mlflow().get_experiment_by_name(self.experiment_name)) is not None:
+            return found.experiment_id
+        place = self.logging_dir and os.fspath(self.logging_dir)
+        place = Path(place).expanduser().absolute().as_uri() if place and "://" not in place else place
+        return _mlflow().create_experiment(self.experiment_name, place)
+
+    def _configure(self, values: dict[str, Any]) -> None:
+        stored, new = _mlflow().get_run(self._run_id).data.params, {}
+        limit = _mlflow().utils.validation.MAX_PARAM_VAL_LENGTH
+        for key, value in flat(values).items():
+            if len(str(value)) > limit:
+                warn(f"MLflow takes parameters of up to {limit} characters, so {key!r} is left out. Shorten it.")
+            elif key not in stored:
+                new[key] = value
+            elif stored[key] != str(value):  # A parameter cannot change, and `resume_from` and the like do.
+                self._client().set_tag(self._run_id, f"resumed_with.{key}", value)
+        _mlflow().log_params(new, run_id=self._run_id)
+
+    def _write(self, values: dict[str, Any], step: int | None, options: dict[str, Any]) -> None:
+        metrics = {}
+        for key, value in flat(values).items():
+            if not isinstance(value, int | float | None):
+                left_out(self.name, key, value)
+            elif value is not None and not (self._ahead and self._ahead.take(key, step or 0, value)):
+                metrics[key] = float(value)
+        if metrics:
+            _mlflow().log_metrics(metrics, step, **{"run_id": self._run_id, **options})
+
+    def _position(self) -> Position:
+        if self._handle is not None:
+            _mlflow().flush_async_logging()
+        position = super()._position()
+        time.sleep(0.002)  # MLflow's clock counts milliseconds, and what comes next must be later by it.
+        return position
+
+    def _look_ahead(self, position: Position) -> None:
+        client, self._ahead = self._client(), Held(self.name, merges=False)
+        for key in client.get_run(self._run_id).data.metrics:
+            history = () if key.startswith("system/") else client.get_metric_history(self._run_id, key)
+            for metric in sorted(history, key=lambda it: (it.timestamp, it.step)):
+                if metric.timestamp > self._since * 1000:
+                    self._ahead.add(key, metric.step, metric.value)
+
+    def _close(self, discard: bool) -> None:
+        mlflow = _mlflow()
+        if (active := mlflow.active_run()) is not None and active.info.run_id == self._run_id:
+            mlflow.end_run()
+        elif mlflow.get_run(self._run_id).info.status == "RUNNING":
+            mlflow.MlflowClient().set_terminated(self._run_id)
+        if discard and (self._has_logged or not mlflow.get_run(self._run_id).data.metrics):
+            mlflow.delete_run(self._run_id)
+
+
+def _tags(tags: dict[str, Any] | str | None) -> Any:
+    try:
+        return json.loads(tags) if isinstance(tags, str) else tags
+    except ValueError as error:
+        raise ConfigurationError(f"MLflow's tags are {tags!r}, which is not JSON. Use a JSON object.") from error
