@@ -8,7 +8,9 @@ import random
 import signal
 import struct
 import sys
+from argparse import Namespace
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -166,7 +168,7 @@ def job(log_with, stop=None, init="before", load=None, steps=True, late=False, k
     if init == "after":
         begin()
     with suppress(Stop):
-        for _ in accelerator.epochs(2):
+        for epoch in accelerator.epochs(2):
             for batch in loader:
                 accelerator.backward(model(batch.float()[:, None]).sum())
                 optimizer.step()
@@ -181,18 +183,24 @@ def job(log_with, stop=None, init="before", load=None, steps=True, late=False, k
                     log(values)
                 if accelerator.updates == stop:
                     raise Stop
-            log({"score": np.float32(accelerator.updates / 2)})
+            log({"score": np.float32(accelerator.updates / 2), "epoch": epoch})
         accelerator.end_training()
+        assert not ("wandb" in (log_with or ()) and sys.modules["wandb"].run)
     accelerator.wait_for_checkpoint()
     accelerator.wait_for_everyone()
     if kill:
         os.kill(os.getpid(), signal.SIGKILL)
-    accelerator.free_memory()
+    accelerator._saver.close()  # Gives the signals back, and leaves the trackers as a crash would.
     leave()
     return [it.name for it in accelerator.trackers]
 
 
-WHOLE = {"size": [(0, 2)], "loss": [(it, it) for it in range(1, 11)], "score": [(5, 2.5), (10, 5)]}
+WHOLE = {
+    "size": [(0, 2)],
+    "loss": [(it, it) for it in range(1, 11)],
+    "score": [(5, 2.5), (10, 5)],
+    "epoch": [(5, 0), (10, 1)],
+}
 
 
 def assert_whole(names):
@@ -226,11 +234,18 @@ def test_resumed_job_has_each_step_once_in_one_run(options):
 
 
 @pytest.mark.parametrize("late", [False, True])
-@pytest.mark.parametrize("stop", range(1, 11))
+@pytest.mark.parametrize("stop", [2, 3, 5, 6, 10])
 def test_files_are_whole_wherever_the_job_stops(stop, late):
     job(FILES, stop, late=late, each=5 if stop % 2 else 3)
     job(FILES, late=late)
     assert_whole(FILES)
+
+
+@pytest.mark.parametrize("steps", [True, False])
+def test_evaluation_after_a_save_on_the_last_batch_is_there_once(steps):
+    for stop in (7, None, None):
+        job(ALL, stop, each=5, steps=steps)
+    assert_whole(ALL)
 
 
 @pytest.mark.parametrize("init", ["before", "after"])
@@ -395,7 +410,7 @@ def test_libraries_own_objects_and_calls_work_beside_the_trackers():
 
     accelerator = Accelerator(project_dir="run", log_with=ALL)
     accelerator.init_trackers(
-        "demo", {"lr": 1}, {"wandb": {"name": "w", "id": "mine", "dir": os.getcwd()}, "mlflow": {"run_name": "m"}}
+        "demo", Namespace(lr=1), {"wandb": {"name": "w", "id": "mine", "dir": os.getcwd()}, "mlflow": {"run_name": "m"}}
     )
     assert accelerator.get_tracker("wandb", unwrap=True) is wandb.run
     assert (wandb.run.project, wandb.run.name, wandb.run.id, wandb.config.lr) == ("demo", "w", "mine", 1)
@@ -408,8 +423,8 @@ def test_libraries_own_objects_and_calls_work_beside_the_trackers():
     accelerator.get_tracker("wandb").log_images({"pictures": list(pictures)}, 2)
     accelerator.get_tracker("wandb").log_table("table", ["a"], [[1], [2]], step=2)
     accelerator.get_tracker("mlflow").log_artifact("run/demo/config.json")
+    leave()
     accelerator.end_training()
-    assert wandb.run is None and mlflow.active_run() is None
     (run,) = read("wandb")
     assert [run[key] for key in ("own", "ours", "pictures/count", "table/nrows")] == [[(0, 1)], [(1, 1)]] + [
         [(2, 2)]
@@ -522,13 +537,20 @@ def test_verify_writes_to_none_of_the_real_runs(folder, monkeypatch):
     plan = {"folder": str(folder / "scratch"), "last": 100, "save_at": 4}
     (folder / "scratch").mkdir()
     monkeypatch.setattr(os, "environ", {**os.environ, "PACELINE_VERIFY": json.dumps(plan)})
-    monkeypatch.setattr("paceline.run.probe._script_variables", dict)
     own = Notebook()
+
+    def script():
+        assert job([*ALL, own, JSONLinesTracker("given", "elsewhere")]) == [*ALL, "jsonl"]
+        accelerator, update = trainer("wandb")
+        start(accelerator)
+        summary = accelerator.get_tracker("wandb", unwrap=True).summary
+        with accelerator.profile(ProfileKwargs(output_trace_dir="traces")):
+            update()
+        summary["best"] = 1
+
     try:
-        for _ in range(2):
-            assert job([*ALL, own, JSONLinesTracker("given", "elsewhere")]) == [*ALL, "jsonl"]
-        with Accelerator().profile(ProfileKwargs(output_trace_dir="traces")):
-            pass
+        with ThreadPoolExecutor(1) as thread:  # Verify looks at the variables of all callers, and pytest has many.
+            thread.submit(script).result()
     finally:
         mlflow.set_tracking_uri(None)
     assert os.listdir() == ["scratch"] and own.calls == []

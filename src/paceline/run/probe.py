@@ -21,7 +21,17 @@ from paceline.training import models
 if TYPE_CHECKING:
     from paceline.run.saver import Saver
 
-_LIBRARIES = {"paceline", "torch", "tqdm", "numpy", "datasets", "transformers", *sys.stdlib_module_names} - {"__main__"}
+_LIBRARIES = {
+    "paceline",
+    "torch",
+    "tqdm",
+    "numpy",
+    "datasets",
+    "transformers",
+    "wandb",
+    "mlflow",
+    *sys.stdlib_module_names,
+} - {"__main__"}
 
 
 class Probe:
@@ -150,4 +160,5 @@ def _script_variables() -> dict[str, Any]:
         for name, value in list(variables.items()):
             if type(value).__module__.partition(".")[0] not in _LIBRARIES and not isinstance(value, type | Dataset):
                 variables.update({f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()})
-    return variables
+    # A tracker's run is no state of the training, and wandb's objects raise KeyError for an unknown attribute.
+    return {name: it for name, it in variables.items() if not type(it).__module__.startswith(("wandb.", "mlflow."))}

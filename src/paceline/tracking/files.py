@@ -40,6 +40,7 @@ class FileTracker(BuiltIn):
         return self._scratch or Path(self.logging_dir)
 
     def _records(self) -> Iterator[Record]:
+        """Those later than `_since`, in the order in which they were logged."""
         raise NotImplementedError
 
     def _configure(self, values: dict[str, Any]) -> None:
@@ -55,7 +56,7 @@ class FileTracker(BuiltIn):
 
     def _look_ahead(self, position: Position) -> None:
         self._close(discard=False)
-        self._ahead = [it for it in self._records() if it.time > self._since]
+        self._ahead = list(self._records())
         if not self._since:  # The job begins again.
             self._remove([it for it in self._ahead if it.time < self._created])
             self._ahead = None
@@ -71,7 +72,8 @@ class FileTracker(BuiltIn):
         same = [it for it in self._ahead if not wanted.isdisjoint(it.keys)]
         if self._has_trained is not None and not self._has_trained():
             # This may be an evaluation of an old checkpoint, which repeats none of the training after it.
-            self._remove([it for it in same if it.step == step][:1])
+            firsts = {(it.path.parent, it.keys): it for it in reversed(same) if it.step == step}
+            self._remove(list(firsts.values()))
             return
         if (first := next((it for it in same if it.step >= step), None)) is not None:
             self._remove(self._ahead[self._ahead.index(first) :])

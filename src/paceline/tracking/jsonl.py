@@ -47,7 +47,8 @@ class JSONLinesTracker(FileTracker):
             for line in file:
                 if entry := _parse(line):
                     step, when = entry.pop("_step"), entry.pop("_timestamp")
-                    yield Record(path, start, len(line), when, step or 0, tuple(flat(entry)))
+                    if when > self._since:
+                        yield Record(path, start, len(line), when, step or 0, tuple(flat(entry)))
                 elif line.strip():
                     warn(f"{path} has lines that the jsonl tracker did not write. They stay as they are.")
                 start += len(line)

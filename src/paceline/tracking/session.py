@@ -1,6 +1,7 @@
 """An accelerator's trackers, and their part in its checkpoints."""
 
 import json
+from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,7 @@ class Trackers:
         if not self.chosen:
             return
         checks.instance("project_name", project_name, str)
+        config = vars(config) if isinstance(config, Namespace) else config
         plain = None if config is None else checked("config", config)
         options, probe = self._options("init_kwargs", options), self._step.probe
         built = [

@@ -78,7 +78,9 @@ class WandBTracker(BuiltIn):
         if self._run_id:
             options.update({"id": self._run_id, "resume": "allow"} if self._resumes else {"id": self._run_id})
         if self._scratch is not None:
-            options = {"mode": "disabled", "config": options.get("config")}
+            self._scratch.mkdir(parents=True, exist_ok=True)
+            options = {"mode": "offline", "dir": self._scratch, "config": options.get("config")}
+            options |= {"reinit": "create_new"} if earlier else {}
         run = _wandb().init(**options)
         if run.id != self._run_id:
             self._recent.clear()
