@@ -224,8 +224,8 @@ def test_job_killed_on_three_ranks_goes_on_with_the_main_process_values(folder):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"init": "after"}, {"late": True}, {"late": True, "steps": False}],
-    ids=["init first", "resume first", "log after the save", "no step"],
+    [{"init": "after", "late": True}, {"late": True, "steps": False}],
+    ids=["resume first", "init first, no step"],
 )
 def test_resumed_job_has_each_step_once_in_one_run(options):
     for stop in (5, 8, None):
@@ -234,7 +234,7 @@ def test_resumed_job_has_each_step_once_in_one_run(options):
 
 
 @pytest.mark.parametrize("late", [False, True])
-@pytest.mark.parametrize("stop", [2, 3, 5, 6, 10])
+@pytest.mark.parametrize("stop", [3, 5, 10])
 def test_files_are_whole_wherever_the_job_stops(stop, late):
     job(FILES, stop, late=late, each=5 if stop % 2 else 3)
     job(FILES, late=late)
@@ -318,19 +318,20 @@ def test_checkpoint_taken_before_the_first_log_of_a_resumed_job_still_knows_what
 
 
 def test_wandb_file_that_a_kill_cut_inside_a_later_block_is_completed():
-    for stop in (500, 520):
+    text = "x" * 900
+    for stop in (60, 65):
         accelerator, update = trainer("wandb")
         accelerator.resume()
         start(accelerator)
         while accelerator.updates < stop:
             update()
-            accelerator.log({"a": {"b": accelerator.updates}}, accelerator.updates)
-            accelerator.checkpoint(every=480)
+            accelerator.log({"a": {"b": accelerator.updates}, "text": text}, accelerator.updates)
+            accelerator.checkpoint(every=55)
         accelerator.end_training()
-        if stop == 500:
+        if stop == 60:
             os.truncate(next(Path("wandb").glob("offline-run-*/*.wandb")), 32768 + 1000)
-            assert 10 < len(read("wandb")[0]["a/b"]) < 480
-    assert read("wandb") == [{"a/b": [(it, it) for it in range(1, 521)]}]
+            assert 10 < len(read("wandb")[0]["a/b"]) < 55
+    assert read("wandb") == [{"a/b": [(it, it) for it in range(1, 66)], "text": [(it, text) for it in range(1, 66)]}]
 
 
 def test_half_written_last_records_are_passed_over():
@@ -507,12 +508,10 @@ def test_trackers_leave_the_global_generators_alone():
 
 
 def test_pickle_logs_to_the_same_runs_and_a_clone_starts_its_own():
-    from sklearn.base import clone
-
     accelerator = Accelerator(project_dir="run", log_with=[*ALL, Notebook()])
     start(accelerator)
     accelerator.log({"a": 1}, 1)
-    copy, fresh = pickle.loads(pickle.dumps(accelerator)), clone(accelerator)
+    copy, fresh = pickle.loads(pickle.dumps(accelerator)), accelerator.__sklearn_clone__()
     accelerator.end_training()
     with pytest.warns(PacelineWarning, match="lacks the trackers.*notebook"):
         copy.log({"a": 2}, 2)

@@ -91,12 +91,15 @@ class MLflowTracker(BuiltIn):
                 "begins. To go on with it, restore it, or set MLFLOW_TRACKING_URI to its store."
             )
             self._run_id = None
-        active, self._new = mlflow.active_run(), self._run_id is None
-        if active is not None and active.info.run_id == self._run_id:
-            return active
+        self._new = self._run_id is None
+        if self._is_active():
+            return mlflow.active_run()
         run = mlflow.start_run(self._run_id, self._experiment() if self._new else None, **self._options)
         self._run_id = run.info.run_id
         return run
+
+    def _is_active(self) -> bool:
+        return (active := _mlflow().active_run()) is not None and bool(active.info.run_id == self._run_id)
 
     def _exists(self) -> bool:
         try:
@@ -133,7 +136,8 @@ class MLflowTracker(BuiltIn):
             elif value is not None and not (self._ahead and self._ahead.take(key, step or 0, value)):
                 metrics[key] = float(value)
         if metrics:
-            _mlflow().log_metrics(metrics, step, **{"run_id": self._run_id, **options})
+            # Given an id, MLflow reads the run from its store in each call.
+            _mlflow().log_metrics(metrics, step, **{"run_id": None if self._is_active() else self._run_id, **options})
 
     def _position(self) -> Position:
         if self._handle is not None:
@@ -152,7 +156,7 @@ class MLflowTracker(BuiltIn):
 
     def _close(self, discard: bool) -> None:
         mlflow = _mlflow()
-        if (active := mlflow.active_run()) is not None and active.info.run_id == self._run_id:
+        if self._is_active():
             mlflow.end_run()
         elif mlflow.get_run(self._run_id).info.status == "RUNNING":
             mlflow.MlflowClient().set_terminated(self._run_id)
