@@ -47,7 +47,7 @@ class BuiltIn(GeneralTracker):
         """The library's own object. It is None on processes that do not log."""
         if self._handle is None and runs_here(self):
             self._require()
-            with seeds.host_state_kept():  # MLflow, for one, draws a run's name from `random`.
+            with seeds.Bookmark():  # MLflow, for one, draws a run's name from `random`.
                 self._handle = self._open()
         return self._handle
 

@@ -76,7 +76,7 @@ class Trackers:
             self._work = self._step.work
         text = newest() if self._built_in() and self._loaded is None and not probe else None
         expected = self._ours(json.loads(text) if text else {})
-        with seeds.host_state_kept():
+        with seeds.Bookmark():
             for tracker in self._built_in():
                 tracker._has_trained = self._has_trained
                 tracker._scratch = probe and probe.redirect(Path(tracker.name))
@@ -103,7 +103,7 @@ class Trackers:
         step, options = checked_step(step), self._options("log_kwargs", options)
         if not self.active:
             return
-        with seeds.host_state_kept():
+        with seeds.Bookmark():
             if self._built_in():
                 self._log_built_in(checked("values", values), step, options)
             for tracker in self.active:
@@ -121,7 +121,7 @@ class Trackers:
         return Blank(_blank=True)
 
     def finish(self) -> None:
-        with seeds.host_state_kept():
+        with seeds.Bookmark():
             for tracker in self.active:
                 if isinstance(tracker, BuiltIn) or not self._finished:
                     tracker.finish()
@@ -132,7 +132,7 @@ class Trackers:
         """JSON for a checkpoint. A job without some tracker passes on what it loaded for it."""
         if not self._built_in():
             return json.dumps(self._loaded) if self._loaded and "project" in self._loaded else None
-        with seeds.host_state_kept():
+        with seeds.Bookmark():
             self._begin_anew()
             positions = {it.name: it._position() for it in self._built_in()}
         positions = self._ours(self._loaded or {}).get("positions", {}) | positions
@@ -142,7 +142,7 @@ class Trackers:
         """Go on from a checkpoint. If there is none, `saved_at` is 0."""
         self._loaded, self._work = {**json.loads(state or "{}"), "saved_at": saved_at}, self._step.work
         if self._project is not None and not self._finished:
-            with seeds.host_state_kept():
+            with seeds.Bookmark():
                 self._join(self._loaded)
 
     def _join(self, loaded: dict[str, Any]) -> None:
