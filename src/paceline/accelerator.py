@@ -55,6 +55,7 @@ from paceline.tracking.session import Options as TrackerOptions
 from paceline.training import join, models
 from paceline.training.accumulation import MicroBatch
 from paceline.training.engine import Engine
+from paceline.training.gradient_state import GradientState
 from paceline.training.models import ModelSettings
 from paceline.training.optimizer import PreparedOptimizer
 from paceline.training.precision import Precision
@@ -205,6 +206,10 @@ class Accelerator(ProcessControl):
     @property
     def distributed_type(self) -> DistributedType:
         return self.state.distributed_type
+
+    @property
+    def multi_device(self) -> bool:
+        return self.use_distributed and self.device.type != "cpu"
 
     @property
     def is_fsdp2(self) -> bool:
@@ -360,6 +365,10 @@ class Accelerator(ProcessControl):
         self._step.num_steps = checks.integer("gradient_accumulation_steps", value, 1)
 
     @property
+    def gradient_state(self) -> GradientState:
+        return GradientState(self._step)
+
+    @property
     def step(self) -> int:
         """Micro-batches in the open accumulation window."""
         return self._step.micro_step
@@ -396,6 +405,10 @@ class Accelerator(ProcessControl):
     def no_sync(self, model: Module) -> AbstractContextManager[None]:
         """Forward and backward passes inside leave their gradients on this process."""
         return models.unsynced([model])
+
+    def trigger_sync_in_backward(self, model: Module) -> AbstractContextManager[None]:
+        """A backward pass inside averages the gradients, although its forward pass ran under `no_sync`."""
+        return models.synced(model)
 
     def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, with loss scaling, as one part of the update's mean.

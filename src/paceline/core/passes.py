@@ -4,7 +4,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paceline.core.errors import DataError
 from paceline.core.receipt import Receipt
@@ -45,6 +45,7 @@ class Pass:
     """Keys the loop's randomness for the batch in hand, under `reproducible=True`."""
     governed: bool = False
     govern: "weakref.WeakMethod[Callable[[], None]] | None" = None
+    loader: "weakref.ref[Any] | None" = None
     caveat: str | None = None
     """What to warn of if this pass's first batch is trained on."""
     start: str = ""

@@ -19,6 +19,9 @@ from paceline.core.scaling import LossScaling
 class StepState:
     """Where the training loop stands: in its accumulation window, in its passes and in its epochs."""
 
+    is_private = False
+    """No accelerator may follow this state's passes, although none owns it."""
+
     def __init__(self, plugin: GradientAccumulationPlugin, scaler: torch.amp.GradScaler | None = None) -> None:
         self.plugin = plugin
         self.num_steps = plugin.num_steps or 1
@@ -71,7 +74,7 @@ class StepState:
     @property
     def is_orphan(self) -> bool:
         """No accelerator drives this state: it was pickled without its own, or that one is gone."""
-        return self.owner is None or self.owner() is None
+        return (self.owner is None or self.owner() is None) and not self.is_private
 
     def live_passes(self) -> list[Pass]:
         """The passes that are giving batches to this loop, the latest last."""

@@ -39,6 +39,7 @@ class Batches(ClosedWhenDropped):
         self._count = self._skipped = 0
         self._failed = False
         self._process = os.getpid()
+        self._record.loader = weakref.ref(loader)
         self._record.govern = weakref.WeakMethod(self._govern)
 
     def __iter__(self) -> "Batches":

@@ -31,6 +31,12 @@ SAMPLER = "a sampler's"
 BATCH_SAMPLER = "a batch sampler's"
 
 
+class Shown:
+    """What a prepared loader shows as its `batch_sampler`, in place of the one that it reads."""
+
+    batch_sampler: Any
+
+
 @dataclass(frozen=True, slots=True)
 class Options:
     """What was decided when a loader was prepared."""
@@ -209,7 +215,7 @@ def distributed_length(sampler: Any, ranks: int) -> int:
 
 def index_source(loader: DataLoader[Any]) -> tuple[Any, int | None, bool]:
     """The sampler, looking through a stock `BatchSampler`, with the batch size and `drop_last`."""
-    batches: Any = loader.batch_sampler
+    batches = _batch_sampler(loader)
     if batches is None:
         return loader.sampler, None, False
     if behaves_like(batches, BatchSampler):
@@ -220,7 +226,7 @@ def index_source(loader: DataLoader[Any]) -> tuple[Any, int | None, bool]:
 def all_samplers(loader: DataLoader[Any]) -> list[Any]:
     if isinstance(loader.dataset, IterableDataset):
         return []
-    return samplers_in(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+    return samplers_in(loader.sampler if loader.batch_sampler is None else _batch_sampler(loader))
 
 
 def behaves_like(value: Any, stock: Any) -> bool:
@@ -230,13 +236,18 @@ def behaves_like(value: Any, stock: Any) -> bool:
     return isinstance(value, stock) and (iterate is stock.__iter__ or from_torchdata)
 
 
+def _batch_sampler(loader: DataLoader[Any]) -> Any:
+    batches = loader.batch_sampler
+    return batches.batch_sampler if isinstance(batches, Shown) else batches
+
+
 def _order(loader: DataLoader[Any], options: Options) -> tuple[str, Any, int | None, bool]:
     if options.custom_iter is not None:
         return STREAM, None, None, False
     if isinstance(loader.dataset, IterableDataset):
         return STREAM, None, loader.batch_size, loader.drop_last
     sampler, batch_size, drop_last = index_source(loader)
-    if sampler is loader.batch_sampler:
+    if sampler is _batch_sampler(loader):
         order = BATCH_SAMPLER
     elif options.owns_sampler and behaves_like(sampler, DistributedSampler):
         order = DISTRIBUTED

@@ -77,6 +77,22 @@ class PreparedLoader(DataLoader[Any]):
         dataset: Any = self.dataset
         return int(dataset.total_length) if hasattr(dataset, "total_length") else len(dataset)
 
+    @property
+    def end_of_dataloader(self) -> bool:
+        """Whether the batch that was last handed over ends its pass."""
+        record = self._progress.last_pass
+        return bool(record and record.receipt and record.receipt.last)
+
+    @property
+    def remainder(self) -> int:
+        """The real samples in a last step that is short or filled up, 0 if it is full, or -1 if that is not known."""
+        record, size = self._progress.last_pass, self.total_batch_size
+        if self.drop_last or not size:
+            return -1
+        if record and record.receipt and record.receipt.last:
+            return sum(share.real for share in record.receipt.shares if share) % size
+        return self.total_dataset_length % size if hasattr(self.dataset, "__len__") else -1
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A position that was restored in that epoch is kept."""
         self._progress.set_epoch(self._progress.pipeline(self), checks.integer("epoch", epoch, 0))

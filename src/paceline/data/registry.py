@@ -91,6 +91,9 @@ class Loaders:
         self._register(prepared, ordinal)
         return prepared
 
+    def all(self) -> list[PreparedLoader]:
+        return list(self._loaders.values())
+
     def with_untouched_batch(self) -> list[int]:
         """The loaders whose last batch a resumed run must get again."""
         return [ordinal for ordinal, loader in self._loaders.items() if loader._progress.has_untouched_batch(loader)]

@@ -16,8 +16,8 @@ from paceline.run.restore import Request
 from paceline.training import models
 
 # What numpy's generator state is made of. These build arrays, and run nothing else.
-_NUMPY: list[Any] = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, type(np.dtype(np.uint32))]
-_NUMPY += [np.float64(0).__reduce__()[0], type(np.dtype(np.float64)), type(np.dtype(np.int64))]
+NUMPY: list[Any] = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, type(np.dtype(np.uint32))]
+NUMPY += [np.float64(0).__reduce__()[0], type(np.dtype(np.float64)), type(np.dtype(np.int64))]
 
 
 def restore(run: Run, directory: Path, request: Request) -> None:
@@ -99,7 +99,7 @@ def _read(path: Path, request: Request) -> Any:
     if not path.exists():
         raise CheckpointError(f"{path} is missing. Prepare the objects that the saving run had, and no others.")
     try:
-        with torch.serialization.safe_globals(_NUMPY):
+        with torch.serialization.safe_globals(NUMPY):
             return torch.load(path, map_location="cpu", weights_only=request.weights_only)
     except pickle.UnpicklingError as error:
         raise CheckpointError(

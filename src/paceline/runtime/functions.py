@@ -81,6 +81,12 @@ def release_memory(*objects: Any) -> list[None]:
     return [None] * count
 
 
+def should_reduce_batch_size(exception: Exception) -> bool:
+    """Whether this error says that memory ran out."""
+    says_so = isinstance(exception, RuntimeError) and any(text in str(exception) for text in _OUT_OF_MEMORY)
+    return says_so or isinstance(exception, torch.OutOfMemoryError)
+
+
 def find_executable_batch_size(
     function: Callable[..., Any] | None = None,
     starting_batch_size: int = 128,
@@ -103,7 +109,7 @@ def find_executable_batch_size(
             try:
                 return function(size, *args, **kwargs)
             except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and not any(s in str(error) for s in _OUT_OF_MEMORY):
+                if not should_reduce_batch_size(error):
                     raise
                 smaller = reduce_batch_size_fn() if reduce_batch_size_fn else int(size * 0.9)
                 if smaller < 1:

@@ -61,6 +61,20 @@ def unsynced(models: Sequence[Any]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def synced(model: Module) -> Iterator[None]:
+    if (wrapper := replicated(model)) is None:
+        yield
+        return
+    before = wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync
+    wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = True
+    wrapper.reducer.prepare_for_backward([])
+    try:
+        yield
+    finally:
+        wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync = before
+
+
 def persistent_buffers(model: Module) -> dict[str, torch.Tensor]:
     buffers = dict(model.named_buffers())
     saved = model.state_dict(keep_vars=True) if buffers else {}

@@ -1,0 +1,173 @@
+"""How `Trainer` saves and loads sharded models and optimizers, in the files that it looks for."""
+
+import importlib
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from paceline.checkpoint import merge, weights
+from paceline.compat.machine import is_peft_model
+from paceline.compat.state import PartialState
+from paceline.core import environment
+from paceline.core.config import StrPath
+from paceline.run import fit, layouts
+from paceline.training import models
+
+MODEL_NAME = "pytorch_model_fsdp"
+
+
+def save_fsdp_model(
+    fsdp_plugin: Any,
+    accelerator: Any,
+    model: Module,
+    output_dir: StrPath,
+    model_index: int = 0,
+    adapter_only: bool = False,
+    use_dcp: bool = True,
+) -> None:
+    _save(fsdp_plugin, accelerator, "model", _weights(model, adapter_only), Path(output_dir, MODEL_NAME), model_index)
+
+
+def load_fsdp_model(
+    fsdp_plugin: Any,
+    accelerator: Any,
+    model: Module,
+    input_dir: StrPath,
+    model_index: int = 0,
+    adapter_only: bool = False,
+    use_dcp: bool = True,
+) -> Any:
+    state, module = _weights(model, adapter_only), models.bare(model)
+    whole, folder = _places(Path(input_dir, MODEL_NAME), model_index)
+    accelerator.wait_for_everyone()
+    if whole.exists():
+        state = layouts.Fitter().like(torch.load(whole, "cpu", weights_only=True, mmap=True), state)
+    else:
+        _dcp().load({"model": state}, checkpoint_id=folder)
+    if adapter_only and is_peft_model(module):
+        return _peft().set_peft_model_state_dict(module, state, module.active_adapter)
+    return module.load_state_dict(state)
+
+
+def save_fsdp_optimizer(
+    fsdp_plugin: Any,
+    accelerator: Any,
+    optimizer: Any,
+    model: Module,
+    output_dir: StrPath,
+    optimizer_index: int = 0,
+    use_dcp: bool = True,
+) -> None:
+    _save(
+        fsdp_plugin,
+        accelerator,
+        "optimizer",
+        _by_name(optimizer, model),
+        Path(output_dir, "optimizer"),
+        optimizer_index,
+    )
+
+
+def load_fsdp_optimizer(
+    fsdp_plugin: Any,
+    accelerator: Any,
+    optimizer: Any,
+    model: Module,
+    input_dir: StrPath,
+    optimizer_index: int = 0,
+    adapter_only: bool = False,
+    use_dcp: bool = True,
+) -> None:
+    whole, folder = _places(Path(input_dir, "optimizer"), optimizer_index)
+    accelerator.wait_for_everyone()
+    if whole.exists():
+        saved = torch.load(whole, "cpu", weights_only=True, mmap=True)
+        fit.check_optimizer(optimizer_index, optimizer, saved, None)
+        optimizer.load_state_dict(layouts.Fitter().optimizer_state(saved, optimizer))
+        return
+    # torch loads into tensors that exist, and a new optimizer has none. The folder says which there were.
+    state, parameters = {**_by_name(optimizer, model), "state": {}}, dict(models.bare(model).named_parameters())
+    metadata = _dcp().FileSystemReader(folder).read_metadata()
+    for key, entry in metadata.state_dict_metadata.items():
+        if (place := metadata.planner_data[key])[1] == "state":
+            value, parameter = None, parameters[place[2]]
+            if hasattr(entry, "size"):
+                like = parameter if entry.size == parameter.shape else torch.empty(entry.size, device="cpu")
+                value = torch.empty_like(like, dtype=entry.properties.dtype)
+            state["state"].setdefault(place[2], {})[place[3]] = value
+    _dcp().load(loaded := {"optimizer": state}, checkpoint_id=folder)
+    optimizer.load_state_dict(loaded["optimizer"])
+
+
+def merge_fsdp_weights(
+    checkpoint_dir: str, output_path: str, safe_serialization: bool = True, remove_checkpoint_dir: bool = False
+) -> None:
+    source, target, state = Path(checkpoint_dir), Path(output_path), PartialState()
+    if state.is_main_process:
+        merge.merge(source, target, weights.size_in_bytes("1000TB"), safe_serialization)
+        if remove_checkpoint_dir and not target.resolve().is_relative_to(source.resolve()):
+            shutil.rmtree(source)
+    state.wait_for_everyone()
+
+
+def enable_fsdp_ram_efficient_loading() -> None:
+    environment.update({"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"})
+
+
+def disable_fsdp_ram_efficient_loading() -> None:
+    environment.update({"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"})
+
+
+def get_parameters_from_modules(modules: Any, model: Module, device: Any) -> set[torch.nn.Parameter]:
+    """Of these modules, or of those whose names match a pattern."""
+    if isinstance(modules, str):
+        modules = [module.to(device) for name, module in model.named_modules() if re.fullmatch(modules, name)]
+    return {parameter for module in modules or () for parameter in module.parameters()}
+
+
+def get_module_class_from_name(module: Module, name: str) -> type | None:
+    kinds = (kind for it in module.modules() for kind in type(it).__mro__[:3])
+    return next((kind for kind in kinds if kind.__name__ == name), None)
+
+
+def _weights(model: Module, adapter_only: bool) -> dict[str, Any]:
+    module = models.bare(model)
+    if adapter_only and is_peft_model(module):
+        return dict(_peft().get_peft_model_state_dict(module, adapter_name=module.active_adapter))
+    return module.state_dict()
+
+
+def _by_name(optimizer: Any, model: Module) -> dict[str, Any]:
+    """The optimizer's state as torch.distributed.checkpoint has it. torch's own function steps a new optimizer."""
+    names = {id(parameter): name for name, parameter in models.bare(model).named_parameters()}
+    numbered = [names[id(it)] for group in optimizer.param_groups for it in group["params"]]
+    state = optimizer.state_dict()
+    groups = [{**group, "params": [numbered[at] for at in group["params"]]} for group in state["param_groups"]]
+    return {"state": {numbered[at]: it for at, it in state["state"].items()}, "param_groups": groups}
+
+
+def _places(stem: Path, index: int) -> tuple[Path, Path]:
+    return Path(f"{stem}{f'_{index}' if index else ''}.bin"), Path(f"{stem}_{index}")
+
+
+def _save(plugin: Any, accelerator: Any, name: str, state: dict[str, Any], stem: Path, index: int) -> None:
+    whole, folder = _places(stem, index)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    if plugin.state_dict_type.name == "FULL_STATE_DICT":
+        weights.save(layouts.gathered(state, accelerator.is_main_process), whole)
+    else:
+        _dcp().save({name: state}, checkpoint_id=folder)
+        whole.unlink(missing_ok=True)  # Loading would prefer it.
+
+
+def _dcp() -> Any:
+    return importlib.import_module("torch.distributed.checkpoint")
+
+
+def _peft() -> Any:
+    return sys.modules["peft"]

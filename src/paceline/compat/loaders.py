@@ -1,0 +1,258 @@
+"""Accelerate's loader classes, each a prepared loader that belongs to no accelerator."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from paceline.compat.samplers import BatchSamplerShard, IterableDatasetShard, SeedableRandomSampler
+from paceline.compat.state import PartialState
+from paceline.core import checks, torch_private
+from paceline.core.config import DataLoaderConfiguration, GradientAccumulationPlugin
+from paceline.core.errors import ConfigurationError
+from paceline.core.step import StepState
+from paceline.data import layout
+from paceline.data.layout import Options
+from paceline.data.loader import PreparedLoader
+from paceline.data.progress import Progress
+from paceline.data.registry import Loaders
+from paceline.runtime import messages
+from paceline.runtime.process import Runtime, placement
+
+
+class StandsFor(type):
+    """A class whose instances include what `prepare` returns in its place."""
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        includes = vars(cls).get("_includes")
+        return super().__instancecheck__(value) or (includes is not None and includes(value))
+
+
+class _Placed(Runtime):
+    """This job or, `alone`, this process as a job of its own, on a given device."""
+
+    def __init__(self, device: Any, alone: bool) -> None:
+        super().__init__(cpu=device is None)
+        self.device, self._arguments = torch.device(device or "cpu"), (device, alone)
+        if alone:
+            self.rank, self.size = 0, 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Placed, self._arguments
+
+
+class _Built(PreparedLoader, metaclass=StandsFor):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        position = {DataLoaderShard: 5, DataLoaderDispatcher: 3, SkipDataLoader: 2}.get(cls)
+        if position is None or not kwargs.get("use_stateful_dataloader", args[position:][:1] == (True,)):
+            return object.__new__(cls)
+        from paceline.compat.stateful import VARIANTS
+
+        return object.__new__(VARIANTS[cls])
+
+    def _become(self, prepared: PreparedLoader, skip_batches: int, iteration: int = 0) -> None:
+        vars(self).update(vars(prepared), _skip=checks.integer("skip_batches", skip_batches, 0))
+        if iteration:
+            self.set_epoch(iteration)
+
+    @property
+    def skip_batches(self) -> int:
+        return self._skip
+
+    def get_sampler(self) -> Any:
+        return get_sampler(self)
+
+
+class DataLoaderShard(_Built):
+    """Gives the batches of its own sampler, on `device`. A `BatchSamplerShard` divides them among processes."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        device: Any = None,
+        rng_types: Sequence[str] | None = None,
+        synchronized_generator: Any = None,
+        skip_batches: int = 0,
+        use_stateful_dataloader: bool = False,
+        _drop_last: bool = False,
+        _non_blocking: bool = False,
+        torch_device_mesh: Any = None,
+        iteration: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        config = DataLoaderConfiguration(non_blocking=_non_blocking, dispatch_batches=False)
+        shard, place = kwargs.get("batch_sampler"), placement()
+        of_this_job = type(shard) is BatchSamplerShard and (shard.process_index, shard.num_processes) == (
+            place.rank,
+            place.size,
+        )
+        if of_this_job and isinstance(shard, BatchSamplerShard):  # Then gather_for_metrics knows what fills it up.
+            config = replace(config, split_batches=shard.split_batches, even_batches=shard.even_batches)
+            kwargs["batch_sampler"] = shard.batch_sampler
+        prepared = _prepared(
+            DataLoader(dataset, **kwargs), config, device, not of_this_job, rng_types, torch_device_mesh
+        )
+        self._become(with_shown_shard(prepared), skip_batches, iteration)
+
+    @staticmethod
+    def _includes(value: Any) -> bool:
+        return isinstance(value, PreparedLoader) and not isinstance(value, _Built) and not _dispatches(value)
+
+
+class DataLoaderDispatcher(_Built):
+    """The main process reads, and sends each process its batch."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        split_batches: bool = False,
+        skip_batches: int = 0,
+        use_stateful_dataloader: bool = False,
+        _drop_last: bool = False,
+        _non_blocking: bool = False,
+        slice_fn: Any = None,
+        torch_device_mesh: Any = None,
+        iteration: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        config = DataLoaderConfiguration(split_batches, dispatch_batches=True, non_blocking=_non_blocking)
+        if _drop_last and kwargs.get("batch_sampler") is None:
+            kwargs.setdefault("drop_last", True)
+        loader = DataLoader(dataset, **kwargs)
+        prepared = _prepared(loader, config, PartialState().device, False, None, torch_device_mesh, slice_fn)
+        self._become(prepared, skip_batches, iteration)
+
+    @staticmethod
+    def _includes(value: Any) -> bool:
+        return isinstance(value, PreparedLoader) and not isinstance(value, _Built) and _dispatches(value)
+
+
+class SkipDataLoader(_Built):
+    def __init__(
+        self, dataset: Any, skip_batches: int = 0, use_stateful_dataloader: bool = False, **kwargs: Any
+    ) -> None:
+        self._become(_prepared(DataLoader(dataset, **kwargs), DataLoaderConfiguration(), None, True), skip_batches)
+
+
+def prepare_data_loader(
+    dataloader: DataLoader[Any],
+    device: Any = None,
+    num_processes: int | None = None,
+    process_index: int | None = None,
+    split_batches: bool = False,
+    put_on_device: bool = False,
+    rng_types: Sequence[str] | None = None,
+    dispatch_batches: bool | None = None,
+    even_batches: bool = True,
+    slice_fn_for_dispatch: Any = None,
+    use_seedable_sampler: bool = False,
+    data_seed: int | None = None,
+    non_blocking: bool = False,
+    use_stateful_dataloader: bool = False,
+    torch_device_mesh: Any = None,
+) -> PreparedLoader:
+    """A loader of one process's batches. The process may be one of another job than this."""
+    if dispatch_batches and not put_on_device:
+        raise ConfigurationError("dispatch_batches=True needs put_on_device=True.")
+    state = PartialState()
+    size = state.num_processes if num_processes is None else num_processes
+    rank = state.process_index if process_index is None else process_index
+    dispatch = dispatch_batches if put_on_device else False
+    config = DataLoaderConfiguration(
+        split_batches, dispatch, even_batches, use_seedable_sampler, data_seed, non_blocking, use_stateful_dataloader
+    )
+    alone = (rank, size) != (state.process_index, state.num_processes)
+    if alone and size > 1:
+        if dispatch_batches:
+            raise ConfigurationError(
+                "dispatch_batches=True works only with this job's num_processes and process_index."
+            )
+        dataloader = _one_part(dataloader, config, rank, size)
+    device = (device or state.device) if put_on_device else None
+    prepared = _prepared(dataloader, config, device, alone, rng_types, torch_device_mesh, slice_fn_for_dispatch)
+    return with_shown_shard(prepared)
+
+
+def get_sampler(dataloader: DataLoader[Any]) -> Any:
+    """The sampler of single indices."""
+    sampler: Any = dataloader.sampler if dataloader.batch_sampler is None else dataloader.batch_sampler
+    while (inner := getattr(sampler, "batch_sampler", None)) is not None:
+        sampler = inner
+    return getattr(sampler, "sampler", sampler)
+
+
+class _ShownShard(BatchSamplerShard, layout.Shown):
+    """A prepared loader's `batch_sampler`. `Trainer` sets its `num_processes` to 1 to keep its own split by rank."""
+
+    def __init__(self, batch_sampler: Any, progress: Progress) -> None:
+        config, runtime = progress.options.config, progress.runtime
+        super().__init__(batch_sampler, runtime.size, runtime.rank, False, config.even_batches)
+        self.split_batches, self._progress = config.split_batches, progress
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "num_processes" and "_progress" in vars(self) and value != self.num_processes:
+            if value != 1:
+                raise ConfigurationError(
+                    "A prepared loader's num_processes can only be set to 1, for data that is split."
+                )
+            progress = self._progress
+            progress.options = replace(progress.options, presharded=True)
+            progress.longest = max(messages.exchange(progress.runtime, len(self.batch_sampler)))
+        super().__setattr__(name, value)
+
+
+def with_shown_shard(loader: PreparedLoader) -> PreparedLoader:
+    shown, progress = loader.batch_sampler, loader._progress
+    divides = progress.runtime.size > 1 and not (
+        progress.options.presharded or isinstance(loader.dataset, IterableDataset)
+    )
+    if divides and shown is not None and not isinstance(shown, _ShownShard) and not _dispatches(loader):
+        vars(loader)["batch_sampler"] = _ShownShard(shown, progress)
+    return loader
+
+
+def _dispatches(loader: PreparedLoader) -> bool:
+    chosen = loader._progress.options.config.dispatch_batches
+    return isinstance(loader.dataset, IterableDataset) if chosen is None else chosen
+
+
+def _prepared(
+    loader: DataLoader[Any],
+    config: DataLoaderConfiguration,
+    device: Any,
+    alone: bool,
+    rng_types: Sequence[str] | None = None,
+    mesh: Any = None,
+    slice_fn: Any = None,
+) -> PreparedLoader:
+    if mesh is not None and "tp" in (mesh.mesh_dim_names or ()) and not alone:
+        raise ConfigurationError("For tensor parallelism, prepare the loader with an Accelerator's parallelism_config.")
+    step = StepState(GradientAccumulationPlugin())
+    # An accelerator follows a pass that has no owner, and this one's receipts are not about its processes.
+    step.is_private = alone and placement().size > 1
+    if not alone:
+        PartialState()
+    options = Options(config, slice_fn=slice_fn)
+    return Loaders(step, _Placed(device, alone)).prepare(loader, options, device is not None, rng_types or ())
+
+
+def _one_part(loader: DataLoader[Any], config: DataLoaderConfiguration, rank: int, size: int) -> DataLoader[Any]:
+    part = torch_private.without_workers(loader)
+    sampler, batch_size, drop_last = layout.index_source(loader)
+    if isinstance(loader.dataset, IterableDataset):
+        whole = loader.batch_size or 1
+        dataset = IterableDatasetShard(loader.dataset, whole, loader.drop_last, size, rank, config.split_batches)
+        vars(part).update(dataset=dataset, batch_size=loader.batch_size and dataset._size)
+        return part  # type: ignore[no-any-return]
+    if loader.batch_sampler is None:
+        raise ConfigurationError("A loader with batch_size=None can be divided only among this job's processes.")
+    batches: Any = loader.batch_sampler
+    if config.use_seedable_sampler and layout.behaves_like(sampler, torch.utils.data.RandomSampler):
+        seedable = SeedableRandomSampler(
+            sampler.data_source, sampler.replacement, len(sampler), data_seed=config.data_seed
+        )
+        batches = torch.utils.data.BatchSampler(seedable, batch_size or 1, drop_last)
+    vars(part)["batch_sampler"] = BatchSamplerShard(batches, size, rank, config.split_batches, config.even_batches)
+    return part  # type: ignore[no-any-return]

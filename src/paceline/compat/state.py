@@ -1,0 +1,115 @@
+"""Accelerate's process-wide state, which clients create in one place and count on in another."""
+
+import weakref
+from typing import Any, ClassVar
+
+from paceline.core import environment, passes
+from paceline.core.config import GradientAccumulationPlugin, InitProcessGroupKwargs
+from paceline.core.errors import ConfigurationError, UnsupportedError
+from paceline.core.step import StepState
+from paceline.run import setup
+from paceline.runtime import control
+from paceline.runtime.process import Runtime
+from paceline.training import gradient_state
+
+
+class PartialState(control.PartialState):
+    """All instances are alike: the first one's settings hold until `_reset_state`."""
+
+    _shared_state: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, cpu: bool = False, **kwargs: Any) -> None:
+        environment.refuse_other_back_ends()
+        if kwargs.pop("_use_sagemaker_dp", False):
+            raise UnsupportedError("Paceline does not implement SageMaker's data parallelism.")
+        known = PartialState._shared_state.get("runtime")
+        if known is None or (cpu and not known.cpu):
+            known = Runtime(cpu, InitProcessGroupKwargs(**{"backend": None, **kwargs}))
+        self._runtime = PartialState._shared_state["runtime"] = known.start()
+
+    @staticmethod
+    def _reset_state() -> None:
+        PartialState._shared_state.clear()
+
+    @property
+    def debug(self) -> bool:
+        return environment.switch("ACCELERATE_DEBUG_MODE")
+
+    def set_device(self) -> None:
+        self._runtime.start()
+
+
+class AcceleratorState(control.AcceleratorState, PartialState):
+    """Without arguments, the state of the newest `Accelerator`."""
+
+    _shared_state: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self,
+        mixed_precision: str | None = None,
+        cpu: bool = False,
+        dynamo_plugin: Any = None,
+        deepspeed_plugin: Any = None,
+        fsdp_plugin: Any = None,
+        torch_tp_plugin: Any = None,
+        megatron_lm_plugin: Any = None,
+        parallelism_config: Any = None,
+        _from_accelerator: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if deepspeed_plugin or torch_tp_plugin or megatron_lm_plugin:
+            raise UnsupportedError("Paceline does not implement DeepSpeed, Megatron-LM or torch_tp_plugin.")
+        shared = AcceleratorState._shared_state
+        if not (shared or _from_accelerator):
+            raise ConfigurationError("AcceleratorState shows an accelerator's state. Create an Accelerator first.")
+        if not shared:
+            runtime = PartialState(cpu, **kwargs)._runtime
+            precision = setup.precision_mode(mixed_precision)
+            shared.update(vars(control.AcceleratorState(runtime, precision, fsdp_plugin, parallelism_config)))
+        vars(self).update(shared)
+
+    @staticmethod
+    def _reset_state(reset_partial_state: bool = False) -> None:
+        AcceleratorState._shared_state.clear()
+        if reset_partial_state:
+            PartialState._reset_state()
+
+    @property
+    def is_fsdp2(self) -> bool:
+        return self.fsdp_plugin is not None and self.use_distributed
+
+
+class GradientState(gradient_state.GradientState):
+    """The newest accelerator's accumulation, and the pass over any prepared loader that gave the latest batch."""
+
+    _shared_state: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, gradient_accumulation_plugin: GradientAccumulationPlugin | None = None) -> None:
+        if gradient_accumulation_plugin is not None:
+            self._step.plugin, self._step.num_steps = (
+                gradient_accumulation_plugin,
+                gradient_accumulation_plugin.num_steps or 1,
+            )
+
+    @property
+    def _step(self) -> StepState:  # type: ignore[override]
+        shared = GradientState._shared_state
+        newest: StepState | None = shared["newest"]() if "newest" in shared else None
+        return newest or shared.setdefault("own", StepState(GradientAccumulationPlugin()))
+
+    def _pass(self) -> passes.Pass | None:
+        return next((it for it in reversed(passes.live()) if it.receipt), None)
+
+    @staticmethod
+    def _reset_state() -> None:
+        GradientState._shared_state.clear()
+
+
+def publish(state: control.AcceleratorState, step: StepState) -> None:
+    """Make an accelerator the newest."""
+    AcceleratorState._shared_state.update(vars(state))
+    GradientState._shared_state["newest"] = weakref.ref(step)
+
+
+def is_initialized() -> bool:
+    return bool(AcceleratorState._shared_state)

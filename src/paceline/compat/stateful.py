@@ -1,0 +1,24 @@
+"""The three loaders as `StatefulDataLoader`s, for `isinstance` alone. This module needs torchdata."""
+
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from paceline.compat.loaders import DataLoaderDispatcher, DataLoaderShard, SkipDataLoader
+
+
+class StatefulShard(DataLoaderShard, StatefulDataLoader):  # type: ignore[misc]
+    pass
+
+
+class StatefulDispatcher(DataLoaderDispatcher, StatefulDataLoader):  # type: ignore[misc]
+    pass
+
+
+class StatefulSkipper(SkipDataLoader, StatefulDataLoader):  # type: ignore[misc]
+    pass
+
+
+VARIANTS: dict[type, type] = {
+    DataLoaderShard: StatefulShard,
+    DataLoaderDispatcher: StatefulDispatcher,
+    SkipDataLoader: StatefulSkipper,
+}
