@@ -12,7 +12,8 @@ def launched(
     processes: int, command: Sequence[str], flags: Sequence[str] = (), **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A job that does not outlive the block."""
-    launcher = [sys.executable, "-m", "paceline", "launch", *flags, f"--num_processes={processes}", "--"]
+    here = ["--no_config", "--num_machines=1", f"--num_processes={processes}"]
+    launcher = [sys.executable, "-m", "paceline", "launch", *here, *flags, "--"]
     if processes == 1 and not flags:
         launcher = [sys.executable]  # That spares the launcher's import of torch.
     with subprocess.Popen([*launcher, *command], stdin=subprocess.DEVNULL, **options) as job:

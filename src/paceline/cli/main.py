@@ -1,19 +1,21 @@
 """The `paceline` command's entry point."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 
 from paceline._version import __version__
-from paceline.cli import demo, inspect, launch, verify
+from paceline.cli import config, demo, env, inspect, launch, verify
+from paceline.cli.arguments import Parser
 from paceline.core.errors import PacelineError
+
+_COMMANDS = {"launch": launch, "config": config, "env": env, "demo": demo, "verify": verify, "inspect": inspect}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="paceline", description="Run a PyTorch training loop, and resume it exactly.")
+    parser = Parser(prog="paceline", description="Run a PyTorch training loop, and resume it exactly.")
     parser.add_argument("--version", action="version", version=f"paceline {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"launch": launch, "demo": demo, "verify": verify, "inspect": inspect}.items():
+    for name, command in _COMMANDS.items():
         summary = (command.__doc__ or "").splitlines()[0]
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_arguments(subparser)

@@ -1,6 +1,7 @@
 """Every private name of torch that Paceline uses. tests/test_torch_private.py fails when one of them changes."""
 
 import copy
+import json
 import multiprocessing.connection
 from collections.abc import Callable
 from typing import Any
@@ -121,3 +122,17 @@ def collation_into(stack: Callable[[list[torch.Tensor]], torch.Tensor | None]) -
 
     functions = {**collation.default_collate_fn_map, torch.Tensor: collate_tensors}
     return lambda samples: collation.collate(samples, collate_fn_map=functions)
+
+
+def collective_counts() -> tuple[int, int]:
+    """How many collectives this process has begun in all its groups, and how many of those are not finished."""
+    engine = torch._C._distributed_c10d
+    recorders = [getattr(engine, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
+    groups = [it for dump in recorders if dump for it in json.loads(dump(False, True)).get("pg_status", {}).values()]
+    counts = [(int(it["last_enqueued_collective"]), max(int(it["last_completed_collective"]), 0)) for it in groups]
+    return sum(begun for begun, _ in counts), sum(max(begun - finished, 0) for begun, finished in counts)
+
+
+def sequence_number(group: Any) -> int:
+    """Grows with each call in a group, also with the sends and receives that `collective_counts` leaves out."""
+    return int(group._get_sequence_number_for_group())

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from paceline.core import checks
 from paceline.core.config import DistributedType, InitProcessGroupKwargs
 from paceline.core.errors import ConfigurationError
-from paceline.runtime import messages
+from paceline.runtime import messages, mismatch
 from paceline.runtime.process import Runtime
 
 Function = Callable[..., Any]
@@ -63,7 +63,7 @@ class ProcessControl:
 
     def wait_for_everyone(self) -> None:
         """Return once every process has called this."""
-        messages.barrier(self._runtime)
+        messages.barrier(mismatch.check(self._runtime, "wait_for_everyone"))
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print once on each machine."""
@@ -147,6 +147,10 @@ class PartialState(ProcessControl):
     @property
     def initialized(self) -> bool:
         return True
+
+    @property
+    def debug(self) -> bool:
+        return self._runtime.debug
 
     @property
     def backend(self) -> str | None:

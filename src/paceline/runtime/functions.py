@@ -13,7 +13,7 @@ from tqdm.auto import tqdm as _tqdm
 
 from paceline.core import checks
 from paceline.core.errors import ConfigurationError, PacelineError
-from paceline.runtime import collectives, messages
+from paceline.runtime import collectives, messages, mismatch
 from paceline.runtime.process import Runtime, placement
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUDNN_STATUS_NOT_SUPPORTED")
@@ -21,37 +21,41 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUDNN_STATUS_NOT_SU
 
 def gather(tensor: Any) -> Any:
     """Concatenate every process's tensors, nested or not, along the first dimension."""
-    return collectives.gather(Runtime(), tensor)
+    return collectives.gather(mismatch.check(Runtime(), "gather"), tensor)
 
 
 def gather_object(object: Any) -> Any:
     """Concatenate every process's list. Other objects come back as a list of one for each process."""
-    return collectives.gather_object(Runtime(), object)
+    return collectives.gather_object(mismatch.check(Runtime(), "gather_object"), object)
 
 
 def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
     """The `sum`, `mean` or `max` of tensors over all processes, times `scale`."""
-    return collectives.reduce(Runtime(), tensor, reduction, scale)
+    return collectives.reduce(mismatch.check(Runtime(), "reduce"), tensor, reduction, scale)
 
 
 def broadcast(tensor: Any, from_process: int = 0) -> Any:
     """Overwrite tensors, nested or not, with one process's."""
-    return collectives.broadcast(Runtime(), tensor, from_process)
+    return collectives.broadcast(mismatch.check(Runtime(), "broadcast"), tensor, from_process)
 
 
 def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list[Any]:
     """Overwrite a list's items with one process's."""
-    return collectives.broadcast_object_list(Runtime(), object_list, from_process)
+    return collectives.broadcast_object_list(
+        mismatch.check(Runtime(), "broadcast_object_list"), object_list, from_process
+    )
 
 
 def pad_across_processes(tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
     """Pad tensors along `dim` to the largest size that any process has."""
-    return collectives.pad_across_processes(Runtime(), tensor, dim, pad_index, pad_first)
+    return collectives.pad_across_processes(
+        mismatch.check(Runtime(), "pad_across_processes"), tensor, dim, pad_index, pad_first
+    )
 
 
 def wait_for_everyone() -> None:
     """Return once every process has called this."""
-    messages.barrier(Runtime())
+    messages.barrier(mismatch.check(Runtime(), "wait_for_everyone"))
 
 
 def set_seed(seed: int, device_specific: bool = False, deterministic: bool = False) -> None:

@@ -2,14 +2,10 @@
 
 import atexit
 import os
-import signal
-import threading
-import time
 import uuid
 import weakref
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -17,6 +13,7 @@ from paceline.core import checks, environment, torch_private
 from paceline.core.config import DistributedType, InitProcessGroupKwargs
 from paceline.core.environment import Placement
 from paceline.core.errors import ConfigurationError, warn
+from paceline.runtime import hangs
 
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -26,7 +23,7 @@ def placement() -> Placement:
     if not dist.is_initialized():
         return environment.placement()
     rank = dist.get_rank()
-    return Placement(rank, dist.get_world_size(), environment.number("LOCAL_RANK", rank))
+    return Placement(rank, dist.get_world_size(), environment.local_rank(rank))
 
 
 class Runtime:
@@ -38,6 +35,7 @@ class Runtime:
         place = placement()
         self.rank, self.size, self.local_rank = place.rank, place.size, place.local_rank
         self.device = _device(cpu, place)
+        self.debug = environment.switch(environment.DEBUG_MODE)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runtime, (self.cpu, self.options)
@@ -54,6 +52,7 @@ class Runtime:
             torch.accelerator.set_device_index(self.device.index)
         if self.size > 1:
             self.host_group()
+            hangs.watch(self.store("hangs"))
             wanted = self.options.timeout
             if wanted is not None and wanted.total_seconds() != self.timeout:
                 warn(
@@ -109,12 +108,28 @@ class Runtime:
                     f"Start at most {count} processes on it, or pass cpu=True."
                 )
             torch.accelerator.set_device_index(self.device.index)
-        dist.init_process_group(
-            backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
-        )
+        if self.options.init_method in (None, "env://"):
+            self._export_place()
+        if self.debug:  # Each group then compares the ranks' calls before it makes them.
+            dist.set_debug_level(dist.DebugLevel.DETAIL)  # type: ignore[attr-defined]
+        with hangs.while_joining(self.rank, self.size):
+            dist.init_process_group(
+                backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
+            )
         atexit.register(_leave, os.getpid())
-        if launcher := environment.number(environment.LAUNCHER_PID, 0):
-            threading.Thread(target=_die_with, args=(launcher,), name="paceline-launcher-watch", daemon=True).start()
+        hangs.watch(self.store("hangs"))
+
+    def _export_place(self) -> None:
+        """Under srun or mpirun, set what torchrun would have. torch and other libraries look there."""
+        address, port = environment.meeting_point()
+        if address is None:
+            raise ConfigurationError(
+                f"This is process {self.rank} of {self.size}, but MASTER_ADDR is not set. Set it to the address of the "
+                "machine that runs process 0, or set WORLD_SIZE=1 if the processes are separate jobs."
+            )
+        values = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
+        environment.update({name: str(value) for name, value in values.items()})
+        environment.update({"MASTER_ADDR": address, "MASTER_PORT": str(port)})
 
 
 def first_to_say(store: Any, key: str, value: str) -> str:
@@ -139,14 +154,3 @@ def _device(cpu: bool, place: Placement) -> torch.device:
 def _leave(pid: int) -> None:
     if os.getpid() == pid and dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _die_with(launcher: int) -> None:
-    """A rank that outlived its launcher would go on writing checkpoints beside the job that replaces it."""
-    while psutil.pid_exists(launcher) and (os.getppid() == launcher or _is_ancestor(launcher)):
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def _is_ancestor(pid: int) -> bool:
-    return any(parent.pid == pid for parent in psutil.Process().parents())

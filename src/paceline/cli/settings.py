@@ -1,0 +1,146 @@
+"""Every setting of a launch, once: its flag, its key in a config file, and its variable in the ranks."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from paceline.cli import values
+from paceline.cli.arguments import at_least
+from paceline.cli.values import boolean, one_of
+from paceline.core import environment
+
+
+class Setting(NamedTuple):
+    name: str
+    parse: Callable[[str], Any] | None
+    """None for a flag that takes no value."""
+    help: str = ""
+    variable: str | None = None
+    metavar: str | None = None
+
+
+def _fsdp(name: str, parse: Callable[[str], Any], help: str, metavar: str = "BOOL", variable: str = "") -> Setting:
+    return Setting(f"fsdp_{name}", parse, help, variable or f"FSDP_{name.upper()}", metavar)
+
+
+def _mesh(name: str, parse: Callable[[str], Any], help: str = "", metavar: str = "N") -> Setting:
+    return Setting(f"parallelism_config_{name}", parse, help, f"PARALLELISM_CONFIG_{name.upper()}", metavar)
+
+
+_UNLESS = "unless the script sets it"
+_POLICIES = one_of("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP")
+_STATE_DICTS = one_of("FULL_STATE_DICT", "SHARDED_STATE_DICT", "LOCAL_STATE_DICT")
+_PRECISIONS = one_of("no", "fp16", "bf16", "fp8")
+_MODES = one_of("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+GROUPS = {
+    "processes": (
+        Setting("num_processes", at_least(1), "on all machines together (default: one for each GPU, or 1)", None, "N"),
+        Setting("cpu", None, "use no GPU"),
+        Setting("multi_gpu", None, "fail if there is no GPU"),
+        Setting("gpu_ids", values.devices, "which of this machine's GPUs to use", None, "0,1,..."),
+        Setting("num_cpu_threads_per_process", at_least(1), "default: 1, with several", "OMP_NUM_THREADS", "N"),
+        Setting("enable_cpu_affinity", None),
+    ),
+    "training": (
+        Setting("mixed_precision", _PRECISIONS, f"no, fp16 or bf16, {_UNLESS}", environment.MIXED_PRECISION, "TYPE"),
+        Setting("gradient_accumulation_steps", at_least(1), _UNLESS, environment.ACCUMULATION_STEPS, "N"),
+        Setting("dynamo_backend", values.backend, f"compile models, {_UNLESS}", environment.DYNAMO_BACKEND, "NAME"),
+        Setting("dynamo_mode", _MODES, "torch.compile's mode", environment.DYNAMO_MODE, "MODE"),
+        Setting("dynamo_use_fullgraph", None, "torch.compile's fullgraph", environment.DYNAMO_FULLGRAPH),
+        Setting("dynamo_use_dynamic", None, "torch.compile's dynamic", environment.DYNAMO_DYNAMIC),
+        Setting("dynamo_use_regional_compilation", None),
+    ),
+    "several machines": (
+        Setting("num_machines", values.machines, "a number, or a range to go on with fewer", None, "N[:M]"),
+        Setting("machine_rank", at_least(0), "this machine's number, from 0", None, "N"),
+        Setting("main_process_ip", str.strip, "of machine 0", None, "ADDRESS"),
+        Setting("main_process_port", at_least(0, 65535), "default: 29500, or a free one on one machine", None, "PORT"),
+        Setting("rdzv_backend", one_of("static", "c10d", "etcd", "etcd-v2"), "static or c10d", None, "NAME"),
+        Setting("rdzv_endpoint", str.strip, "where to meet: HOST:PORT, or a file that all see", None, "PLACE"),
+        Setting("rdzv_id", str.strip, "tells jobs apart that meet in one place", None, "NAME"),
+        Setting("rdzv_conf", values.rendezvous_settings, "torch's rendezvous settings", None, "KEY=VALUE,..."),
+        Setting("local_addr", str.strip, "where the other machines reach this one", None, "ADDRESS"),
+        Setting("same_network", None),
+    ),
+    "failures and signals": (
+        Setting("max_restarts", at_least(0), "how often to start again after a failure (default: 0)", None, "N"),
+        Setting("grace_period", at_least(0), "from SIGTERM or Ctrl-C to SIGKILL (default: 300)", None, "SECONDS"),
+        Setting(
+            "hang_report",
+            at_least(0),
+            "show where each process is when one has waited this long (default: 120; 0 for never)",
+            environment.HANG_REPORT,
+            "SECONDS",
+        ),
+        Setting("debug", None, "stop at the first collective call that the processes do not share"),
+        Setting("monitor_interval", values.seconds, "how often the agent looks at the job", None, "SECONDS"),
+    ),
+    "output": (
+        Setting("tee", values.tee, "also write stdout (1), stderr (2) or both (3) to files", None, "N"),
+        Setting("log_dir", str, "where --tee writes", None, "DIR"),
+        Setting("role", str.strip, "the name before each line under --tee", None, "NAME"),
+        Setting("quiet", None, "leave out the launcher's notes"),
+    ),
+    "sharding": (
+        Setting("use_fsdp", None, "shard the model; any --fsdp_ option implies it"),
+        _fsdp("version", at_least(1, 2), "the version that the other options are meant for", "1|2"),
+        _fsdp("auto_wrap_policy", _POLICIES, "TRANSFORMER_BASED_WRAP, SIZE_BASED_WRAP or NO_WRAP", "POLICY"),
+        _fsdp("transformer_layer_cls_to_wrap", values.names, "class names", "A,B", "FSDP_TRANSFORMER_CLS_TO_WRAP"),
+        _fsdp("min_num_params", values.count, "the size from which SIZE_BASED_WRAP wraps", "N"),
+        _fsdp("reshard_after_forward", values.resharding, "free the whole parameters until the backward pass"),
+        _fsdp("offload_params", boolean, "keep the shards on the CPU"),
+        _fsdp("activation_checkpointing", boolean, "compute activations again in the backward pass"),
+        _fsdp("cpu_ram_efficient_loading", boolean, "only process 0 loads the weights"),
+        _fsdp("state_dict_type", _STATE_DICTS, "FULL_STATE_DICT or SHARDED_STATE_DICT", "TYPE"),
+        _fsdp("ignored_modules", str.strip, "modules that stay whole", "REGEX"),
+        _fsdp("activation_checkpointing_offload", boolean, ""),
+        _fsdp("sharding_strategy", values.sharding, ""),
+        _fsdp("backward_prefetch", one_of("BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"), ""),
+        _fsdp("forward_prefetch", boolean, ""),
+        _fsdp("use_orig_params", boolean, ""),
+        _fsdp("sync_module_states", boolean, ""),
+    ),
+    "parallelism": (
+        Setting("use_parallelism_config", None, "any --parallelism_config_ option implies it"),
+        _mesh("dp_replicate_size", at_least(1), "how many copies of the model"),
+        _mesh("dp_shard_size", at_least(1), "how many shards of each copy"),
+        _mesh("tp_size", at_least(1), "how many processes share each tensor"),
+        _mesh("cp_size", at_least(1)),
+        _mesh("cp_backend", str.lower),
+        _mesh("cp_comm_strategy", str.lower),
+        _mesh("sp_size", at_least(1)),
+        _mesh("sp_backend", str.lower),
+        _mesh("sp_seq_length", at_least(0)),
+        _mesh("sp_seq_length_is_variable", boolean),
+        _mesh("sp_attn_implementation", str.strip),
+    ),
+}
+"""Those without help are there for Accelerate's sake, and `--help` leaves them out."""
+
+SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
+
+_REFUSED = {
+    "DeepSpeed": ("deepspeed", "zero_stage", "zero3_", "offload_optimizer_", "offload_param_", "gradient_clipping"),
+    "Megatron-LM": ("megatron_lm",),
+    "TPU training": ("tpu", "no_tpu", "xla", "vm", "main_training_function", "downcast_bf16"),
+    "SageMaker": ("amazon_sagemaker", "aws_"),
+    "FP8": ("fp8",),
+    "starting mpirun": ("mpirun",),
+    "regional compilation": ("dynamo_use_regional_compilation",),
+}
+_INSTEAD = {
+    "DeepSpeed": "To shard a model, use FSDP.",
+    "Megatron-LM": "To shard a model, use FSDP or tensor parallelism.",
+    "FP8": "Use bf16.",
+    "starting mpirun": "Run `mpirun python SCRIPT`: the processes take their ranks from it.",
+}
+
+
+def refusal(name: str, given: str | None = None) -> str | None:
+    """Why a flag, key or value of Accelerate's cannot be used, if it is one of those."""
+    plain = name.lower().replace("-", "_").lstrip("_").removeprefix("use_")
+    for feature, beginnings in _REFUSED.items():
+        if plain.startswith(beginnings):
+            remedy = _INSTEAD.get(feature, "Leave it out.")
+            return f"{given or name} asks for {feature}, which Paceline does not implement. {remedy}"
+    return None

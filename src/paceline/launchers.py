@@ -1,0 +1,107 @@
+"""Starting a job from a function, as in a notebook or a test."""
+
+import functools
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paceline.core import checks, environment
+from paceline.core.errors import ConfigurationError, PacelineError
+from paceline.runtime.elastic.job import Job
+
+
+def notebook_launcher(
+    function: Callable[..., object],
+    args: Sequence[Any] = (),
+    num_processes: int | None = None,
+    mixed_precision: str = "no",
+    use_port: str | int = "29500",
+    master_addr: str = "127.0.0.1",
+    node_rank: int = 0,
+    num_nodes: int = 1,
+    rdzv_backend: str = "static",
+    rdzv_endpoint: str = "",
+    rdzv_conf: Mapping[str, Any] | None = None,
+    rdzv_id: str = "none",
+    max_restarts: int = 0,
+    monitor_interval: float = 0.1,
+    log_line_prefix_template: str | None = None,
+) -> None:
+    """Call `function(*args)` in `num_processes` forked processes on this machine: by default one for each GPU.
+
+    A job of one process runs in the calling one. Otherwise this process must not have used a GPU.
+    """
+    work = _bound(function, args)
+    precision = checks.choice("mixed_precision", mixed_precision, ("no", "fp16", "bf16"))
+    machines = checks.integer("num_nodes", num_nodes, 1)
+    if num_processes is None:
+        # Unlike is_available(), counting does not start CUDA, which forked processes could then not use.
+        num_processes = 1 if environment.switch(environment.USE_CPU) else torch.accelerator.device_count() or 1
+    port = checks.integer("use_port", int(use_port) if str(use_port).isdecimal() else use_port, 0, 65535)
+    job = Job(
+        work,
+        checks.integer("num_processes", num_processes, 1),
+        {environment.MIXED_PRECISION: precision},
+        machines,
+        machines,
+        checks.integer("node_rank", node_rank, 0, machines - 1),
+        master_addr,
+        # Two notebooks on one machine must not meet at the default port.
+        None if machines == 1 and port == environment.DEFAULT_PORT else port,
+        rdzv_backend=checks.choice("rdzv_backend", rdzv_backend, ("static", "c10d", "etcd", "etcd-v2")),
+        rdzv_endpoint=rdzv_endpoint,
+        rdzv_id=rdzv_id,
+        rdzv_conf={key: str(value) for key, value in (rdzv_conf or {}).items()},
+        max_restarts=checks.integer("max_restarts", max_restarts, 0),
+        monitor_interval=monitor_interval,
+        tee="3" if log_line_prefix_template else "0",
+        line_prefix=log_line_prefix_template,
+    )
+    if job.processes * machines == 1 and not max_restarts:
+        with environment.changed(job.variables):
+            work()
+    elif torch.cuda.is_initialized() or torch.xpu.is_initialized():
+        raise ConfigurationError(
+            "This process has used a GPU, so processes forked from it cannot. Restart the notebook, and leave "
+            "everything that touches a GPU, the Accelerator included, to the function that is launched."
+        )
+    else:
+        _launch(job)
+
+
+def debug_launcher(function: Callable[..., object], args: Sequence[Any] = (), num_processes: int = 2) -> None:
+    """Call `function(*args)` in `num_processes` forked processes that use the CPU."""
+    variables = {environment.USE_CPU: "true", environment.MIXED_PRECISION: "no"}
+    _launch(Job(_bound(function, args), checks.integer("num_processes", num_processes, 1), variables))
+
+
+def _bound(function: Callable[..., object], args: Sequence[Any]) -> Callable[[], object]:
+    if not callable(function):
+        raise ConfigurationError(
+            f"function is of type {type(function).__name__}. Pass the function, without calling it."
+        )
+    if not isinstance(args, tuple | list):
+        raise ConfigurationError(f"args is of type {type(args).__name__}. Pass a tuple, such as args=(value,).")
+    return functools.partial(function, *args)
+
+
+def _launch(job: Job) -> None:
+    from paceline.runtime.elastic import agent
+
+    if dist.is_initialized():
+        raise ConfigurationError(
+            "This process already belongs to a job, and cannot launch another. Run the script with plain `python`, "
+            "and create the Accelerator in the function that is launched."
+        )
+    verdict, received = agent.run(job, lambda traceback, sentence: print(f"Paceline: {sentence}", file=sys.stderr))
+    if received is not None:
+        signal.raise_signal(received)  # It was meant for the caller too.
+    if verdict is None:
+        raise PacelineError("A signal ended the job before its processes had started.")
+    if verdict.code:
+        traceback, sentence = verdict.account()
+        raise PacelineError(f"The job failed: {sentence}\n\n{traceback}".rstrip())

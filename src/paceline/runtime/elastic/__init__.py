@@ -1,0 +1,1 @@
+"""The launcher's side of a job: starting its processes, watching them, and starting them again."""
