@@ -2,35 +2,21 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import psutil
 import pytest
 import ranks
+from launches import Command, gone, run, script, wait_until
 from loops import Job
 from ranks import paceline
 from test_checkpoint import flip
 
-from paceline.cli import demo, jobs
+from paceline.cli import demo
 from paceline.cli.main import main
-
-TESTS = {"PYTHONPATH": str(Path(__file__).parent)}
-
-
-def script(folder, text):
-    (folder / "job.py").write_text(text)
-    return folder / "job.py"
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_launch_gives_the_ranks_their_settings_and_untouched_arguments(tmp_path):
@@ -44,7 +30,7 @@ def test_launch_gives_the_ranks_their_settings_and_untouched_arguments(tmp_path)
     )
     arguments = ["--", "--cpu", "a b", "$HOME", "${local_rank}", "$$", "; echo no", "", "-m"]
     flags = ["--num-processes", 2, "--mixed_precision", "BF16", "--gradient_accumulation_steps=3"]
-    done = paceline("launch", *flags, job, *arguments)
+    done = paceline("launch", *flags, job, *arguments, env={**os.environ, "HF_HOME": str(tmp_path)})
     assert (done.returncode, done.stderr) == (0, "")
     assert json.loads(done.stdout) == [[0, 1], "bf16", 3, arguments]
 
@@ -68,7 +54,7 @@ def test_failing_rank_gives_its_traceback_and_exit_code(tmp_path):
     job = script(
         tmp_path, "import os, time\nif os.environ['RANK'] == '1':\n    raise KeyError('mine')\ntime.sleep(100)"
     )
-    done = paceline("launch", "--num_processes=2", job)
+    done = run("launch", "--num_processes=2", job)
     assert done.returncode == 1
     assert done.stderr.splitlines()[-2:] == ["KeyError: 'mine'", "paceline launch: process 1 exited with code 1."]
 
@@ -81,21 +67,22 @@ def test_failing_rank_gives_its_traceback_and_exit_code(tmp_path):
         (["launch", "--use_deepspeed", "x"], "--use_deepspeed"),
         (["launch", "missing.py"], "missing.py does not exist"),
         (["launch"], "Name the script"),
+        (["launch", "--num_proceses=2", "x"], r"Did you mean --num_processes\?"),
+        (["launch", "-m", "--no_python", "x"], "not both"),
+        (["launch", "--no_python", "missing"], "missing is not a program"),
         (["inspect", "missing"], "missing does not exist"),
         (["demo", "--text", "missing"], "missing is not a file"),
         (["verify", "--num_processes", "2,x", "x"], "'x' is not valid"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
-    import re
-
     done = paceline(*arguments)
     assert done.returncode == 2
     assert re.search(message, done.stderr) and "Traceback" not in done.stderr
 
 
 def test_help_and_inspect_import_no_torch():
-    code = "import sys, paceline.cli.main; print('torch' in sys.modules)"
+    code = "import sys, paceline.cli.main; print(bool({'torch', 'yaml', 'psutil'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
@@ -107,7 +94,7 @@ job = Job(workers=1, gradient_accumulation_steps=2, project_dir=folder)
 def pause():
     job.accelerator.checkpoint(every=1000)
     if job.accelerator.updates >= 2:
-        (folder / f"{job.accelerator.process_index}.pid").write_text(str(os.getpid()))
+        (folder / f"{job.accelerator.process_index}.pid" / str(os.getpid())).mkdir(parents=True, exist_ok=True)
         time.sleep(0.05)
 job.fit(10**6, pause)
 """
@@ -117,9 +104,9 @@ job.fit(10**6, pause)
     ("target", "number"), [("launcher", "SIGTERM"), ("rank and worker", "SIGUSR1"), ("rank and worker", "SIGTERM")]
 )
 def test_signal_makes_all_ranks_save_at_one_update_and_exit_with_75(tmp_path, target, number):
-    with jobs.launched(2, [script(tmp_path, PREEMPTIBLE), tmp_path], env={**os.environ, **TESTS}) as job:
-        wait_until(lambda: all((tmp_path / f"{rank}.pid").exists() for rank in range(2)))
-        last = next(it for it in psutil.Process(job.pid).children() if it.environ()["RANK"] == "1")
+    with Command("launch", "--num_processes=2", script(tmp_path, PREEMPTIBLE), tmp_path, forking=True) as job:
+        job.until(lambda: len(list(tmp_path.glob("?.pid/*"))) == 2)
+        last = psutil.Process(int(next((tmp_path / "1.pid").iterdir()).name))
         job.send_signal(signal.Signals[number]) if target == "launcher" else os.killpg(last.pid, signal.Signals[number])
         assert job.wait(120) == 75
 
@@ -134,18 +121,10 @@ def test_signal_makes_all_ranks_save_at_one_update_and_exit_with_75(tmp_path, ta
 
 
 def test_no_rank_or_worker_outlives_a_killed_launcher(tmp_path):
-    with jobs.launched(2, [script(tmp_path, PREEMPTIBLE), tmp_path], env={**os.environ, **TESTS}) as job:
-        wait_until((tmp_path / "1.pid").exists)
-        members = psutil.Process(job.pid).children(recursive=True)
-        job.kill()
-        job.wait()
-
-        def gone(member):
-            try:
-                return member.status() == psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return True
-
+    with Command("launch", "--num_processes=2", script(tmp_path, PREEMPTIBLE), tmp_path, forking=True) as job:
+        job.until((tmp_path / "1.pid").exists)
+        members = job.members()
+        job.send_signal(signal.SIGKILL)
         wait_until(lambda: all(map(gone, members)))
     assert len(members) >= 2
 
@@ -207,7 +186,7 @@ def test_demo_reads_text_from_windows_as_clean_text(tmp_path):
 
 
 def test_demo_learns_and_ends_on_equal_weights():
-    done = paceline("demo")
+    done = run("demo", forking=True)
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
     losses = [float(line.split()[-1]) for line in lines if "validation loss" in line]

@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 
 import pytest
+from launches import run
 from ranks import paceline
 
 SCRIPT = Path(__file__).with_name("planted.py")
 
 
 def test_sound_script_is_exact_on_other_counts_and_its_files_are_left_alone(tmp_path):
-    done = paceline("verify", "--num_processes", "2,3", SCRIPT, "none", tmp_path)
+    done = run("verify", "--num_processes", "2,3", SCRIPT, "none", tmp_path, forking=True)
     assert (done.returncode, done.stdout.splitlines()[-1][:6]) == (0, "exact:"), done.stdout + done.stderr
     assert os.listdir(tmp_path) == []
 
@@ -28,7 +29,7 @@ def test_sound_script_is_exact_on_other_counts_and_its_files_are_left_alone(tmp_
     ],
 )
 def test_planted_fault_is_found_and_named(tmp_path, fault, counts, finding):
-    done = paceline("verify", "--num_processes", counts, SCRIPT, fault, tmp_path)
+    done = run("verify", "--num_processes", counts, SCRIPT, fault, tmp_path, forking=True)
     assert done.returncode == 1, done.stdout + done.stderr
     assert re.search(f"not exact: {finding}", done.stdout, re.DOTALL), done.stdout
 

@@ -36,10 +36,11 @@ def add(parser: Any, name: str, *aliases: str, **options: Any) -> None:
 
 def at_least(minimum: int, maximum: int | None = None) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.strip().isdecimal() or not minimum <= int(text) <= (maximum or int(text)):
+        digits = text.strip().removesuffix(".0")
+        if not digits.isdecimal() or not minimum <= int(digits) <= (maximum or int(digits)):
             valid = f"from {minimum} to {maximum}" if maximum else f"of at least {minimum}"
             raise argparse.ArgumentTypeError(f"{text!r} is not valid. Use an integer {valid}.")
-        return int(text)
+        return int(digits)
 
     return parse
 

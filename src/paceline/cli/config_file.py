@@ -1,6 +1,7 @@
 """Reading Accelerate's config files, as its versions wrote them and as people type them."""
 
 import argparse
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,14 +62,26 @@ class Config:
 
 def load_config_from_file(config_file: str | Path | None = None) -> Config:
     """Read a YAML or JSON file; by default the one that `paceline config` and `accelerate config` write."""
-    import yaml
-
     path = environment.default_config_file() if config_file is None else Path(config_file).expanduser()
     if not path.exists() or path.is_dir():
         raise ConfigurationError(f"The config file {path} does not exist. `paceline config` writes one.")
+    data = path.read_bytes()
+    try:
+        return Config(path, _read(path, data))
+    except ConfigurationError:
+        # Text from a web page has these, and any other message would describe a line that looks right.
+        if hidden := re.search(rb"(?m)^[^#\n]*\xc2\xa0", data):
+            line = data.count(b"\n", 0, hidden.end()) + 1
+            raise ConfigurationError(f"{path}, line {line}: this holds a non-breaking space. Use plain ones.") from None
+        raise
+
+
+def _read(path: Path, data: bytes) -> dict[str, Any]:
+    import yaml
+
     try:
         # Nodes keep their lines and their text: loaded, `no` would be False and the range `1:2` would be 62.
-        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+        root = yaml.compose(data, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         raise ConfigurationError(_syntax(path, error)) from None
     except yaml.YAMLError as error:
@@ -79,7 +92,7 @@ def load_config_from_file(config_file: str | Path | None = None) -> Config:
         raise ConfigurationError(
             f"{path} is empty. Write settings such as `num_processes: 2`, or run `paceline config`."
         )
-    return Config(path, _section(path, root, _KEYS, None))
+    return _section(path, root, _KEYS, None)
 
 
 def _syntax(path: Path, error: Any) -> str:
@@ -129,12 +142,12 @@ def _section(path: Path, node: Any, keys: Keys, name: str | None) -> dict[str, A
 def _unknown(typed: str, key: str, section: str | None) -> str:
     homes: dict[str, str | None] = {it: name for name, keys in _KEYS.items() if isinstance(keys, dict) for it in keys}
     homes |= dict.fromkeys(_KEYS)
-    if key in homes:
-        where = f"indented under `{homes[key]}:`" if homes[key] else "at the top level, not indented"
-        return f"{typed} belongs {where}."
     own = [it for it, home in homes.items() if home == section]
     # A section's keys repeat its name, which people leave out.
     spelled = key if not section or key.startswith(_SECTIONS.get(section, "")) else _SECTIONS[section] + key
+    if key in homes and spelled not in own:
+        where = f"indented under `{homes[key]}:`" if homes[key] else "at the top level, not indented"
+        return f"{typed} belongs {where}."
     hint = nearest(spelled, own, 0.8) or nearest(key, homes, 0.8) or nearest(spelled, own, 0)
     return f"{typed} is not a known key{f' of {section}' if section else ''}.{hint}"
 

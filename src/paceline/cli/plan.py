@@ -63,8 +63,6 @@ def variables(given: Given) -> dict[str, str]:
         or any(it.startswith("PARALLELISM_CONFIG_") for it in found),
     }
     found |= {name: True for name, wanted in switches.items() if wanted}
-    if given.get("debug"):  # For a script that makes its process group itself.
-        found["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
     if given.get("gpu_ids", "all") != "all" and not given.get("cpu"):
         found["ZE_AFFINITY_MASK" if _device_type() == "xpu" else "CUDA_VISIBLE_DEVICES"] = given["gpu_ids"]
     return {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in found.items()}

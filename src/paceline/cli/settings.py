@@ -122,12 +122,14 @@ SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in gr
 _REFUSED = {
     "DeepSpeed": ("deepspeed", "zero_stage", "zero3_", "offload_optimizer_", "offload_param_", "gradient_clipping"),
     "Megatron-LM": ("megatron_lm",),
-    "TPU training": ("tpu", "no_tpu", "xla", "vm", "main_training_function", "downcast_bf16"),
+    "TPU training": ("tpu", "no_tpu", "xla", "vm$", "env$", "main_training_function", "downcast_bf16"),
     "SageMaker": ("amazon_sagemaker", "aws_"),
     "FP8": ("fp8",),
     "starting mpirun": ("mpirun",),
     "regional compilation": ("dynamo_use_regional_compilation",),
 }
+"""How the names begin. A `$` stands for the end of one."""
+
 _INSTEAD = {
     "DeepSpeed": "To shard a model, use FSDP.",
     "Megatron-LM": "To shard a model, use FSDP or tensor parallelism.",
@@ -140,7 +142,7 @@ def refusal(name: str, given: str | None = None) -> str | None:
     """Why a flag, key or value of Accelerate's cannot be used, if it is one of those."""
     plain = name.lower().replace("-", "_").lstrip("_").removeprefix("use_")
     for feature, beginnings in _REFUSED.items():
-        if plain.startswith(beginnings):
+        if f"{plain}$".startswith(beginnings):
             remedy = _INSTEAD.get(feature, "Leave it out.")
             return f"{given or name} asks for {feature}, which Paceline does not implement. {remedy}"
     return None

@@ -60,10 +60,10 @@ def count(text: str) -> int:
 
 def machines(text: str) -> int | str:
     """A number, or a range as `FEWEST:MOST`."""
-    parts = [part.strip() for part in text.split(":")]
+    parts = [part.strip().removesuffix(".0") for part in text.split(":")]
     if len(parts) > 2 or not all(map(str.isdecimal, parts)) or not 1 <= int(parts[0]) <= int(parts[-1]):
         raise ArgumentTypeError(f"{text!r} is not valid. Use an integer of at least 1, or a range such as 2:4.")
-    return int(text) if len(parts) == 1 else ":".join(parts)
+    return int(parts[0]) if len(parts) == 1 else ":".join(parts)
 
 
 def names(text: str) -> str:
@@ -103,8 +103,8 @@ def rendezvous_settings(text: str) -> str:
         if key not in _RDZV_NUMBERS + _RDZV_OTHERS or not value:
             hint = "" if key in _RDZV_NUMBERS else nearest(key, _RDZV_NUMBERS + _RDZV_OTHERS)
             raise ArgumentTypeError(f"{key!r} is not valid. Use torch's rendezvous settings, as KEY=VALUE,...{hint}")
-        if key in _RDZV_NUMBERS:
-            at_least(1)(value)
+        if key in _RDZV_NUMBERS and not (value.isdecimal() and int(value)):
+            raise ArgumentTypeError(f"{key}={value} is not valid. Use an integer of at least 1.")
     return text
 
 

@@ -4,6 +4,7 @@ import copy
 import json
 import multiprocessing.connection
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -136,3 +137,16 @@ def collective_counts() -> tuple[int, int]:
 def sequence_number(group: Any) -> int:
     """Grows with each call in a group, also with the sends and receives that `collective_counts` leaves out."""
     return int(group._get_sequence_number_for_group())
+
+
+def compare_calls(group: Any, store: Any, seconds: float) -> None:
+    """Have a group compare its ranks' calls, as it would if it had been made under TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    backends = {device: group._get_backend(device) for device in group._device_types}
+    device = next((it for it in backends if it.type != "cpu" and torch.accelerator.is_available()), torch.device("cpu"))
+    if not hasattr(backends[device], "wrapped_pg"):
+        wrapper = dist.distributed_c10d._create_process_group_wrapper(
+            backends[device], group.group_name, store, group.rank(), group.size(), timedelta(seconds=seconds)
+        )
+        for it in backends:
+            if backends[it] is backends[device]:
+                group._register_backend(it, group.BackendType.CUSTOM, wrapper)

@@ -19,17 +19,18 @@ from paceline.core import environment, torch_private
 DEFAULT_WAIT = 120
 _PACELINE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
 _WAITING_PLACES = (_TORCH / "distributed", _PACELINE / "runtime", _PACELINE / "checkpoint" / "meeting.py")
-_OWN_FRAMES = 6
+_OWN_FRAMES = 8
+_DECORATORS = ("wrapper", "__enter__", "__exit__", "_wrapped_call_impl", "_call_impl")
 
 _watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def watch(store: Any) -> None:
-    """Start the watchdog of the present process group, unless it has one."""
+def watch(prefix: str) -> None:
+    """Start the watchdog of the present process group, unless it has one. Its keys in the store get `prefix`."""
     world, wait = dist.group.WORLD, environment.number(environment.HANG_REPORT, DEFAULT_WAIT)
     if wait and world not in _watched and any(name in dist.get_backend() for name in ("gloo", "nccl")):
         _watched.add(world)
-        _Watchdog(store, wait).start()
+        _Watchdog(prefix, wait).start()
 
 
 @contextlib.contextmanager
@@ -59,9 +60,9 @@ def call_site() -> str:
 class _Watchdog(threading.Thread):
     """While collectives go on, it reads two counters every few seconds and talks to nobody."""
 
-    def __init__(self, store: Any, wait: int) -> None:
+    def __init__(self, prefix: str, wait: int) -> None:
         super().__init__(name="paceline-watchdog", daemon=True)
-        self._shared, self._wait, self._tick = store, float(wait), min(wait / 8, 5)
+        self._prefix, self._wait, self._tick = prefix, float(wait), min(wait / 8, 5)
         self._store: Any = None
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self._world: weakref.ref[Any] = weakref.ref(dist.group.WORLD)
@@ -74,7 +75,7 @@ class _Watchdog(threading.Thread):
     def run(self) -> None:
         with contextlib.suppress(dist.DistError):  # The store's host has ended, and the job is ending with it.
             self._watch()
-        self._shared = self._store = None
+        self._store = None
 
     def _end(self) -> None:
         self._exiting.set()
@@ -90,8 +91,9 @@ class _Watchdog(threading.Thread):
             idle, waited = idle + self._tick, (waited + self._tick) * waiting
             if idle < self._wait / 2:
                 continue
-            # The training thread may be holding the shared connection.
-            store = self._store = self._store or self._shared.clone()
+            if self._store is None:  # The training thread may be holding the shared connection.
+                self._store = dist.PrefixStore(self._prefix, torch_private.default_store().clone())  # type: ignore[attr-defined]
+            store = self._store
             asked = store.add("asked", 0)
             if asked == self._answered and waited >= due and store.add(f"asker/{asked}", 1) == 1:
                 self._answer(store.add("asked", 1), waiting)
@@ -120,7 +122,7 @@ class _Watchdog(threading.Thread):
     def _answer(self, question: int, waiting: bool) -> None:
         stack = self._stack()
         own = [at for at, frame in enumerate(stack) if not _is_library(frame.filename)] or [len(stack) - 1]
-        called = f" in {stack[own[-1] + 1].name}()" if own[-1] + 1 < len(stack) else ""
+        called = next((f" in {it.name}()" for it in stack[own[-1] + 1 :] if it.name not in _DECORATORS), "")
         lines = traceback.format_list([stack[at] for at in own[-_OWN_FRAMES:]])
         self._store.set(f"{question}/{self._rank}", f"{'waiting' if waiting else 'busy'}{called}\n{''.join(lines)}")
         self._answered = question

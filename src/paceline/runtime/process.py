@@ -52,7 +52,9 @@ class Runtime:
             torch.accelerator.set_device_index(self.device.index)
         if self.size > 1:
             self.host_group()
-            hangs.watch(self.store("hangs"))
+            if self.debug:  # The script may have made the group itself.
+                torch_private.compare_calls(dist.group.WORLD, self.store("debug"), self.timeout)
+            hangs.watch(_prefixed("hangs"))
             wanted = self.options.timeout
             if wanted is not None and wanted.total_seconds() != self.timeout:
                 warn(
@@ -84,9 +86,7 @@ class Runtime:
     def store(self, prefix: str) -> Any:
         """The job's key-value store, for what ranks tell each other without all waiting at one point."""
         self.host_group()
-        # The launcher's store outlives a restart of the ranks.
-        attempt = environment.number("TORCHELASTIC_RESTART_COUNT", 0)
-        return dist.PrefixStore(f"paceline/{attempt}/{prefix}", torch_private.default_store())  # type: ignore[attr-defined]
+        return dist.PrefixStore(_prefixed(prefix), torch_private.default_store())  # type: ignore[attr-defined]
 
     def token(self, name: str) -> str:
         """A random text that is the same on every rank that asks for `name`."""
@@ -112,12 +112,14 @@ class Runtime:
             self._export_place()
         if self.debug:  # Each group then compares the ranks' calls before it makes them.
             dist.set_debug_level(dist.DebugLevel.DETAIL)  # type: ignore[attr-defined]
+            if backend == "gloo":  # DDP takes such a group for a plain one of gloo's by that name, and crashes.
+                backend = ",".join(f"{it}:gloo" for it in dict.fromkeys(["cpu", self.device.type]))
         with hangs.while_joining(self.rank, self.size):
             dist.init_process_group(
                 backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
             )
         atexit.register(_leave, os.getpid())
-        hangs.watch(self.store("hangs"))
+        hangs.watch(_prefixed("hangs"))
 
     def _export_place(self) -> None:
         """Under srun or mpirun, set what torchrun would have. torch and other libraries look there."""
@@ -135,6 +137,11 @@ class Runtime:
 def first_to_say(store: Any, key: str, value: str) -> str:
     """Set `key` unless another rank has, and return what it holds. This waits for nobody."""
     return str(store.compare_set(key, "", value), "utf-8")
+
+
+def _prefixed(name: str) -> str:
+    # torchrun's store outlives a restart of the ranks.
+    return f"paceline/{environment.number('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
 
 
 def _device(cpu: bool, place: Placement) -> torch.device:

@@ -95,6 +95,8 @@ class _Agent(SimpleElasticAgent):
         }
         if job.processes > 1 and "OMP_NUM_THREADS" not in job.variables and not environment.text("OMP_NUM_THREADS"):
             shared["OMP_NUM_THREADS"] = 1
+        if machines > 1 and not environment.text("GLOO_SOCKET_IFNAME") and (card := rendezvous.card_towards(address)):
+            shared["GLOO_SOCKET_IFNAME"] = card
         places = {}
         for it in group.workers:
             own = {"RANK": it.global_rank, "WORLD_SIZE": it.world_size, "LOCAL_RANK": it.local_rank}
@@ -163,7 +165,7 @@ def run(job: Job, say: Say) -> tuple[Verdict | None, int | None]:
     with _caught_signals() as caught, _quiet_agent():
         threading.Thread(target=work, name="paceline-agent", daemon=True).start()
         idle_since, told = time.monotonic(), False
-        while wait([outcome], 0.02).not_done:
+        while wait([outcome], 0.05).not_done:
             attempt = agents[0].attempt if agents else None
             while caught:
                 number = caught.pop(0)
@@ -177,7 +179,8 @@ def run(job: Job, say: Say) -> tuple[Verdict | None, int | None]:
                 idle_since, told = time.monotonic(), False
             elif not told and job.most_machines > 1 and time.monotonic() - idle_since > _PATIENCE:
                 told = True
-                say("", f"waiting for the other machines at {rendezvous.place(job)}.")
+                who = "this machine" if job.is_elastic else f"machine {job.machine_rank or 0} of {job.most_machines}"
+                say("", f"{who} is waiting for the others at {rendezvous.place(job)}.")
     attempt = agents[0].attempt if agents else None
     if attempt is not None and not attempt.verdict.done():  # It began just as the signal came.
         attempt.forward(signal.SIGKILL)

@@ -75,7 +75,7 @@ class Attempt:
 
     def _serve(self) -> None:
         try:
-            number = self._requests.get(timeout=min(self._job.monitor_interval, 0.02))
+            number = self._requests.get(timeout=min(self._job.monitor_interval, 0.05))
         except queue.Empty:
             return
         if number == _REGROUP:

@@ -44,7 +44,8 @@ class Peers:
 
     def close(self) -> None:
         self._leaving.set()
-        self._thread.join(_LINGER + 1)
+        if self._lost != 0:  # Otherwise the thread is waiting for a store that is gone.
+            self._thread.join(_LINGER + 1)
 
     def _run(self, address: str, port: int) -> None:
         try:

@@ -1,11 +1,14 @@
 """How a job's machines find each other."""
 
+import ipaddress
+import json
 import socket
 import time
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import HashStore  # type: ignore[attr-defined]
+import psutil
+from torch.distributed import HashStore, PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
     RendezvousInfo,
@@ -28,6 +31,38 @@ class _Alone(StaticTCPRendezvous):
 
     def next_rendezvous(self) -> RendezvousInfo:
         return RendezvousInfo(HashStore(), 0, 1, RendezvousStoreInfo(self.master_addr, self.master_port))
+
+
+class _Ordered(RendezvousHandler):
+    """Numbers the machines that are present by their `--machine_rank`, where torch would go by their addresses."""
+
+    def __init__(self, inner: RendezvousHandler, order: tuple[int, bool], address: str | None) -> None:
+        self._inner, self._order, self._address = inner, order, address
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        met = self._inner.next_rendezvous()
+        store = PrefixStore("paceline/order", met.store)
+        store.set(str(met.rank), json.dumps(self._order))
+        rank = sorted(range(met.world_size), key=lambda it: json.loads(store.get(str(it)))).index(met.rank)
+        return RendezvousInfo(met.store, rank, met.world_size, RendezvousStoreInfo.build(rank, store, self._address))
+
+    def get_backend(self) -> str:
+        return self._inner.get_backend()
+
+    def is_closed(self) -> bool:
+        return self._inner.is_closed()
+
+    def set_closed(self) -> None:
+        self._inner.set_closed()
+
+    def num_nodes_waiting(self) -> int:
+        return self._inner.num_nodes_waiting()
+
+    def get_run_id(self) -> str:
+        return self._inner.get_run_id()
+
+    def shutdown(self) -> bool:
+        return self._inner.shutdown()
 
 
 def place(job: Job) -> str:
@@ -70,7 +105,7 @@ def handler(job: Job) -> RendezvousHandler:
     if backend != "static":
         # torch would keep the first attempt's store, with its stale keys, on a machine that may be gone.
         environment.update({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
-    return get_rendezvous_handler(
+    found = get_rendezvous_handler(
         RendezvousParameters(
             backend,
             endpoint,
@@ -81,6 +116,30 @@ def handler(job: Job) -> RendezvousHandler:
             **settings | {**job.rdzv_conf},
         )
     )
+    if backend == "static":
+        return found
+    return _Ordered(found, (job.machine_rank or 0, not settings.get("is_host")), local)
+
+
+def card_towards(address: str) -> str | None:
+    """The network card that leads to `address`, if gloo would choose one that no other machine can reach.
+
+    gloo goes by this machine's name, which many systems map to the loopback device.
+    """
+    try:
+        named = socket.gethostbyname(socket.gethostname())
+    except OSError:
+        named = "127.0.0.1"  # gloo falls back on this.
+    if not ipaddress.ip_address(named).is_loopback and _can_listen(named, 0):
+        return None
+    try:
+        family, *_, target = socket.getaddrinfo(address, environment.DEFAULT_PORT, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # This looks up the route, and sends nothing.
+            own = probe.getsockname()[0]
+    except OSError:  # Then gloo's choice stands, and it reports what it cannot reach.
+        return None
+    return next((card for card, entries in psutil.net_if_addrs().items() for it in entries if it.address == own), None)
 
 
 def _can_listen(host: str, port: int) -> bool:
