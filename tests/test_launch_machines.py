@@ -70,11 +70,13 @@ def test_machine_that_stands_still_is_named_by_the_other(tmp_path, lost):
 
 def test_machine_that_waits_in_vain_says_so_or_ends_on_a_signal(tmp_path):
     alone = ["launch", "--num_machines=2", "--main_process_ip=127.0.0.1", "--main_process_port"]
-    with Command(*alone, free_port(), "--rdzv_conf=timeout=1", script(tmp_path, "")) as job:
-        with Command(*alone, free_port(), script(tmp_path, "")) as patient:
-            assert job.wait() == 2 and "needs 2 machines, and they did not all come" in job.stderr
-            patient.send_signal(signal.SIGTERM)
-            assert patient.wait(30) == 143
+    with (
+        Command(*alone, free_port(), "--rdzv_conf=timeout=1", script(tmp_path, "")) as job,
+        Command(*alone, free_port(), tmp_path / "job.py") as patient,
+    ):
+        assert job.wait() == 2 and "needs 2 machines, and they did not all come" in job.stderr
+        patient.send_signal(signal.SIGTERM)
+        assert patient.wait(30) == 143
 
 
 def test_launchers_take_their_machine_from_srun(tmp_path):
