@@ -159,3 +159,15 @@ def test_debug_mode_changes_nothing_in_a_sound_run(tmp_path, settings):
         return job.fit(2, lambda: job.accelerator.checkpoint(every=2))
 
     assert ranks.run(3, work, tmp_path / "debug", env=DEBUG) == ranks.run(3, work, tmp_path / "plain")
+
+
+def test_debug_mode_allows_batches_that_one_rank_sends():
+    def work():
+        accelerator = paceline.Accelerator(dataloader_config=paceline.DataLoaderConfiguration(dispatch_batches=True))
+        loader, rows = accelerator.prepare(torch.utils.data.DataLoader(range(11), 2)), []
+        for batch in loader:
+            rows += accelerator.gather_for_metrics(batch).tolist()
+            accelerator.wait_for_everyone()
+        return rows
+
+    assert ranks.run(3, work, env=DEBUG) == [list(range(11))] * 3

@@ -124,9 +124,9 @@ def meeting_point() -> tuple[str | None, int]:
         nodes = text("SLURM_STEP_NODELIST" if found.source.startswith(("SLURM", "PMI")) else "SLURM_JOB_NODELIST")
         address = "127.0.0.1" if found.machines == 1 else nodes and first_host(nodes)
     port = DEFAULT_PORT
-    if job := number("SLURM_JOB_ID", 0):
+    if found is not None and (job := number("SLURM_JOB_ID", 0)):
         # Jobs and steps can share a machine. The range lies below the ports that the system hands out.
-        step = number("SLURM_STEP_ID", 0) if found and found.source.startswith("SLURM") else 0
+        step = number("SLURM_STEP_ID", 0) if found.source.startswith("SLURM") else 0
         port = 15000 + (job * 37 + step) % 14000
     return address, number("MASTER_PORT", port)
 

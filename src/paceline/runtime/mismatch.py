@@ -22,9 +22,11 @@ def check(runtime: Runtime, name: str, ranks: Sequence[int] | None = None) -> Ru
     if not runtime.debug or runtime.size == 1 or (ranks is not None and len(ranks) < runtime.size):
         return runtime
     own = f"{name}() at {hangs.call_site()[-400:]}".encode(errors="replace")[:_BYTES].ljust(_BYTES)
-    parts = [torch.empty(_BYTES, dtype=torch.uint8, device="cpu") for _ in range(runtime.size)]
-    dist.all_gather(parts, torch.frombuffer(bytearray(own), dtype=torch.uint8), runtime.host_group())
-    calls = [part.numpy().tobytes().decode(errors="replace").rstrip() for part in parts]
+    # On the device, so that it meets the calls of DDP and of the script in their group.
+    sent = torch.frombuffer(bytearray(own), dtype=torch.uint8).to(runtime.device)
+    parts = [torch.empty_like(sent) for _ in range(runtime.size)]
+    dist.all_gather(parts, sent, runtime.group_for(sent))
+    calls = [part.cpu().numpy().tobytes().decode(errors="replace").rstrip() for part in parts]
     listed = "".join(f"\n  process {rank}: {call}" for rank, call in enumerate(calls))
     if any(not call.startswith(f"{name}()") for call in calls):
         raise DataError(f"The processes must make the same collective calls in the same order, but are in:{listed}")

@@ -1,9 +1,11 @@
 """This process's place in its job, and the process groups that join the job."""
 
 import atexit
+import contextlib
 import os
 import uuid
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -64,19 +66,21 @@ class Runtime:
         return self
 
     def host_group(self) -> Any:
-        """The group for what lives on the CPU: the default one, unless that serves devices only."""
+        """The group for what lives on the CPU: the default one, unless that serves devices only or is compared."""
         if not dist.is_initialized():
             self._join()
         world = dist.group.WORLD
-        if "gloo" in dist.get_backend():
+        if "gloo" in dist.get_backend() and not self.debug:
             return world
         if world not in _host_groups:
-            _host_groups[world] = dist.new_group(backend="gloo", timeout=self.options.timeout)
+            # torch's comparison counts sends as calls, and Paceline's ranks do not send equally often.
+            with _uncompared():
+                _host_groups[world] = dist.new_group(backend="gloo", timeout=self.options.timeout)
         return _host_groups[world]
 
     def group_for(self, tensor: torch.Tensor) -> Any:
         host = self.host_group()
-        return host if tensor.device.type == "cpu" else dist.group.WORLD
+        return host if tensor.device.type == "cpu" and "gloo" not in dist.get_backend() else dist.group.WORLD
 
     @property
     def timeout(self) -> float:
@@ -102,7 +106,8 @@ class Runtime:
         if ":" not in backend:
             backend = checks.choice("backend", backend, [b for b in dist.Backend.backend_list if b != "undefined"])
         if backend != "gloo" and self.device.type != "cpu":
-            if self.local_rank >= (count := torch.accelerator.device_count()):
+            count = torch.accelerator.device_count()
+            if self.local_rank >= count and not environment.text("SLURM_GPUS_PER_TASK"):  # Then each sees its own only.
                 raise ConfigurationError(
                     f"This is process {self.local_rank + 1} on a machine with {count} {self.device.type} devices. "
                     f"Start at most {count} processes on it, or pass cpu=True."
@@ -137,6 +142,17 @@ class Runtime:
 def first_to_say(store: Any, key: str, value: str) -> str:
     """Set `key` unless another rank has, and return what it holds. This waits for nobody."""
     return str(store.compare_set(key, "", value), "utf-8")
+
+
+@contextlib.contextmanager
+def _uncompared() -> Iterator[None]:
+    engine: Any = dist
+    level = engine.get_debug_level()
+    engine.set_debug_level(engine.DebugLevel.OFF)
+    try:
+        yield
+    finally:
+        engine.set_debug_level(level)
 
 
 def _prefixed(name: str) -> str:
