@@ -1,15 +1,13 @@
 """This process's place in its job, and the process groups that join the job."""
 
 import atexit
+import contextlib
 import os
-import signal
-import threading
-import time
 import uuid
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -17,6 +15,7 @@ from paceline.core import checks, environment, torch_private
 from paceline.core.config import DistributedType, InitProcessGroupKwargs
 from paceline.core.environment import Placement
 from paceline.core.errors import ConfigurationError, warn
+from paceline.runtime import hangs
 
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -26,7 +25,7 @@ def placement() -> Placement:
     if not dist.is_initialized():
         return environment.placement()
     rank = dist.get_rank()
-    return Placement(rank, dist.get_world_size(), environment.number("LOCAL_RANK", rank))
+    return Placement(rank, dist.get_world_size(), environment.local_rank(rank))
 
 
 class Runtime:
@@ -38,6 +37,7 @@ class Runtime:
         place = placement()
         self.rank, self.size, self.local_rank = place.rank, place.size, place.local_rank
         self.device = _device(cpu, place)
+        self.debug = environment.switch(environment.DEBUG_MODE)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runtime, (self.cpu, self.options)
@@ -54,6 +54,9 @@ class Runtime:
             torch.accelerator.set_device_index(self.device.index)
         if self.size > 1:
             self.host_group()
+            if self.debug:  # The script may have made the group itself.
+                torch_private.compare_calls(dist.group.WORLD, self.store("debug"), self.timeout)
+            hangs.watch(_prefixed("hangs"))
             wanted = self.options.timeout
             if wanted is not None and wanted.total_seconds() != self.timeout:
                 warn(
@@ -63,19 +66,21 @@ class Runtime:
         return self
 
     def host_group(self) -> Any:
-        """The group for what lives on the CPU: the default one, unless that serves devices only."""
+        """The group for what lives on the CPU: the default one, unless that serves devices only or is compared."""
         if not dist.is_initialized():
             self._join()
         world = dist.group.WORLD
-        if "gloo" in dist.get_backend():
+        if "gloo" in dist.get_backend() and not self.debug:
             return world
         if world not in _host_groups:
-            _host_groups[world] = dist.new_group(backend="gloo", timeout=self.options.timeout)
+            # torch's comparison counts sends as calls, and Paceline's ranks do not send equally often.
+            with _uncompared():
+                _host_groups[world] = dist.new_group(backend="gloo", timeout=self.options.timeout)
         return _host_groups[world]
 
     def group_for(self, tensor: torch.Tensor) -> Any:
         host = self.host_group()
-        return host if tensor.device.type == "cpu" else dist.group.WORLD
+        return host if tensor.device.type == "cpu" and "gloo" not in dist.get_backend() else dist.group.WORLD
 
     @property
     def timeout(self) -> float:
@@ -85,9 +90,7 @@ class Runtime:
     def store(self, prefix: str) -> Any:
         """The job's key-value store, for what ranks tell each other without all waiting at one point."""
         self.host_group()
-        # The launcher's store outlives a restart of the ranks.
-        attempt = environment.number("TORCHELASTIC_RESTART_COUNT", 0)
-        return dist.PrefixStore(f"paceline/{attempt}/{prefix}", torch_private.default_store())  # type: ignore[attr-defined]
+        return dist.PrefixStore(_prefixed(prefix), torch_private.default_store())  # type: ignore[attr-defined]
 
     def token(self, name: str) -> str:
         """A random text that is the same on every rank that asks for `name`."""
@@ -103,23 +106,58 @@ class Runtime:
         if ":" not in backend:
             backend = checks.choice("backend", backend, [b for b in dist.Backend.backend_list if b != "undefined"])
         if backend != "gloo" and self.device.type != "cpu":
-            if self.local_rank >= (count := torch.accelerator.device_count()):
+            count = torch.accelerator.device_count()
+            if self.local_rank >= count and not environment.text("SLURM_GPUS_PER_TASK"):  # Then each sees its own only.
                 raise ConfigurationError(
                     f"This is process {self.local_rank + 1} on a machine with {count} {self.device.type} devices. "
                     f"Start at most {count} processes on it, or pass cpu=True."
                 )
             torch.accelerator.set_device_index(self.device.index)
-        dist.init_process_group(
-            backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
-        )
+        if self.options.init_method in (None, "env://"):
+            self._export_place()
+        if self.debug:  # Each group then compares the ranks' calls before it makes them.
+            dist.set_debug_level(dist.DebugLevel.DETAIL)  # type: ignore[attr-defined]
+            if backend == "gloo":  # DDP takes such a group for a plain one of gloo's by that name, and crashes.
+                backend = ",".join(f"{it}:gloo" for it in dict.fromkeys(["cpu", self.device.type]))
+        with hangs.while_joining(self.rank, self.size):
+            dist.init_process_group(
+                backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
+            )
         atexit.register(_leave, os.getpid())
-        if launcher := environment.number(environment.LAUNCHER_PID, 0):
-            threading.Thread(target=_die_with, args=(launcher,), name="paceline-launcher-watch", daemon=True).start()
+        hangs.watch(_prefixed("hangs"))
+
+    def _export_place(self) -> None:
+        """Under srun or mpirun, set what torchrun would have. torch and other libraries look there."""
+        address, port = environment.meeting_point()
+        if address is None:
+            raise ConfigurationError(
+                f"This is process {self.rank} of {self.size}, but MASTER_ADDR is not set. Set it to the address of the "
+                "machine that runs process 0, or set WORLD_SIZE=1 if the processes are separate jobs."
+            )
+        values = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
+        environment.update({name: str(value) for name, value in values.items()})
+        environment.update({"MASTER_ADDR": address, "MASTER_PORT": str(port)})
 
 
 def first_to_say(store: Any, key: str, value: str) -> str:
     """Set `key` unless another rank has, and return what it holds. This waits for nobody."""
     return str(store.compare_set(key, "", value), "utf-8")
+
+
+@contextlib.contextmanager
+def _uncompared() -> Iterator[None]:
+    engine: Any = dist
+    level = engine.get_debug_level()
+    engine.set_debug_level(engine.DebugLevel.OFF)
+    try:
+        yield
+    finally:
+        engine.set_debug_level(level)
+
+
+def _prefixed(name: str) -> str:
+    # torchrun's store outlives a restart of the ranks.
+    return f"paceline/{environment.number('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
 
 
 def _device(cpu: bool, place: Placement) -> torch.device:
@@ -139,14 +177,3 @@ def _device(cpu: bool, place: Placement) -> torch.device:
 def _leave(pid: int) -> None:
     if os.getpid() == pid and dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _die_with(launcher: int) -> None:
-    """A rank that outlived its launcher would go on writing checkpoints beside the job that replaces it."""
-    while psutil.pid_exists(launcher) and (os.getppid() == launcher or _is_ancestor(launcher)):
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def _is_ancestor(pid: int) -> bool:
-    return any(parent.pid == pid for parent in psutil.Process().parents())
