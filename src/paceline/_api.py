@@ -1,6 +1,45 @@
 """The public names. `paceline` imports this on first use, so that the command line starts without torch."""
 
 from paceline.accelerator import Accelerator
+from paceline.bigmodel.align import align_module_device, has_offloaded_params
+from paceline.bigmodel.dispatch import (
+    cpu_offload,
+    cpu_offload_with_hook,
+    disk_offload,
+    dispatch_model,
+    load_checkpoint_and_dispatch,
+)
+from paceline.bigmodel.empty import init_empty_weights, init_on_device
+from paceline.bigmodel.formats import load_state_dict
+from paceline.bigmodel.loading import load_checkpoint_in_model
+from paceline.bigmodel.maps import check_device_map
+from paceline.bigmodel.memory import get_balanced_memory, get_max_memory
+from paceline.bigmodel.offload import (
+    OffloadedWeightsLoader,
+    PrefixedDataset,
+    extract_submodules_state_dict,
+    load_offloaded_weight,
+    load_offloaded_weights,
+    offload_state_dict,
+    offload_weight,
+    save_offload_index,
+)
+from paceline.bigmodel.placement import infer_auto_device_map
+from paceline.bigmodel.sizes import (
+    CustomDtype,
+    calculate_maximum_sizes,
+    compute_module_sizes,
+    convert_file_size_to_int,
+    dtype_byte_size,
+    get_max_layer_size,
+)
+from paceline.bigmodel.tensors import find_device, id_tensor_storage, named_module_tensors, set_module_tensor_to_device
+from paceline.bigmodel.ties import (
+    check_tied_parameters_in_config,
+    check_tied_parameters_on_same_device,
+    find_tied_parameters,
+    retie_parameters,
+)
 from paceline.core.config import (
     AutocastKwargs,
     DataLoaderConfiguration,
@@ -47,6 +86,7 @@ __all__ = [
     "AutocastKwargs",
     "CheckpointError",
     "ConfigurationError",
+    "CustomDtype",
     "DDPCommunicationHookType",
     "DamagedCheckpointError",
     "DataError",
@@ -56,24 +96,60 @@ __all__ = [
     "GradScalerKwargs",
     "GradientAccumulationPlugin",
     "InitProcessGroupKwargs",
+    "OffloadedWeightsLoader",
     "PacelineError",
     "PacelineWarning",
     "PartialState",
+    "PrefixedDataset",
     "ProjectConfiguration",
     "ResumeError",
     "TorchDynamoPlugin",
     "UnsupportedError",
+    "align_module_device",
     "broadcast",
     "broadcast_object_list",
+    "calculate_maximum_sizes",
+    "check_device_map",
+    "check_tied_parameters_in_config",
+    "check_tied_parameters_on_same_device",
+    "compute_module_sizes",
+    "convert_file_size_to_int",
+    "cpu_offload",
+    "cpu_offload_with_hook",
+    "disk_offload",
+    "dispatch_model",
+    "dtype_byte_size",
     "extract_model_from_parallel",
+    "extract_submodules_state_dict",
+    "find_device",
     "find_executable_batch_size",
+    "find_tied_parameters",
     "gather",
     "gather_object",
+    "get_balanced_memory",
     "get_logger",
+    "get_max_layer_size",
+    "get_max_memory",
+    "has_offloaded_params",
+    "id_tensor_storage",
+    "infer_auto_device_map",
+    "init_empty_weights",
+    "init_on_device",
+    "load_checkpoint_and_dispatch",
+    "load_checkpoint_in_model",
+    "load_offloaded_weight",
+    "load_offloaded_weights",
+    "load_state_dict",
+    "named_module_tensors",
+    "offload_state_dict",
+    "offload_weight",
     "pad_across_processes",
     "reduce",
     "release_memory",
+    "retie_parameters",
+    "save_offload_index",
     "send_to_device",
+    "set_module_tensor_to_device",
     "set_seed",
     "skip_first_batches",
     "tqdm",

@@ -121,3 +121,32 @@ def collation_into(stack: Callable[[list[torch.Tensor]], torch.Tensor | None]) -
 
     functions = {**collation.default_collate_fn_map, torch.Tensor: collate_tensors}
     return lambda samples: collation.collate(samples, collate_fn_map=functions)
+
+
+def tensor_table(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    """Where a module keeps this parameter or buffer. Writing there is quick, and runs no registration hook."""
+    return module._parameters if name in module._parameters else module._buffers
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    """The names of a module's own buffers that its state dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """How often a tensor was changed in place. Tensors made in inference mode keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def offset_in_file(tensor: torch.Tensor) -> int | None:
+    """Where the storage of a tensor from `torch.load(map_location="meta")` starts, if torch has noted it."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def replace_tensor_tables(module: torch.nn.Module, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Change the dicts in which `module.name` looks for parameters and buffers."""
+    vars(module).update(_parameters=convert(module._parameters), _buffers=convert(module._buffers))

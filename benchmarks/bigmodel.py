@@ -1,0 +1,164 @@
+"""Generating with every weight on disk, beside Accelerate and the model in memory; and the peaks of memory (Linux)."""
+
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import huggingface_hub
+import safetensors.torch
+import torch
+import transformers
+
+import paceline
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Explain in a few sentences why the sky is blue."
+TOKENS = 16
+ROUNDS = 7
+WIDTH, BLOCKS, BUDGET = 1024, 32, 256 * 2**20
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def ratio(times: list[float], others: list[float]) -> str:
+    values = [a / b for a, b in zip(times, others, strict=True)]
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def offloaded(library: Any, source: str, dtype: torch.dtype, folder: str) -> Any:
+    with library.init_empty_weights():
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(source), dtype=dtype
+        )
+    model.tie_weights()
+    device_map = {"model": "disk", "lm_head": "disk"}
+    return library.load_checkpoint_and_dispatch(model, source, device_map, offload_folder=folder, dtype=dtype).eval()
+
+
+def generation(scratch: str, dtype: torch.dtype, label: str) -> None:
+    source = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+    inputs = transformers.AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="pt")
+    models = {
+        "memory": transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype),
+        "ours": offloaded(paceline, source, dtype, f"{scratch}/ours-{dtype}"),
+        "peer": offloaded(accelerate, source, dtype, f"{scratch}/peer-{dtype}"),
+    }
+    os.sync()
+
+    def generate(model: Any) -> torch.Tensor:
+        return model.generate(**inputs, max_new_tokens=TOKENS, min_new_tokens=TOKENS, do_sample=False)
+
+    tokens = {name: generate(model) for name, model in models.items()}
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for _ in range(ROUNDS):
+        for name, model in models.items():
+            times[name].append(seconds(lambda model=model: generate(model)))
+    print(
+        f"| {label} | {statistics.median(times['ours']) / TOKENS * 1000:.0f} | {ratio(times['ours'], times['memory'])} "
+        f"| {ratio(times['ours'], times['peer'])} | {'yes' if torch.equal(tokens['ours'], tokens['memory']) else 'NO'} |",
+        flush=True,
+    )
+
+
+class Block(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(WIDTH, 4 * WIDTH), torch.nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.down(self.up(x).relu())
+
+
+def large(library: Any, file: str, folder: str) -> Any:
+    with library.init_empty_weights():
+        model = torch.nn.Sequential(*(Block() for _ in range(BLOCKS)))
+    return library.load_checkpoint_and_dispatch(model, file, "auto", {"cpu": BUDGET}, ["Block"], folder)
+
+
+def uncache(scratch: str) -> None:
+    os.sync()
+    for path in Path(scratch).rglob("*.*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def status(field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+@torch.no_grad()
+def peaks(name: str, scratch: str) -> tuple[float, float, float]:
+    """In a fresh process: the resident weights, and the peaks above the start, mapped pages of files included."""
+    library, inputs = {"Paceline": paceline, "Accelerate": accelerate}[name], torch.randn(8, WIDTH)
+    library.disk_offload(Block(), f"{scratch}/warm-{name}")(inputs)  # So that code which loads on first use has loaded.
+    start = status("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    model = large(library, f"{scratch}/large.safetensors", f"{scratch}/{name}")
+    loading = status("VmHWM") - start
+    Path("/proc/self/clear_refs").write_text("5")
+    for _ in range(3):
+        model(inputs)
+    return sum(it.nbytes for it in model.parameters() if not it.is_meta) / 2**20, loading, status("VmHWM") - start
+
+
+def memory(scratch: str) -> None:
+    block, largest = sum(it.nbytes for it in Block().parameters()) / 2**20, 16 * WIDTH**2 / 2**20
+    print(f"| {BLOCKS * block:,.0f} MiB in a budget of {BUDGET >> 20} | Resident | Peak, loading | Peak, running |")
+    print("|---|---|---|---|")
+    for name in ("Paceline", "Accelerate"):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            resident, loading, running = pool.apply(peaks, (name, scratch))
+        if name == "Paceline":
+            print(f"| The bound | | {resident + largest:.0f} | {BUDGET / 2**20 + 2 * block:.0f} |")
+        print(f"| {name} | {resident:.0f} | {loading:.0f} | {running:.0f} |", flush=True)
+
+
+@torch.no_grad()
+def uncached(scratch: str) -> None:
+    ours, peer = (
+        large(it, f"{scratch}/large.safetensors", f"{scratch}/{it.__name__}") for it in (paceline, accelerate)
+    )
+    inputs = torch.randn(128, WIDTH)
+    times: list[list[float]] = [[], []]
+    for _ in range(5):
+        for values, model in zip(times, (ours, peer), strict=True):
+            uncache(scratch)
+            values.append(seconds(lambda model=model: model(inputs)))
+    print("| Files not cached | Seconds | Time against Accelerate |\n|---|---|---|")
+    print(f"| One pass of {len(inputs)} rows | {statistics.median(times[0]):.2f} | {ratio(times[0], times[1])} |")
+
+
+def speed(scratch: str) -> None:
+    print("| Everything on disk | ms a token | Time against in memory | Time against Accelerate | Same tokens |")
+    print("|---|---|---|---|---|")
+    generation(scratch, torch.bfloat16, "bfloat16, as stored")
+    generation(scratch, torch.float32, "float32, converted")
+
+
+def write_large(scratch: str) -> None:
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(Block() for _ in range(BLOCKS)))
+    safetensors.torch.save_file(model.state_dict(), f"{scratch}/large.safetensors")
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as directory:
+        speed(directory)
+    with tempfile.TemporaryDirectory() as directory:
+        write_large(directory)
+        for measure in (memory, uncached):
+            print()
+            measure(directory)

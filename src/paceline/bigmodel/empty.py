@@ -1,0 +1,52 @@
+"""Building a model without allocating its weights."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as registration
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from paceline.bigmodel.tensors import META, Device, like, normalize_device
+from paceline.core import checks, environment
+
+# torch's registration hooks reach every thread and every enclosing block, and this tells them apart.
+_INNERMOST: ContextVar[object] = ContextVar("init_on_device", default=None)
+
+
+@contextmanager
+def init_empty_weights(include_buffers: bool | None = None) -> Iterator[None]:
+    """Modules built in this block have their parameters on the meta device, and take no memory for them."""
+    with init_on_device(META, include_buffers):
+        yield
+
+
+@contextmanager
+def init_on_device(device: Device, include_buffers: bool | None = None) -> Iterator[None]:
+    """Modules built in this block have their parameters on `device`. Tied parameters stay tied."""
+    target = normalize_device(device)
+    if include_buffers is None:
+        include_buffers = environment.switch("ACCELERATE_INIT_INCLUDE_BUFFERS")
+    moved = WeakTensorKeyDictionary()
+
+    def move(module: Module, name: str, tensor: Tensor | None) -> Tensor | None:
+        if _INNERMOST.get() is not moved or tensor is None or torch.nn.parameter.is_lazy(tensor):
+            return None
+        if tensor not in moved:
+            value = tensor.detach()
+            if (there := value.to(target)) is value:
+                return None
+            moved[tensor] = like(tensor, there)
+        found: Tensor = moved[tensor]
+        return found
+
+    with ExitStack() as stack:
+        stack.callback(_INNERMOST.reset, _INNERMOST.set(moved))
+        stack.enter_context(registration.register_module_parameter_registration_hook(move))
+        if checks.flag("include_buffers", include_buffers):
+            stack.enter_context(registration.register_module_buffer_registration_hook(move))
+            stack.enter_context(torch.device(target))
+        yield

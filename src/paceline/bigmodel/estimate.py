@@ -1,0 +1,112 @@
+"""How large a model is, from its configuration or its files' headers alone."""
+
+import importlib
+import importlib.util
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from paceline.bigmodel import formats
+from paceline.bigmodel.empty import init_empty_weights
+from paceline.bigmodel.mapped import Stored
+from paceline.bigmodel.sizes import calculate_maximum_sizes
+from paceline.core.errors import ConfigurationError
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """Numbers of elements, and what they were taken from."""
+
+    total: int
+    largest_layer: int
+    layer_name: str
+    source: str
+
+
+def count(model_name: str, library: str | None, trust_remote_code: bool) -> Counts:
+    """From the model that transformers builds, where it can. Headers also count what a model no longer uses."""
+    path = Path(model_name).expanduser()
+    is_local = path.exists()
+    if not is_local and (model_name.startswith((".", "/", "~")) or model_name.count("/") > 1):
+        raise ConfigurationError(f"{path} does not exist. Give a model's folder, or a hub name such as org/model.")
+    if library == "transformers" or (library is None and importlib.util.find_spec("transformers")):
+        file = path / "config.json" if is_local else _from_hub(model_name, "config.json")
+        config = formats.read_json(file) if file and file.is_file() else {}
+        transformers = _optional("transformers", "--library_name transformers") if config or library else None
+        is_custom = trust_remote_code and "auto_map" in config
+        if transformers and (is_custom or config.get("model_type") in transformers.CONFIG_MAPPING):
+            return _from_configuration(transformers, str(path) if is_local else model_name, trust_remote_code)
+        if library:
+            raise ConfigurationError(
+                f"{model_name} has no config.json of a model type that transformers knows. Pass --trust_remote_code "
+                "to run the model's own code, or leave out --library_name to count the weights in its files."
+            )
+    if not is_local:
+        return _from_shapes(_hub_shapes(model_name), model_name)
+    tensors = {name: it for name, it in formats.read_checkpoint(path)[0].items() if isinstance(it, Stored | Tensor)}
+    # A .bin file holds a tied tensor under each of its names.
+    firsts = {it: name for name, it in reversed(tensors.items())}
+    return _from_shapes([(name, it.shape) for name, it in tensors.items() if firsts[it] == name], model_name)
+
+
+def _optional(package: str, purpose: str) -> Any:
+    if importlib.util.find_spec(package) is None:
+        raise ConfigurationError(f"{purpose} needs {package}, which is not installed. Run: pip install {package}")
+    return importlib.import_module(package)
+
+
+def _from_hub(model_name: str, filename: str) -> Path | None:
+    hub = _optional("huggingface_hub", f"{model_name} is not a folder here, and asking the hub")
+    try:
+        return Path(hub.hf_hub_download(model_name, filename))
+    except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
+        if isinstance(error, hub.errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            return None
+        raise _not_on_hub(model_name, error) from error
+
+
+def _hub_shapes(model_name: str) -> list[tuple[str, Any]]:
+    hub = _optional("huggingface_hub", f"{model_name} is not a folder here, and asking the hub")
+    try:
+        files = hub.get_safetensors_metadata(model_name).files_metadata.values()
+    except Exception as error:  # The hub's errors, and those of its HTTP client, have no narrower common class.
+        raise _not_on_hub(model_name, error) from error
+    return [(name, tensor.shape) for file in files for name, tensor in file.tensors.items()]
+
+
+def _not_on_hub(model_name: str, error: Exception) -> ConfigurationError:
+    return ConfigurationError(
+        f"{model_name} is not a folder here, and the hub did not describe it: {' '.join(str(error).split())}\n"
+        "Check the name and the connection. For a private or gated model, run `hf auth login`."
+    )
+
+
+def _from_configuration(transformers: Any, name: str, trust_remote_code: bool) -> Counts:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    custom = [it for it in getattr(config, "auto_map", {}) if it.startswith("AutoModel") and trust_remote_code]
+    known = [it for it in config.architectures or () if hasattr(transformers, it)]
+    with init_empty_weights(include_buffers=False):
+        if known and not custom:
+            model = getattr(transformers, known[0])(config)
+        else:
+            kind = getattr(transformers, max(custom, key=len, default="AutoModel"))
+            model = kind.from_config(config, trust_remote_code=trust_remote_code)
+    total, (largest, names) = calculate_maximum_sizes(model.float())
+    return Counts(int(total // 4), int(largest // 4), names[0], f"the configuration, as {type(model).__name__}")
+
+
+def _from_shapes(shapes: Iterable[tuple[str, Any]], model_name: str) -> Counts:
+    layers: Counter[str] = Counter()
+    for name, shape in shapes:
+        parts = name.split(".")
+        end = next((at + 1 for at, part in enumerate(parts) if part.isdecimal()), max(1, len(parts) - 1))
+        layers[".".join(parts[:end])] += math.prod(shape)
+    if not layers:
+        raise ConfigurationError(f"{model_name} holds no tensors at its top level. Give a file with a state dict.")
+    name, largest = layers.most_common(1)[0]
+    return Counts(layers.total(), largest, name, "the headers of the weights' files")

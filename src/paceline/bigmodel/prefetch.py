@@ -1,0 +1,153 @@
+"""Fetching the next block's weights while the current block computes."""
+
+import os
+import resource
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline.bigmodel import mapped, offload
+from paceline.bigmodel.mapped import Stored
+
+Fetched = dict[str, tuple[Tensor, torch.dtype]]
+"""Tensors on their device, each with the dtype that it is yet to be given."""
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One module's offloaded weights."""
+
+    weights: Mapping[str, Any]
+    names: list[str]
+    device: torch.device
+    is_lookup: bool
+    """An embedding table, of which a call reads only a few rows."""
+
+    def fetch(self, ahead: bool = False) -> Fetched:
+        fetched = {}
+        for name in self.names:
+            source, dtype = offload.locate(self.weights, name)
+            tensor = mapped.view(source)
+            if tensor.device != self.device:
+                if ahead and self.device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned():
+                    tensor = tensor.detach().pin_memory()
+                tensor = tensor.detach().to(self.device, non_blocking=ahead and self.device.type == "cuda")
+            elif ahead and isinstance(source, Stored) and not self.is_lookup:
+                mapped.touch(tensor)
+            fetched[name] = tensor, dtype
+        return fetched
+
+
+def block_of(module_name: str) -> str:
+    """The nearest numbered module around this one, as in `layers.3`, or else the module itself."""
+    parts = module_name.split(".")
+    return ".".join(parts[: max((at + 1 for at, it in enumerate(parts) if it.isdecimal()), default=len(parts))])
+
+
+class Prefetcher:
+    """Serves the offloaded modules of one model. It expects them in the order of definition, and then as last seen."""
+
+    def __init__(self) -> None:
+        self._requests: list[Request] = []
+        self._blocks: list[str] = []
+        self._following: list[int] = []
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._process = os.getpid()
+        self._worker: ThreadPoolExecutor | None = None
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._staged: dict[int, Future[tuple[Fetched, torch.cuda.Event | None]]] = {}
+        self._first: int | None = None
+        self._last: int | None = None
+        self._disk_reads = self._quiet = 0
+
+    def __getstate__(self) -> Any:
+        return self._requests, self._blocks, self._following
+
+    def __setstate__(self, state: Any) -> None:
+        self._requests, self._blocks, self._following = state
+        self._start_afresh()
+
+    def add(self, request: Request, module_name: str) -> int:
+        self._requests.append(request)
+        self._blocks.append(block_of(module_name))
+        self._following.append(len(self._requests))
+        return len(self._requests) - 1
+
+    def forget(self) -> None:
+        """Drop what was fetched ahead, because a weight has changed."""
+        self._staged = {}
+
+    def take(self, at: int, request: Request) -> Fetched:
+        if self._process != os.getpid():  # A forked child has no worker.
+            self._start_afresh()
+        staged = self._staged.pop(at, None)
+        if self._requests[at] is not request:
+            self._requests[at], staged = request, None
+        last, self._last = self._last, at
+        if last is None:
+            self._first = at
+        elif last != at:
+            self._following[last] = at
+        self._quiet += 1
+        if last is None or self._blocks[last] != self._blocks[at]:
+            self._look_ahead(at)
+        if staged is None or staged.cancel():
+            return request.fetch()
+        fetched, arrived = staged.result()
+        if arrived is not None:
+            stream = torch.cuda.current_stream(request.device)
+            stream.wait_event(arrived)
+            for tensor, _ in fetched.values():
+                tensor.record_stream(stream)
+        return fetched
+
+    def _look_ahead(self, at: int) -> None:
+        wanted = self._window(at) if self._is_worthwhile(self._requests[at]) else []
+        staged, self._staged = self._staged, {}
+        for it in wanted:
+            self._staged[it] = staged.pop(it, None) or self._submit(self._requests[it])
+        for future in staged.values():
+            future.cancel()
+
+    def _window(self, at: int) -> list[int]:
+        """The rest of this block, and the next. It ends with the pass, so that an idle model holds nothing."""
+        window: list[int] = []
+        blocks, it = [self._blocks[at]], self._following[at]
+        while it < len(self._requests) and it not in (at, self._first) and it not in window:
+            if self._blocks[it] != blocks[-1]:
+                if len(blocks) == 2:
+                    break
+                blocks.append(self._blocks[it])
+            window.append(it)
+            it = self._following[it]
+        return window
+
+    def _is_worthwhile(self, request: Request) -> bool:
+        """The CPU uses cached files in place. After a pass that read nothing, a worker would only take its time."""
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        if (reads := usage.ru_majflt + usage.ru_inblock) != self._disk_reads:
+            self._disk_reads, self._quiet = reads, 0
+        is_cached = self._quiet > len(self._requests) and request.device.type == "cpu"
+        return not (is_cached and offload.is_at_hand(request.weights, request.names))
+
+    def _submit(self, request: Request) -> Future[tuple[Fetched, torch.cuda.Event | None]]:
+        self._worker = self._worker or ThreadPoolExecutor(1, "paceline-prefetch")
+        if request.device.type != "cuda":
+            return self._worker.submit(lambda: (request.fetch(ahead=True), None))
+        if request.device not in self._streams:
+            self._streams[request.device] = torch.cuda.Stream(request.device)
+        queued = torch.cuda.current_stream(request.device).record_event()
+        return self._worker.submit(_copy_aside, request, self._streams[request.device], queued)
+
+
+def _copy_aside(request: Request, side: torch.cuda.Stream, queued: torch.cuda.Event) -> tuple[Fetched, Any]:
+    # Python runs ahead of the GPU. Until the previous block is done, its weights' memory cannot be used again.
+    queued.synchronize()
+    with torch.cuda.stream(side):
+        return request.fetch(ahead=True), side.record_event()
