@@ -1,5 +1,7 @@
 """Generating with every weight on disk, beside Accelerate and the model in memory; and the peaks of memory (Linux)."""
 
+import contextlib
+import io
 import multiprocessing
 import os
 import re
@@ -7,6 +9,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +23,8 @@ import paceline
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Explain in a few sentences why the sky is blue."
-TOKENS = 16
-ROUNDS = 7
+TOKENS = 12
+ROUNDS = 5
 WIDTH, BLOCKS, BUDGET = 1024, 32, 256 * 2**20
 
 
@@ -36,39 +39,32 @@ def ratio(times: list[float], others: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
-def offloaded(library: Any, source: str, dtype: torch.dtype, folder: str) -> Any:
-    with library.init_empty_weights():
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.from_pretrained(source), dtype=dtype
-        )
-    model.tie_weights()
-    device_map = {"model": "disk", "lm_head": "disk"}
-    return library.load_checkpoint_and_dispatch(model, source, device_map, offload_folder=folder, dtype=dtype).eval()
-
-
-def generation(scratch: str, dtype: torch.dtype, label: str) -> None:
+def generation(scratch: str, dtype: torch.dtype, budgets: dict[str, Any]) -> None:
     source = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     inputs = transformers.AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="pt")
+    kind, on_disk = transformers.AutoModelForCausalLM, {"model": "disk", "lm_head": "disk"}
     models = {
-        "memory": transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype),
-        "ours": offloaded(paceline, source, dtype, f"{scratch}/ours-{dtype}"),
-        "peer": offloaded(accelerate, source, dtype, f"{scratch}/peer-{dtype}"),
+        "memory": kind.from_pretrained(source, dtype=dtype),
+        # Accelerate's load_checkpoint_and_dispatch loses this model's tied weight. These are its two other ways.
+        "in place": kind.from_pretrained(source, dtype=dtype, device_map=on_disk, offload_folder=scratch),
+        "copied": accelerate.disk_offload(kind.from_pretrained(source, dtype=dtype), f"{scratch}/{dtype}"),
     }
+    for label, max_memory in budgets.items():
+        with paceline.init_empty_weights():
+            empty = kind.from_config(transformers.AutoConfig.from_pretrained(source), dtype=dtype)
+        models[label] = paceline.load_checkpoint_and_dispatch(empty, source, on_disk, max_memory).eval()
     os.sync()
-
-    def generate(model: Any) -> torch.Tensor:
-        return model.generate(**inputs, max_new_tokens=TOKENS, min_new_tokens=TOKENS, do_sample=False)
-
-    tokens = {name: generate(model) for name, model in models.items()}
-    times: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(ROUNDS):
+    tokens, times = {}, {name: [] for name in models}
+    for count in (2, *[TOKENS] * ROUNDS):  # The first round only warms up.
         for name, model in models.items():
-            times[name].append(seconds(lambda model=model: generate(model)))
-    print(
-        f"| {label} | {statistics.median(times['ours']) / TOKENS * 1000:.0f} | {ratio(times['ours'], times['memory'])} "
-        f"| {ratio(times['ours'], times['peer'])} | {'yes' if torch.equal(tokens['ours'], tokens['memory']) else 'NO'} |",
-        flush=True,
-    )
+            start = time.perf_counter()
+            tokens[name] = model.generate(**inputs, max_new_tokens=count, min_new_tokens=count, do_sample=False)
+            times[name] += [time.perf_counter() - start] * (count == TOKENS)
+    peer = list(map(min, times["in place"], times["copied"]))
+    for label in budgets:
+        ours, same = times[label], "yes" if torch.equal(tokens[label], tokens["memory"]) else "NO"
+        cells = [f"{statistics.median(ours) / TOKENS * 1000:.0f}", ratio(ours, times["memory"]), ratio(ours, peer)]
+        print(f"| {label} | {' | '.join(cells)} | {same} |", flush=True)
 
 
 class Block(torch.nn.Module):
@@ -83,7 +79,8 @@ class Block(torch.nn.Module):
 def large(library: Any, file: str, folder: str) -> Any:
     with library.init_empty_weights():
         model = torch.nn.Sequential(*(Block() for _ in range(BLOCKS)))
-    return library.load_checkpoint_and_dispatch(model, file, "auto", {"cpu": BUDGET}, ["Block"], folder)
+    with contextlib.redirect_stderr(io.StringIO()):  # Accelerate's progress bar.
+        return library.load_checkpoint_and_dispatch(model, file, "auto", {"cpu": BUDGET}, ["Block"], folder)
 
 
 def uncache(scratch: str) -> None:
@@ -118,8 +115,8 @@ def memory(scratch: str) -> None:
     print(f"| {BLOCKS * block:,.0f} MiB in a budget of {BUDGET >> 20} | Resident | Peak, loading | Peak, running |")
     print("|---|---|---|---|")
     for name in ("Paceline", "Accelerate"):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            resident, loading, running = pool.apply(peaks, (name, scratch))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            resident, loading, running = pool.submit(peaks, name, scratch).result()
         if name == "Paceline":
             print(f"| The bound | | {resident + largest:.0f} | {BUDGET / 2**20 + 2 * block:.0f} |")
         print(f"| {name} | {resident:.0f} | {loading:.0f} | {running:.0f} |", flush=True)
@@ -130,7 +127,7 @@ def uncached(scratch: str) -> None:
     ours, peer = (
         large(it, f"{scratch}/large.safetensors", f"{scratch}/{it.__name__}") for it in (paceline, accelerate)
     )
-    inputs = torch.randn(128, WIDTH)
+    inputs = torch.randn(256, WIDTH)
     times: list[list[float]] = [[], []]
     for _ in range(5):
         for values, model in zip(times, (ours, peer), strict=True):
@@ -143,8 +140,8 @@ def uncached(scratch: str) -> None:
 def speed(scratch: str) -> None:
     print("| Everything on disk | ms a token | Time against in memory | Time against Accelerate | Same tokens |")
     print("|---|---|---|---|---|")
-    generation(scratch, torch.bfloat16, "bfloat16, as stored")
-    generation(scratch, torch.float32, "float32, converted")
+    generation(scratch, torch.bfloat16, {"bfloat16, as stored": None, "The same in a budget of 64 MB": {"cpu": "64MB"}})
+    generation(scratch, torch.float32, {"float32, converted at each use": None})
 
 
 def write_large(scratch: str) -> None:

@@ -25,6 +25,7 @@ from paceline.bigmodel.tensors import (
     normalize_device,
     placeholder,
     same_bits,
+    set_module_tensor_to_device,
     slots,
 )
 from paceline.core import torch_private
@@ -83,34 +84,44 @@ class AlignDevicesHook(ModelHook):
 
     def __getstate__(self) -> dict[str, Any]:
         # Addresses mean nothing in a copy. One that is made during a call keeps the weights that it then has.
-        return {**vars(self), "_lock": None, "tied_params_map": None, "_lent": [], "_users": 0}
+        return {**vars(self), "_lock": None, "_within": None, "tied_params_map": None, "_lent": [], "_users": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+
+    @property
+    def _weights(self) -> Mapping[str, Any]:
+        return {} if self.weights_map is None else self.weights_map
 
     def init_hook(self, module: Module) -> Module:
         every = slots(module, self.place_submodules)
         away = [slot for slot in every if self.offload and slot.can_offload(self.offload_buffers)]
         if self.weights_map is None and self.offload:
             self.weights_map = {it.name: it.tensor.detach().cpu() for it in away if not it.tensor.is_meta}
-        if absent := [it.name for it in away if it.tensor.is_meta and it.name not in (self.weights_map or {})]:
+        if absent := [it.name for it in away if it.tensor.is_meta and it.name not in self._weights]:
             raise ConfigurationError(f"{absent[0]} is on the meta device and not in weights_map. Load or add it.")
-        away = [it for it in away if it.name in (self.weights_map or {})]
+        away = [it for it in away if it.name in self._weights]
         self.original_devices = {slot.name: slot.tensor.device for slot in every} if self.offload else {}
-        if self.execution_device is not None:
-            move([(it, normalize_device(self.execution_device)) for it in every if it not in away])
+        if (device := self.execution_device) is not None:
+            placed = [it for it in every if not it.tensor.is_meta and it not in away]
+            for it in placed:
+                if self.tied_params_map and it.tensor.data_ptr() in self.tied_params_map:
+                    set_module_tensor_to_device(module, it.name, device, tied_params_map=self.tied_params_map)
+            move([(it, normalize_device(device)) for it in placed])
         move([(it, META) for it in away])
         self._manage(module, [it.name for it in away], type(module).__name__)
         return module
 
-    def _manage(self, module: Module, names: list[str], label: str, prefetcher: Prefetcher | None = None) -> None:
+    def _manage(
+        self, module: Module, names: list[str], label: str, prefetcher: Prefetcher | None = None, block: str = ""
+    ) -> None:
         """Serve these tensors, whose slots already hold stand-ins."""
         self._names, self._label, self._request, self._prefetcher = names, label, None, prefetcher
         self._release(module)
         if not names:
             return
         if prefetcher:
-            self._turn = prefetcher.add(self._wanted(module), label)
+            self._turn = prefetcher.add(self._wanted(module), block)
         for owner in {_slot(module, name).module for name in names}:
             torch_private.replace_tensor_tables(owner, lambda table: _Lending(table, self, module))
         if torch_private.has_forward_pre_hooks(module):  # Such as weight_norm's, which runs before this hook.
@@ -156,7 +167,7 @@ class AlignDevicesHook(ModelHook):
         for name in self._names:
             slot, home = _slot(module, name), self.original_devices[name]
             if slot.tensor.is_meta and home != META:
-                source, dtype = offload.locate(self.weights_map or {}, name)
+                source, dtype = offload.locate(self._weights, name)
                 value = source if isinstance(source, Tensor) else mapped.read(source, home, dtype)
                 slot.put(like(slot.tensor, value.detach().to(home, slot.tensor.dtype)))
         move([(it, self.original_devices.get(it.name, META)) for it in slots(module, self.place_submodules)], META)
@@ -167,20 +178,21 @@ class AlignDevicesHook(ModelHook):
         device = CPU if self.execution_device is None else normalize_device(self.execution_device)
         request = self._request
         if request is None or request.weights is not self.weights_map or request.device != device:
-            weights = {} if self.weights_map is None else self.weights_map
-            request = self._request = Request(weights, self._names, device, isinstance(module, torch.nn.Embedding))
+            request = self._request = Request(
+                self._weights, self._names, device, isinstance(module, torch.nn.Embedding)
+            )
         return request
 
     def _load(self, module: Module) -> None:
         """Put the weights in their slots, until each call of this has been matched by one of `_unload`."""
         with self._lock:
-            if not self._users and self._names:
+            # A slot that the user or a shortcut has filled is not offloaded.
+            places = [it for name in self._names if (it := _slot(module, name)).tensor.is_meta]
+            if places:
                 request = self._wanted(module)
                 fetched = self._prefetcher.take(self._turn, request) if self._prefetcher else request.fetch()
-                places = [_slot(module, name) for name in self._names]
-                # A slot to which the user has given a real tensor is no longer offloaded.
-                self._lent = [self._lend(it, *fetched[it.name]) for it in places if it.tensor.is_meta]
-                for lent in self._lent:
+                for lent in [self._lend(it, *fetched[it.name]) for it in places]:
+                    self._lent.append(lent)
                     lent.slot.put(lent.tensor)
             self._users += 1
 
@@ -192,10 +204,10 @@ class AlignDevicesHook(ModelHook):
                 f"{tuple(value.shape)}. Resize a model before offloading it."
             )
         if not value.dtype == dtype == stand_in.dtype:
-            value = value.detach().to(dtype).to(stand_in.dtype)
+            value = mapped.convert(mapped.convert(value.detach(), dtype), stand_in.dtype)
         tensor = like(stand_in, value)
         if tensor.requires_grad and isinstance(tensor, Parameter) and torch.is_grad_enabled():
-            tensor.register_hook(functools.partial(_refuse_gradient, slot.name, self._label))
+            tensor.register_hook(functools.partial(refuse_gradient, slot.name, self._label))
         return _Lent(slot, stand_in, tensor, torch_private.write_count(tensor))
 
     def _unload(self, module: Module, compare: bool = False) -> None:
@@ -205,19 +217,23 @@ class AlignDevicesHook(ModelHook):
                 return
             lent, self._lent = self._lent, []
             is_reassigned = self._request is not None and self._request.weights is not self.weights_map
-            for slot, stand_in, tensor, writes in lent:
+            for slot, stand_in, tensor, writes in reversed(lent):
                 now = slot.tensor
                 if now is None:
                     continue
                 # Writes through `.data`, and batch norm's to its statistics, are not counted.
                 unsure = compare or (slot.module.training and not isinstance(now, Parameter))
                 if unsure or is_reassigned or now is not tensor or torch_private.write_count(now) != writes:
-                    if not is_reassigned and not now.is_meta:
-                        self._keep_if_changed(slot.name, now)
-                    if (now.shape, now.dtype) != (stand_in.shape, stand_in.dtype):
-                        stand_in = placeholder(now)
-                    stand_in.requires_grad_(now.requires_grad and isinstance(stand_in, Parameter))
+                    stand_in = self._take_back(slot.name, now, stand_in, is_stored=is_reassigned)
                 slot.put(stand_in)
+
+    def _take_back(self, name: str, tensor: Tensor, stand_in: Tensor, is_stored: bool = False) -> Tensor:
+        """Save a weight that may have changed while it was lent, and return what is to stand in for it."""
+        if not is_stored and not tensor.is_meta:
+            self._keep_if_changed(name, tensor)
+        if (tensor.shape, tensor.dtype) != (stand_in.shape, stand_in.dtype):
+            return placeholder(tensor)
+        return stand_in.requires_grad_(tensor.requires_grad and isinstance(stand_in, Parameter))
 
     def _keep_if_changed(self, name: str, tensor: Tensor) -> None:
         weights: Any = self.weights_map
@@ -241,7 +257,7 @@ def _slot(module: Module, name: str) -> Slot:
     return Slot(name, module.get_submodule(path) if path else module, attribute)
 
 
-def _refuse_gradient(name: str, label: str, gradient: Tensor) -> NoReturn:
+def refuse_gradient(name: str, label: str, gradient: Tensor) -> NoReturn:
     raise _LostGradientError(
         f"{name} of {label} is offloaded and requires a gradient, which would be thrown away with the weight. Freeze "
         "the offloaded weights with requires_grad_(False), or keep those that you train on a device."
@@ -321,7 +337,7 @@ def _relocate(parameter: Tensor, device: torch.device) -> None:
 def offloaded_sources(model: Module) -> dict[str, tuple[Mapping[str, Any], str]]:
     """The mapping and the key of each tensor that a hook has offloaded, under each of its names."""
     return {
-        f"{path}.{name}" if path else name: (hook.weights_map or {}, name)
+        f"{path}.{name}" if path else name: (hook._weights, name)
         for path, module in model.named_modules(remove_duplicate=False)
         for hook in offloading_hooks(module)
         for name in hook._names

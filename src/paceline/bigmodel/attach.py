@@ -1,6 +1,7 @@
 """Putting hooks on the modules of a whole model."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from paceline.bigmodel.hooks import Inputs, ModelHook, add_hook_to_module, hooks
 from paceline.bigmodel.maps import is_within, lookup, some
 from paceline.bigmodel.offload import OffloadedWeightsLoader, PrefixedDataset
 from paceline.bigmodel.prefetch import Prefetcher
+from paceline.bigmodel.shortcut import HOST, Shortcut
 from paceline.bigmodel.sizes import Classes, class_names, lineage
 from paceline.bigmodel.tensors import META, Device, TiedParamsMap, join, normalize_device, slots
 from paceline.bigmodel.ties import aliases
@@ -46,9 +48,9 @@ def attach(
     """Place or offload every tensor, and hook the modules. This replaces earlier hooks of its kind, and no others."""
     every = slots(model, prefix=root)
     away = {it.name: it for it in every if lookup(layout.offloaded, it.name) and it.can_offload(offload_buffers)}
-    if weights is None and away:
+    if weights is None:
         weights = host_copies(model, away, root)
-    if absent := [name for name in away if name not in (weights or {})]:
+    if absent := [name for name in away if name not in weights]:
         raise ConfigurationError(f"There is no value for the offloaded {some(absent)}. Load the weights first.")
     homes = {it.name: it.tensor.device for it in every}
     for module in model.modules():
@@ -64,6 +66,9 @@ def attach(
 
     prefetcher, preloaded = Prefetcher(), class_names(preload_module_classes)
     holders = {owner for name in homes for owner in lineage(name)}
+    emptied = {owner for name in away for owner in lineage(name)}
+    blocks = _blocks(model, root)
+    members: dict[str, list[tuple[Module, AlignDevicesHook]]] = {}
     whole: str | None = None
     for path, module in model.named_modules(prefix=root):
         others = [hook for hook in hooks_of(module) if not isinstance(hook, AlignDevicesHook)]
@@ -82,20 +87,35 @@ def attach(
             else:
                 hooks.uninstall(module)
             continue
-        is_block = path in layout.devices and not any(is_within(it, path) for it in away)
+        is_block = path in layout.devices and path not in emptied
         hook = AlignDevicesHook(
             device,
             offload=bool(names),
             io_same_device=path == root and returns_output,
-            weights_map=PrefixedDataset(weights or {}, f"{path}." if path else "") if names else None,
+            weights_map=PrefixedDataset(weights, f"{path}." if path else "") if names else None,
             offload_buffers=offload_buffers and bool(names),
             place_submodules=preloads if names else is_block,
             skip_keys=skip_keys,
         )
         if names:
             hook.original_devices = {name: homes[join(path, name)] for name in own}
-            hook._manage(module, names, path or type(module).__name__, prefetcher)
+            hook._manage(module, names, path or type(module).__name__, prefetcher, blocks[path])
         hooks.install(module, hook, *others)
+        if blocks[path] == path or blocks[path] in members:
+            members.setdefault(blocks[path], []).append((module, hook))
+    for block in members.values():
+        if any(hook.offload for _, hook in block) and all(hook.execution_device in HOST for _, hook in block):
+            block[0][1]._shortcut = Shortcut(block, prefetcher)
+
+
+def _blocks(model: Module, root: str) -> dict[str, str]:
+    """Each module's block: the nearest repeated layer around it, such as `layers.3`, or else the module itself."""
+    repeated = {}
+    for path, module in model.named_modules(prefix=root):
+        numbered = {name: type(child) for name, child in module.named_children() if name.isdecimal()}
+        counts = Counter(numbered.values())
+        repeated |= {join(path, name): join(path, name) for name, kind in numbered.items() if counts[kind] > 1}
+    return {path: lookup(repeated, path) or path for path, _ in model.named_modules(prefix=root)}
 
 
 def host_copies(model: Module, names: Collection[str], root: str = "") -> OffloadedWeightsLoader:
@@ -121,10 +141,12 @@ def attach_execution_device_hook(
 ) -> None:
     """Have every module that holds tensors, and has no hook yet, run on `execution_device`."""
     if not hooks_of(module) and slots(module):
-        add_hook_to_module(module, AlignDevicesHook(execution_device, skip_keys=skip_keys))
+        add_hook_to_module(
+            module, AlignDevicesHook(execution_device, skip_keys=skip_keys, tied_params_map=tied_params_map)
+        )
     if type(module).__name__ not in class_names(preload_module_classes):
         for child in module.children():
-            attach_execution_device_hook(child, execution_device, skip_keys, preload_module_classes)
+            attach_execution_device_hook(child, execution_device, skip_keys, preload_module_classes, tied_params_map)
 
 
 def attach_align_device_hook(
@@ -138,7 +160,7 @@ def attach_align_device_hook(
     preload_module_classes: Classes = None,
     tied_params_map: TiedParamsMap | None = None,
 ) -> None:
-    """Give an `AlignDevicesHook` to every module that holds tensors."""
+    """Give an `AlignDevicesHook` to every module that holds tensors. Ties hold without `tied_params_map`."""
     layout = Layout({module_name: execution_device}, {module_name: offload})
     attach(module, layout, weights_map, offload_buffers, skip_keys, preload_module_classes, module_name, False)
 

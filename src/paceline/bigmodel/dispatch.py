@@ -18,10 +18,11 @@ from paceline.bigmodel.empty import init_empty_weights, init_on_device
 from paceline.bigmodel.hooks import CpuOffload, MoveGuard, UserCpuOffloadHook, add_hook_to_module, hooks_of
 from paceline.bigmodel.loading import Plan, load_checkpoint_in_model
 from paceline.bigmodel.maps import DISK, DeviceMap, check_device_map, lookup, some
-from paceline.bigmodel.memory import get_balanced_memory, get_max_memory
+from paceline.bigmodel.memory import get_balanced_memory, get_max_memory, host_memory
 from paceline.bigmodel.offload import Index, OffloadedWeightsLoader
 from paceline.bigmodel.placement import infer_auto_device_map, overflow
-from paceline.bigmodel.sizes import Classes, class_names, dtype_name, torch_dtype
+from paceline.bigmodel.shortcut import keep_pages
+from paceline.bigmodel.sizes import Classes, class_names, compute_module_sizes, dtype_name, torch_dtype
 from paceline.bigmodel.tensors import CPU, Device, Slot, every_name, like, normalize_device, slots
 from paceline.bigmodel.ties import aliases
 from paceline.core import checks
@@ -257,12 +258,16 @@ def load_checkpoint_and_dispatch(
         raise ConfigurationError(
             f"{some(kept)} are not in {checkpoint}, and must be written to disk. Pass offload_folder."
         )
+    budget = host_memory() if max_memory is None else get_max_memory(max_memory).get("cpu", 0)
     index = plan.run()
     if offload_folder is not None:
         offload.save_offload_index({k: v for k, v in index.items() if "safetensors_file" not in v}, offload_folder)
-    return dispatch_model(
+    dispatch_model(
         model, device_map, None, None, offload_folder, index, offload_buffers, skip_keys, preloaded, force_hooks
     )
+    if compute_module_sizes(model)[""] <= budget:
+        keep_pages(model)
+    return model
 
 
 def _choose_map(

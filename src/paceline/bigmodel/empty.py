@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ def init_on_device(device: Device, include_buffers: bool | None = None) -> Itera
         include_buffers = environment.switch("ACCELERATE_INIT_INCLUDE_BUFFERS")
     moved = WeakTensorKeyDictionary()
 
-    def move(module: Module, name: str, tensor: Tensor | None) -> Tensor | None:
+    def move(module: Module, name: str, tensor: Tensor | None) -> Any:
         if _INNERMOST.get() is not moved or tensor is None or torch.nn.parameter.is_lazy(tensor):
             return None
         if tensor not in moved:
@@ -40,8 +41,7 @@ def init_on_device(device: Device, include_buffers: bool | None = None) -> Itera
             if (there := value.to(target)) is value:
                 return None
             moved[tensor] = like(tensor, there)
-        found: Tensor = moved[tensor]
-        return found
+        return moved[tensor]
 
     with ExitStack() as stack:
         stack.callback(_INNERMOST.reset, _INNERMOST.set(moved))

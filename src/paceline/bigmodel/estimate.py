@@ -87,7 +87,10 @@ def _not_on_hub(model_name: str, error: Exception) -> ConfigurationError:
 
 
 def _from_configuration(transformers: Any, name: str, trust_remote_code: bool) -> Counts:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # Each model's class validates its fields with errors of its own.
+        raise ConfigurationError(f"transformers cannot read the config.json of {name}: {error}") from error
     custom = [it for it in getattr(config, "auto_map", {}) if it.startswith("AutoModel") and trust_remote_code]
     known = [it for it in config.architectures or () if hasattr(transformers, it)]
     with init_empty_weights(include_buffers=False):

@@ -1,5 +1,6 @@
 """Hooks around a module's `forward`. They are objects, not closures, so that a hooked model can be copied."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -23,6 +24,10 @@ class ModelHook:
     """Callbacks around a module's `forward`, which runs under `torch.no_grad()` if `no_grad` is set."""
 
     no_grad = False
+    _shortcut: Any = None
+    """The `Shortcut` of the block that this module is."""
+    _within: Any = None
+    """The `Shortcut` that does this hook's work while it is open."""
 
     def init_hook(self, module: Module) -> Module:
         """Called when the hook is added."""
@@ -93,10 +98,19 @@ class HookedForward:
         return vars(self.module)["_old_forward"]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.module
-        hook, forward = module.__dict__.get("_hf_hook"), module.__dict__["_old_forward"]
-        if hook is None:
+        attributes = self.module.__dict__
+        hook, forward = attributes.get("_hf_hook"), attributes["_old_forward"]
+        if hook is None or (hook._within is not None and hook._within.users):
             return forward(*args, **kwargs)
+        if (shortcut := hook._shortcut) is None or not shortcut.open():
+            return self._call(hook, forward, args, kwargs)
+        try:
+            return self._call(hook, forward, args, kwargs)
+        finally:
+            shortcut.close()
+
+    def _call(self, hook: ModelHook, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = self.module
         args, kwargs = hook.pre_forward(module, *args, **kwargs)
         loans: list[Callable[[], None]] = []
         outer = LOANS.set(loans)
@@ -114,6 +128,20 @@ class HookedForward:
             for give_back in loans:
                 give_back()
         return hook.post_forward(module, output)
+
+
+class _ClassForward:
+    """A bound `forward` whose function has another name, by which pickle would look for it in vain."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+
+    @property
+    def __wrapped__(self) -> Any:
+        return type(self.module).forward.__get__(self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
 
 
 class MoveGuard:
@@ -159,7 +187,8 @@ def install(module: Module, *hooks: ModelHook) -> None:
     """Give a module these hooks in place of any others, without calling them."""
     if not _is_hooked(module):
         if "_hf_hook" not in vars(module):
-            vars(module)["_old_forward"] = module.forward
+            is_renamed = "forward" not in vars(module) and getattr(module.forward, "__name__", "") != "forward"
+            vars(module)["_old_forward"] = _ClassForward(module) if is_renamed else module.forward
         module.forward = HookedForward(module)
     vars(module)["_hf_hook"] = hooks[0] if len(hooks) == 1 else SequentialHook(*hooks)
 
@@ -174,7 +203,8 @@ def uninstall(module: Module) -> None:
     # Under a later wrapper, such as mixed precision, it has to stay. It then passes calls through.
     if isinstance(module.forward, HookedForward) or not _is_hooked(module):
         del attributes["forward"]
-        if (forward := attributes.pop("_old_forward")) != module.forward:
+        forward = attributes.pop("_old_forward")
+        if forward != module.forward and not isinstance(forward, _ClassForward):
             module.forward = forward
 
 
@@ -217,9 +247,16 @@ def send(value: Any, device: torch.device, skip_keys: Any = None) -> Any:
 
 
 def send_inputs(args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device, skip_keys: Any = None) -> Inputs:
+    if device == CPU and not _has_accelerator():
+        return args, kwargs
     skipped = [skip_keys] if isinstance(skip_keys, str) else skip_keys or ()
     moved = {key: value if key in skipped else send(value, device, skip_keys) for key, value in kwargs.items()}
     return send(args, device), moved
+
+
+@functools.cache
+def _has_accelerator() -> bool:
+    return torch.accelerator.is_available()
 
 
 class CpuOffload(ModelHook):

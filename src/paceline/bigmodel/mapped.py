@@ -1,12 +1,15 @@
-"""Tensors that are views of a file. Each has its own mapping, which takes memory only as long as the tensor lives."""
+"""Tensors that are views of a file. They take memory only for the pages that are used, and only while they live."""
 
 import ctypes
 import math
 import mmap
 import os
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,9 +24,11 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _LIBC.mmap.restype = ctypes.c_ssize_t
 _LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _CARRIERS = {1: "|u1", 2: "<i2", 4: "<i4", 8: "<i8", 16: "<c16"}
 _PIECE = 8 << 20
+_HUGE_PAGE = 2 << 20
 
 
 class File:
@@ -44,7 +49,8 @@ class File:
     def __deepcopy__(self, memo: object) -> "File":
         return self
 
-    def map(self, start: int, length: int) -> "_Mapping":
+    @contextmanager
+    def opened(self) -> Iterator[int]:
         descriptor = self._open()
         try:
             if _version(descriptor) != self._version:
@@ -52,9 +58,14 @@ class File:
                     f"{self.path} holds offloaded weights, and has changed since they were loaded. Load the model "
                     "again, and give each model an offload folder of its own."
                 )
-            return _Mapping(descriptor, start, length, self.path)
+            yield descriptor
         finally:
             self._done(descriptor)
+
+    def check(self) -> None:
+        if self._descriptor is None or _version(self._descriptor) != self._version:
+            with self.opened():
+                return
 
     def _open(self) -> int:
         if self._descriptor is not None:
@@ -78,24 +89,52 @@ def _version(descriptor: int) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-class _Mapping:
-    """Private pages: a write to them changes neither the file nor any other tensor."""
+def _prefer_huge_pages(address: int, length: int) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _LIBC.madvise(address, length, mmap.MADV_HUGEPAGE)
+
+
+class Region:
+    """A part of a file as private pages: a write to them changes neither the file nor any other region."""
 
     _unmap = _LIBC.munmap
     _length = 0
-    __array_interface__: dict[str, Any]
 
-    def __init__(self, descriptor: int, start: int, length: int, path: Path) -> None:
-        lead = start % mmap.PAGESIZE
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        self._base = _LIBC.mmap(None, lead + length, access, mmap.MAP_PRIVATE, descriptor, start - lead)
-        if self._base == -1:
-            raise CheckpointError(f"{length:,} bytes of {path} cannot be mapped: {os.strerror(ctypes.get_errno())}.")
-        self._length, self.address = lead + length, self._base + lead
+    def __init__(self, file: File, start: int, end: int) -> None:
+        # Whole huge pages are mapped with one fault each, where the kernel has cached the file in such.
+        unit = _HUGE_PAGE if end - start >= 2 * _HUGE_PAGE else mmap.PAGESIZE
+        self.file, self._start = file, start - start % unit
+        length = min(end + -end % unit, file.size) - self._start
+        with file.opened() as descriptor:
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            self._address = _LIBC.mmap(None, length, access, mmap.MAP_PRIVATE, descriptor, self._start)
+            if self._address == -1:
+                cause = os.strerror(ctypes.get_errno())
+                raise CheckpointError(f"{length:,} bytes of {file.path} cannot be mapped: {cause}.")
+        self._length = length
+        if unit == _HUGE_PAGE:
+            _prefer_huge_pages(self._address, length)
 
     def __del__(self) -> None:
         if self._length:
-            self._unmap(self._base, self._length)
+            self._unmap(self._address, self._length)
+
+    def view(self, stored: "Stored") -> Tensor:
+        width = stored.dtype.itemsize
+        layout = {
+            "version": 3,
+            "data": (self._address + stored.start - self._start, False),
+            "shape": stored.shape,
+            "strides": stored.strides and tuple(stride * width for stride in stored.strides),
+            "typestr": _CARRIERS[width],
+        }
+        array = np.asarray(SimpleNamespace(__array_interface__=layout, owner=self))
+        # Early safetensors files do not align their data, which torch's kernels rely on.
+        return torch.from_numpy(array.copy() if stored.start % width else array).view(stored.dtype)
+
+    def give_back(self) -> None:
+        """Free the pages. They are read from the file again if they are used."""
+        _LIBC.madvise(self._address, self._length, mmap.MADV_DONTNEED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,20 +158,13 @@ class Stored:
 
     def view(self) -> Tensor:
         """The tensor, whose pages are read when they are used."""
-        length, width = self.nbytes, self.dtype.itemsize
-        if not length:
+        if not self.nbytes:
             return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        mapping = self.file.map(self.start, length)
-        mapping.__array_interface__ = {
-            "version": 3,
-            "data": (mapping.address, False),
-            "shape": self.shape,
-            "strides": self.strides and tuple(stride * width for stride in self.strides),
-            "typestr": _CARRIERS[width],
-        }
-        array = np.asarray(mapping)
-        # Early safetensors files do not align their data, which torch's kernels rely on.
-        return torch.from_numpy(array.copy() if self.start % width else array).view(self.dtype)
+        return Region(self.file, self.start, self.start + self.nbytes).view(self)
+
+    @property
+    def is_mappable(self) -> bool:
+        return self.nbytes > 0 and not self.start % self.dtype.itemsize
 
     def pieces(self) -> list["Stored"]:
         """The flattened tensor in pieces of a few megabytes."""
@@ -150,6 +182,31 @@ Source = Stored | Tensor
 
 def view(source: Source) -> Tensor:
     return source.view() if isinstance(source, Stored) else source
+
+
+def regions(tensors: Sequence[Stored]) -> tuple[list[Region], list[Tensor]]:
+    """Views of these tensors, in one region for each run of neighbours."""
+    runs: list[list[Stored]] = []
+    for it in sorted(set(tensors), key=lambda it: (id(it.file), it.start)):
+        last = runs[-1][-1] if runs else None
+        if last and last.file is it.file and it.start <= last.start + last.nbytes + mmap.PAGESIZE:
+            runs[-1].append(it)
+        else:
+            runs.append([it])
+    found = [Region(run[0].file, run[0].start, max(it.start + it.nbytes for it in run)) for run in runs]
+    views = {it: region.view(it) for run, region in zip(runs, found, strict=True) for it in run}
+    return found, [views[it] for it in tensors]
+
+
+def convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`. malloc does not reuse large blocks, and filling new small pages is most of the cost."""
+    size = tensor.numel() * dtype.itemsize
+    if tensor.dtype == dtype or size < 8 * _HUGE_PAGE or not tensor.is_cpu:
+        return tensor.to(dtype)
+    converted = torch.empty_like(tensor, dtype=dtype)
+    lead = -converted.data_ptr() % _HUGE_PAGE
+    _prefer_huge_pages(converted.data_ptr() + lead, (size - lead) // _HUGE_PAGE * _HUGE_PAGE)
+    return converted.copy_(tensor)
 
 
 def read_into(target: Tensor, source: Source) -> Tensor:

@@ -34,14 +34,18 @@ def get_max_memory(max_memory: Mapping[Any, Any] | None = None) -> Budgets:
                 f"max_memory names the device {device!r}. Use a GPU's number as an integer, 'mps', 'cpu' or 'disk'."
             )
         budgets[device] = size if isinstance(size, float) and size >= 0 else convert_file_size_to_int(size)
-    order = [*sorted(it for it in budgets if isinstance(it, int)), *(it for it in _NAMED if it in budgets)]
+    order: list[Any] = [*sorted(it for it in budgets if isinstance(it, int)), *(it for it in _NAMED if it in budgets)]
     if isinstance(max_memory, dict):
         max_memory.update(budgets)  # transformers compares the dict that it passed with the result.
     return {device: budgets[device] for device in order}
 
 
+def host_memory() -> int:
+    return int(min(psutil.virtual_memory().available, container_room()))
+
+
 def _free_memory() -> Budgets:
-    host = int(min(psutil.virtual_memory().available, container_room()))
+    host = host_memory()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return {"cpu": host}

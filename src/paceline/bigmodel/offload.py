@@ -204,9 +204,7 @@ class PrefixedDataset(Mapping[str, Any]):
 
 def origin(weights: Mapping[str, Any], key: str) -> tuple[Mapping[str, Any], str]:
     """The mapping behind any prefixes, and the key there."""
-    while type(weights) is PrefixedDataset:
-        weights, key = weights.dataset, weights.prefix + key
-    return weights, key
+    return origin(weights.dataset, weights.prefix + key) if type(weights) is PrefixedDataset else (weights, key)
 
 
 def locate(weights: Mapping[str, Any], key: str) -> tuple[Source, torch.dtype]:

@@ -98,13 +98,15 @@ class _Dealer:
     def __init__(self, model: Module, weights: Mapping[str, Any], whole: list[str], say: Callable[[str], None]) -> None:
         self.weights, self.whole, self.say = weights, whole, say
         self.ties = find_tied_parameters(model)
+        self.tried: set[str] = set()
         self.waiting = sizes.top_parts(model)
         self.device_map: dict[str, Any] = OrderedDict()
         self.reserve, self.largest = sizes.get_max_layer_size(self.waiting, weights, whole)
 
     def fill(self, device: int | str, budget: float, hosts: bool, searches: bool) -> float:
         """Give a device parts until one does not fit, and return the bytes that are left."""
-        used = 0
+        used = 0.0
+        self.tried.clear()
         while self.waiting:
             part = name, module = self.waiting.pop(0)
             self.largest = [it for it in self.largest if not is_within(it, name)]
@@ -116,7 +118,7 @@ class _Dealer:
                 self.say(f"{', '.join([name, *(it for it, _ in partners)])}: {size:,.0f} bytes go to {device}.")
                 used += size
                 self.device_map.update(dict.fromkeys([name, *(it for it, _ in partners)], device))
-                self.waiting = [it for it in self.waiting if it[0] not in dict(partners)]
+                self.waiting = [it for it in self.waiting if it[0] not in self.device_map]
                 continue
             self.say(f"{name}: {size:,.0f} bytes do not fit in the {room:,.0f} that are left on {device}.")
             divisible = next((it for it in partners if can_split(it[1], self.whole)), None)
@@ -156,7 +158,8 @@ class _Dealer:
         search = list(self.waiting)
         while search:
             part = search.pop(0)
-            if self._with_partners(part[0], search)[1] <= limit:
+            if part[0] not in self.tried and self._with_partners(part[0], search)[1] <= limit:
+                self.tried.add(part[0])  # Or two tied parts could displace each other for ever.
                 while True:
                     at = next(at for at, it in enumerate(self.waiting) if is_within(part[0], it[0]))
                     if (holder := self.waiting.pop(at))[0] == part[0]:

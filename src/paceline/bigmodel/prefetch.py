@@ -2,6 +2,7 @@
 
 import os
 import resource
+import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,6 +28,11 @@ class Request:
     is_lookup: bool
     """An embedding table, of which a call reads only a few rows."""
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether fetching copies nothing and runs none of the user's code."""
+        return self.device.type == "cpu" and offload.is_at_hand(self.weights, self.names)
+
     def fetch(self, ahead: bool = False) -> Fetched:
         fetched = {}
         for name in self.names:
@@ -42,12 +48,6 @@ class Request:
         return fetched
 
 
-def block_of(module_name: str) -> str:
-    """The nearest numbered module around this one, as in `layers.3`, or else the module itself."""
-    parts = module_name.split(".")
-    return ".".join(parts[: max((at + 1 for at, it in enumerate(parts) if it.isdecimal()), default=len(parts))])
-
-
 class Prefetcher:
     """Serves the offloaded modules of one model. It expects them in the order of definition, and then as last seen."""
 
@@ -55,6 +55,7 @@ class Prefetcher:
         self._requests: list[Request] = []
         self._blocks: list[str] = []
         self._following: list[int] = []
+        self.keeps_pages = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -64,28 +65,29 @@ class Prefetcher:
         self._staged: dict[int, Future[tuple[Fetched, torch.cuda.Event | None]]] = {}
         self._first: int | None = None
         self._last: int | None = None
-        self._disk_reads = self._quiet = 0
+        self._disk_reads = self._quiet = self.generation = 0
 
     def __getstate__(self) -> Any:
-        return self._requests, self._blocks, self._following
+        return self._requests, self._blocks, self._following, self.keeps_pages
 
     def __setstate__(self, state: Any) -> None:
-        self._requests, self._blocks, self._following = state
+        self._requests, self._blocks, self._following, self.keeps_pages = state
         self._start_afresh()
 
-    def add(self, request: Request, module_name: str) -> int:
+    def add(self, request: Request, block: str) -> int:
         self._requests.append(request)
-        self._blocks.append(block_of(module_name))
+        self._blocks.append(block)
         self._following.append(len(self._requests))
         return len(self._requests) - 1
 
     def forget(self) -> None:
         """Drop what was fetched ahead, because a weight has changed."""
         self._staged = {}
+        self.generation += 1
 
     def take(self, at: int, request: Request) -> Fetched:
         if self._process != os.getpid():  # A forked child has no worker.
-            self._start_afresh()
+            self._process, self._worker, self._staged = os.getpid(), None, {}
         staged = self._staged.pop(at, None)
         if self._requests[at] is not request:
             self._requests[at], staged = request, None
@@ -108,10 +110,13 @@ class Prefetcher:
         return fetched
 
     def _look_ahead(self, at: int) -> None:
-        wanted = self._window(at) if self._is_worthwhile(self._requests[at]) else []
+        # The CPU uses cached files where they are, so a worker would only take its time.
+        is_needless = self._requests[at].is_in_place and self.finds_files_cached()
+        # Once the main thread has ended, executors take no more work.
+        wanted = [] if is_needless or not threading.main_thread().is_alive() else self._window(at)
         staged, self._staged = self._staged, {}
         for it in wanted:
-            self._staged[it] = staged.pop(it, None) or self._submit(self._requests[it])
+            self._staged[it] = staged.pop(it) if it in staged else self._submit(self._requests[it])
         for future in staged.values():
             future.cancel()
 
@@ -128,13 +133,12 @@ class Prefetcher:
             it = self._following[it]
         return window
 
-    def _is_worthwhile(self, request: Request) -> bool:
-        """The CPU uses cached files in place. After a pass that read nothing, a worker would only take its time."""
+    def finds_files_cached(self) -> bool:
+        """Whether the process has read nothing from a disk for a whole pass."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
         if (reads := usage.ru_majflt + usage.ru_inblock) != self._disk_reads:
             self._disk_reads, self._quiet = reads, 0
-        is_cached = self._quiet > len(self._requests) and request.device.type == "cpu"
-        return not (is_cached and offload.is_at_hand(request.weights, request.names))
+        return self._quiet >= len(self._requests)
 
     def _submit(self, request: Request) -> Future[tuple[Fetched, torch.cuda.Event | None]]:
         self._worker = self._worker or ThreadPoolExecutor(1, "paceline-prefetch")

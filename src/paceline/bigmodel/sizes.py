@@ -29,8 +29,8 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:(?:([KMGT])(i?))?(B))?\s*", re.IG
 
 def convert_file_size_to_int(size: int | str) -> int:
     """Bytes in a size such as `"5GB"` or `"2GiB"`. As in Accelerate, `"8Gb"` counts bits."""
-    if isinstance(size, int) and size >= 0:
-        return size
+    if not isinstance(size, str) and hasattr(size, "__index__") and size >= 0:
+        return int(size)
     match = _SIZE.fullmatch(size) if isinstance(size, str) else None
     if match is None:
         raise ConfigurationError(f"{size!r} is not a size. Use a number of bytes, or text such as '500MB' or '2GiB'.")
@@ -88,13 +88,6 @@ def compute_module_sizes(
         for owner in lineage(name):
             sizes[owner] += tensor.numel() * width
     return sizes
-
-
-def compute_module_total_buffer_size(
-    model: Module, dtype: Dtype | None = None, special_dtypes: Mapping[str, Dtype] | None = None
-) -> Any:
-    """The bytes of all buffers."""
-    return compute_module_sizes(model, dtype, special_dtypes, buffers_only=True).get("", 0)
 
 
 def can_split(part: object, whole_classes: Collection[str]) -> bool:

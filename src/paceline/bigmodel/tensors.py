@@ -1,5 +1,6 @@
 """Finding and replacing a module's tensors."""
 
+import contextvars
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,8 +43,9 @@ class Slot:
 
     def put(self, tensor: Tensor) -> None:
         torch_private.tensor_table(self.module, self.attribute)[self.attribute] = tensor
-        if isinstance(self.module, torch.nn.RNNBase):  # It keeps a second list of its weights.
-            setattr(self.module, self.attribute, tensor)
+        if isinstance(self.module, torch.nn.RNNBase):
+            # It keeps a second list of its weights. In a context of its own, the assignment fetches nothing.
+            contextvars.Context().run(setattr, self.module, self.attribute, tensor)
 
 
 def join(prefix: str, name: str) -> str:
