@@ -4,8 +4,6 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +11,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
-from torch.utils.hooks import RemovableHandle
 from tqdm.auto import tqdm
 
-from paceline.checkpoint import weights
+from paceline.bigmodel.dispatch import why_not_wrappable
 from paceline.core import checks, environment
 from paceline.core.config import (
     AutocastKwargs,
@@ -31,27 +28,25 @@ from paceline.core.config import (
     StrPath,
     TorchDynamoPlugin,
 )
-from paceline.core.errors import ConfigurationError, DataError, warn
+from paceline.core.errors import ConfigurationError, warn
 from paceline.core.fsdp_plugin import FullyShardedDataParallelPlugin
 from paceline.core.parallelism import ParallelismConfig
 from paceline.core.step import StepState
 from paceline.data import loader as loaders
 from paceline.data.layout import Options
 from paceline.data.loader import PreparedLoader
-from paceline.data.owned import has_state
 from paceline.data.registry import Loaders
 from paceline.data.skip import skip_first_batches
-from paceline.run import layouts, loading, metrics, setup
-from paceline.run.contents import Hooks, Run
-from paceline.run.restore import Request
+from paceline.facade.collectives import Collectives
+from paceline.facade.saving import Saving
+from paceline.facade.tracking import Tracking
+from paceline.run import setup
+from paceline.run.contents import Run
 from paceline.run.saver import Saver
-from paceline.runtime import collectives, functions, messages
-from paceline.runtime.control import AcceleratorState, ProcessControl
+from paceline.runtime import functions
+from paceline.runtime.control import AcceleratorState
 from paceline.runtime.process import Runtime
-from paceline.tracking.choose import LoggerType, LogWith, filter_trackers
-from paceline.tracking.general import GeneralTracker
-from paceline.tracking.profiler import ProfileKwargs, profiling
-from paceline.tracking.session import Options as TrackerOptions
+from paceline.tracking.choose import LogWith, filter_trackers
 from paceline.training import join, models
 from paceline.training.accumulation import MicroBatch
 from paceline.training.engine import Engine
@@ -71,7 +66,7 @@ def _loader_setting(name: str) -> Any:
     )
 
 
-class Accelerator(ProcessControl):
+class Accelerator(Collectives, Tracking, Saving):
     """Runs a plain PyTorch training loop on any number of processes, and resumes it exactly.
 
     The arguments are Accelerate's, and two more. `global_batch_size` makes each update cover that many samples on
@@ -250,22 +245,6 @@ class Accelerator(ProcessControl):
     def reproducible(self) -> bool:
         return self._engine.reproducible is not None
 
-    @property
-    def project_configuration(self) -> ProjectConfiguration:
-        return self._saver.project
-
-    @property
-    def project_dir(self) -> StrPath | None:
-        return self._saver.project.project_dir
-
-    @property
-    def logging_dir(self) -> StrPath | None:
-        return self._saver.project.logging_dir
-
-    @property
-    def save_iteration(self) -> int:
-        return self._saver.project.iteration
-
     # Preparing
 
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
@@ -291,7 +270,11 @@ class Accelerator(ProcessControl):
     def prepare_model(
         self, model: Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Module:
-        """Move a model to the device, and add mixed precision, compilation and, unless it only evaluates, DDP."""
+        """Place a model, and add mixed precision, compilation and, unless it only evaluates, DDP or FSDP."""
+        spread = why_not_wrappable(checks.instance("model", model, Module))
+        if spread and self.use_distributed and not evaluation_mode:
+            raise ConfigurationError(spread)
+        device_placement = False if spread else device_placement
         with self._claiming("models"):
             return self._engine.prepare_model(model, self._places(device_placement), evaluation_mode)
 
@@ -327,6 +310,10 @@ class Accelerator(ProcessControl):
     def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
         """A loader whose passes begin `num_batches` after the start of the epoch."""
         return skip_first_batches(dataloader, num_batches)
+
+    def verify_device_map(self, model: Module) -> bool:
+        """Whether a model is spread over devices, or offloaded, and so cannot be replicated."""
+        return why_not_wrappable(model) is not None
 
     def unwrap_model(self, model: Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Module:
         """The model without DDP."""
@@ -441,197 +428,8 @@ class Accelerator(ProcessControl):
         with self._run.loaders.overriding(even_batches), join.joined(self._engine, joinables):
             yield
 
-    # Between processes
-
-    def gather(self, tensor: Any) -> Any:
-        """Concatenate every process's tensors, nested or not, along the first dimension."""
-        return collectives.gather(self._runtime, tensor, self._ranks_in_step())
-
-    def gather_object(self, object: Any) -> Any:
-        """Concatenate every process's list. Other objects come back as a list of one for each process."""
-        return collectives.gather_object(self._runtime, object, self._ranks_in_step())
-
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False, *, loader: Any = None) -> Any:
-        """Gather one row for each sample of the current batch, in order, without those that filled it up.
-
-        For zipped loaders and loops that read ahead, pass `loader`. Calls are then matched with its batches in turn.
-        """
-        return metrics.gather(self._step, self._engine.runtime, input_data, use_gather_object, loader)
-
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        """The `sum`, `mean` or `max` of tensors over all processes, times `scale`."""
-        self._need_all_ranks("reduce")
-        return collectives.reduce(self._runtime, tensor, reduction, scale)
-
-    def broadcast(self, tensor: Any, from_process: int = 0) -> Any:
-        """Overwrite tensors, nested or not, with one process's."""
-        self._need_all_ranks("broadcast")
-        return collectives.broadcast(self._runtime, tensor, from_process)
-
-    def broadcast_object_list(self, object_list: list[Any], from_process: int = 0) -> list[Any]:
-        """Overwrite a list's items with one process's."""
-        self._need_all_ranks("broadcast_object_list")
-        return collectives.broadcast_object_list(self._runtime, object_list, from_process)
-
-    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
-        """Pad tensors along `dim` to the largest size that any process has."""
-        return collectives.pad_across_processes(self._runtime, tensor, dim, pad_index, pad_first, self._ranks_in_step())
-
-    def set_trigger(self) -> None:
-        """Make the next `check_trigger` true on every process."""
-        self._trigger = True
-
-    def check_trigger(self) -> bool:
-        """Whether any process has called `set_trigger` since the last check. All must call this together."""
-        self._need_all_ranks("check_trigger")
-        triggered, self._trigger = self._trigger, False
-        return any(messages.exchange(self._runtime, triggered))
-
-    # Tracking
-
-    @property
-    def log_with(self) -> list[LoggerType | GeneralTracker]:
-        return self._run.trackers.chosen
-
-    @property
-    def trackers(self) -> list[GeneralTracker]:
-        """The trackers that `init_trackers` started on this process."""
-        return self._run.trackers.active
-
-    def init_trackers(
-        self, project_name: str, config: dict[str, Any] | None = None, init_kwargs: TrackerOptions = None
-    ) -> None:
-        """Start the trackers of `log_with`, and store `config`. A job that resumes goes on with the same runs."""
-        newest = partial(setup.expected_trackers, self.project_dir)
-        self._run.trackers.start(project_name, config, init_kwargs, self.logging_dir, newest)
-
-    def log(self, values: dict[str, Any], step: int | None = None, log_kwargs: TrackerOptions = None) -> None:
-        """Give the main process's `values` to every tracker."""
-        self._run.trackers.log(values, step, log_kwargs)
-
-    def get_tracker(self, name: str, unwrap: bool = False) -> Any:
-        """A tracker, or with `unwrap` its library's own object. On other processes, one that does nothing."""
-        return self._run.trackers.get(name, unwrap)
-
-    def profile(self, profile_handler: ProfileKwargs | None = None) -> AbstractContextManager[Any]:
-        """Run torch's profiler over a block, with these settings or those in `kwargs_handlers`."""
-        options = profile_handler or self._handlers.get(ProfileKwargs) or ProfileKwargs()
-        return profiling(options, self.process_index, self._saver.output)
-
-    # Saving and loading
-
-    def checkpoint(self, every: int | timedelta | None = None, keep: int | None = 2) -> str | None:
-        """Save under `project_dir`, in the background, if `every` updates or that much time have passed.
-
-        Every process calls this, at the end of the loop's body. It saves at most once for each update, and never
-        inside a window. After SIGTERM or SIGUSR1 to any process, it saves and exits with code 75. Returns the path
-        if it began a save.
-        """
-        saved = self._saver.checkpoint(every, keep)
-        return None if saved is None else str(saved)
-
-    def resume(self, *, restart_epoch: bool = False, weights_only: bool = True) -> str | None:
-        """Go on from the newest whole checkpoint under `project_dir`. Returns its path, or None if there is none."""
-        found = loading.resume(self._saver, Request(True, True, restart_epoch, weights_only))
-        return None if found is None else str(found)
-
-    def save_state(
-        self,
-        output_dir: StrPath | None = None,
-        safe_serialization: bool = True,
-        *,
-        blocking: bool = True,
-        **save_model_func_kwargs: Any,
-    ) -> str:
-        """Save the whole run, atomically, and return the path. With `blocking=False`, return once it is copied."""
-        checks.unsupported(**{f"save_state({name}=...)": True for name in save_model_func_kwargs})
-        return str(self._saver.save_state(output_dir, checks.flag("safe_serialization", safe_serialization), blocking))
-
-    def load_state(
-        self,
-        input_dir: StrPath | None = None,
-        load_kwargs: dict[str, Any] | None = None,
-        *,
-        restart_epoch: bool = False,
-        weights_only: bool = True,
-        **load_model_func_kwargs: Any,
-    ) -> None:
-        """Load a checkpoint. Loaders return to the start of their epoch, unless `use_stateful_dataloader` is set."""
-        options = {"weights_only": weights_only, "strict": True, **(load_kwargs or {}), **load_model_func_kwargs}
-        options.pop("map_location", None)  # Each tensor goes where the one that it replaces is.
-        request = Request(
-            self.use_stateful_dataloader, False, restart_epoch, options.pop("weights_only"), options.pop("strict")
-        )
-        checks.unsupported(**{f"load_state({name}=...)": True for name in options})
-        loading.load_state(self._saver, input_dir, request)
-
-    def wait_for_checkpoint(self) -> None:
-        """Return once the save in flight is on disk, or raise its error."""
-        self._saver.wait()
-
-    def end_training(self) -> None:
-        """Wait for the save in flight, stop catching signals, and finish the trackers. The process stays in its job."""
-        try:
-            self._saver.close()
-        finally:
-            self._run.trackers.finish()
-
-    def register_for_checkpointing(self, *objects: Any) -> None:
-        """Save and load these objects too, through their `state_dict` and `load_state_dict`."""
-        if lacking := [type(it).__name__ for it in objects if not has_state(it)]:
-            raise ConfigurationError(
-                f"A registered object needs state_dict and load_state_dict, and these lack them: {lacking}."
-            )
-        self._run.registered += objects
-
-    def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
-        """Call `hook(models, weights, output_dir)` in each save. Files that it writes there join the checkpoint."""
-        return _add_hook(self._run.save_hooks, hook)
-
-    def register_load_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
-        """Call `hook(models, input_dir)` in each load. Models that it takes off the list are left to it."""
-        return _add_hook(self._run.load_hooks, hook)
-
-    def get_state_dict(self, model: Module, unwrap: bool = True) -> dict[str, Any]:
-        """The model's weights, under the names that the unprepared model has.
-
-        For a sharded model every process calls this. The main one gets all of them on the CPU, and the others `{}`.
-        """
-        return layouts.whole_weights(models.bare(model) if unwrap else model, self.is_main_process)
-
-    def save_model(
-        self,
-        model: Module,
-        save_directory: StrPath,
-        max_shard_size: int | str = "10GB",
-        safe_serialization: bool = True,
-    ) -> None:
-        """Write the weights alone, in the files that transformers loads."""
-        directory, limit = self._saver.output("save_directory", save_directory), weights.size_in_bytes(max_shard_size)
-        self._saver.wait()
-        writes = self.is_main_process or (self.project_configuration.save_on_each_node and self.is_local_main_process)
-        state = layouts.whole_weights(models.bare(model), writes)
-        if writes:
-            weights.save_model(state, directory, limit, safe_serialization)
-
-    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        """Like `torch.save`, on the main process only."""
-        if not self._saver.probe:
-            weights.save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
-
     def _places(self, device_placement: bool | None) -> bool:
         return self.device_placement if device_placement is None else checks.flag("device_placement", device_placement)
-
-    def _ranks_in_step(self) -> list[int] | None:
-        current = self._step.current_pass()
-        if not (current and current.receipt and current.receipt.uneven):
-            return None
-        width = self._engine.sharding.grid.tensor
-        return [rank * width + place for rank in current.receipt.ranks for place in range(width)]
-
-    def _need_all_ranks(self, name: str) -> None:
-        if self._ranks_in_step() is not None:
-            raise DataError(f"{name} needs every process, and some have no batch in this step. Use even_batches=True.")
 
     @contextmanager
     def _claiming(self, kind: str) -> Iterator[None]:
@@ -641,9 +439,3 @@ class Accelerator(ProcessControl):
             warn(
                 f"One of the checkpoint's {kind} was prepared after load_state, and so starts afresh. Prepare it first."
             )
-
-
-def _add_hook(hooks: Hooks, hook: Callable[..., None]) -> RemovableHandle:
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    return handle

@@ -34,15 +34,23 @@ def run(options: argparse.Namespace) -> int:
     if options.action == "update":
         contents = load_config_from_file(path).to_dict()
     elif options.action == "default":
-        if path.exists():
-            print(f"{path} exists already, and is left as it is.")
-            return 0
-        gpus = _gpus()
-        contents = _basic(not gpus, gpus or 1, options.mixed_precision)
+        write_basic_config(options.mixed_precision, path)
+        return 0
     else:
         contents = _interview(options.mixed_precision)
     _write(path, contents)
     return 0
+
+
+def write_basic_config(mixed_precision: str = "no", save_location: str | Path | None = None) -> Path | bool:
+    """Write a file for all GPUs of this machine, and return its path; False if there is one already."""
+    path = Path(save_location or environment.default_config_file()).expanduser()
+    if path.exists():
+        print(f"{path} exists already, and is left as it is.")
+        return False
+    gpus = _gpus()
+    _write(path, _basic(not gpus, gpus or 1, _PRECISION(mixed_precision)))
+    return path
 
 
 def _gpus() -> int:

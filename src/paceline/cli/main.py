@@ -8,7 +8,17 @@ from paceline.cli import compat, config, demo, env, estimate, inspect, launch, m
 from paceline.cli.arguments import Parser
 from paceline.core.errors import PacelineError
 
-_COMMANDS = {"launch": launch, "config": config, "env": env, "demo": demo, "verify": verify, "inspect": inspect, "merge-weights": merge, "estimate-memory": estimate, "compat": compat}
+_COMMANDS = {
+    "launch": launch,
+    "config": config,
+    "env": env,
+    "demo": demo,
+    "verify": verify,
+    "inspect": inspect,
+    "merge-weights": merge,
+    "estimate-memory": estimate,
+    "compat": compat,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

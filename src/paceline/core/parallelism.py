@@ -9,6 +9,11 @@ _SIZES = ("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size")
 
 
 @dataclass
+class TorchTensorParallelConfig:
+    enable_async_tp: bool = False
+
+
+@dataclass
 class ParallelismConfig:
     """The sizes multiply to the number of processes. What is not given comes from `PARALLELISM_CONFIG_*`, or is 1."""
 

@@ -85,7 +85,6 @@ def prepare(
     model: Module, runtime: Runtime, settings: ModelSettings, place: bool, evaluation_mode: bool, sharding: Sharding
 ) -> Module:
     module = bare(model)
-    _refuse_what_cannot_be_replicated(module, sharding.grid.world, evaluation_mode)
     if settings.ddp is None and any(map(shards.is_sharded, module.parameters())):
         raise ConfigurationError("reproducible=True cannot train a sharded model. Prepare a whole one.")
     is_sharded = not replicated(model) and sharding.prepare(module, settings.precision.mode, evaluation_mode)
@@ -123,12 +122,3 @@ def extract_model_from_parallel(
     if compiled is None or not keep_torch_compile:
         return module
     return compiled if compiled is wrappers[-1] else torch_private.compiled_like(compiled, module)
-
-
-def _refuse_what_cannot_be_replicated(module: Module, runtime: Runtime, evaluation_mode: bool) -> None:
-    devices = set(map(str, getattr(module, "hf_device_map", {}).values()))
-    if len(devices) > 1 and runtime.size > 1 and not evaluation_mode:
-        raise ConfigurationError(
-            f"This model is spread over the devices {sorted(devices)}, so it cannot be replicated. "
-            "Load it without a device_map, or run one process."
-        )

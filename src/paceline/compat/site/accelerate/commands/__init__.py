@@ -1,0 +1,1 @@
+"""Paceline's counterparts of this module's names."""

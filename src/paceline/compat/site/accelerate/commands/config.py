@@ -1,0 +1,7 @@
+"""Paceline's counterparts of this module's names."""
+
+from paceline.cli.config import write_basic_config
+from paceline.cli.config_file import load_config_from_file
+from paceline.core import environment
+
+default_config_file = str(environment.default_config_file())

@@ -1,0 +1,20 @@
+"""Paceline's counterparts of this module's names."""
+
+from accelerate.utils.bnb import *
+from accelerate.utils.constants import *
+from accelerate.utils.dataclasses import *
+from accelerate.utils.deepspeed import *
+from accelerate.utils.environment import *
+from accelerate.utils.fsdp_utils import *
+from accelerate.utils.imports import *
+from accelerate.utils.megatron_lm import *
+from accelerate.utils.memory import *
+from accelerate.utils.modeling import *
+from accelerate.utils.offload import *
+from accelerate.utils.operations import *
+from accelerate.utils.other import *
+from accelerate.utils.random import *
+from accelerate.utils.torch_xla import *
+from accelerate.utils.tqdm import *
+from accelerate.utils.versions import *
+from paceline.cli.config import write_basic_config

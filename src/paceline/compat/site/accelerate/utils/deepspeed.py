@@ -1,0 +1,23 @@
+"""Paceline's counterparts of this module's names."""
+
+from paceline.compat.refusals import Refused, refused
+
+get_active_deepspeed_plugin = refused("get_active_deepspeed_plugin")
+
+
+class DeepSpeedEngineWrapper(Refused): ...
+
+
+class DeepSpeedOptimizerWrapper(Refused): ...
+
+
+class DeepSpeedSchedulerWrapper(Refused): ...
+
+
+class DummyOptim(Refused): ...
+
+
+class DummyScheduler(Refused): ...
+
+
+class HfDeepSpeedConfig(Refused): ...

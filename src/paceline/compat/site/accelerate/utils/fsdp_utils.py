@@ -1,0 +1,20 @@
+"""Paceline's counterparts of this module's names."""
+
+from paceline.compat.fsdp import (
+    disable_fsdp_ram_efficient_loading,
+    enable_fsdp_ram_efficient_loading,
+    get_parameters_from_modules,
+    load_fsdp_model,
+    load_fsdp_optimizer,
+    merge_fsdp_weights,
+    save_fsdp_model,
+    save_fsdp_optimizer,
+)
+from paceline.compat.refusals import refused
+
+# `prepare` does the work of these.
+ensure_weights_retied = refused("ensure_weights_retied")
+fsdp2_load_full_state_dict = refused("fsdp2_load_full_state_dict")
+fsdp2_prepare_auto_wrap_policy = refused("fsdp2_prepare_auto_wrap_policy")
+fsdp2_prepare_model = refused("fsdp2_prepare_model")
+fsdp2_switch_optimizer_parameters = refused("fsdp2_switch_optimizer_parameters")

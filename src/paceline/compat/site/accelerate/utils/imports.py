@@ -1,0 +1,36 @@
+"""Paceline's counterparts of this module's names."""
+
+from paceline.compat.machine import has_device, has_package, is_bf16_available, never
+
+is_cuda_available = has_device("cuda")
+is_hpu_available = has_device("hpu")
+is_mlu_available = has_device("mlu")
+is_mps_available = has_device("mps")
+is_musa_available = has_device("musa")
+is_npu_available = has_device("npu")
+is_sdaa_available = has_device("sdaa")
+is_xpu_available = has_device("xpu")
+is_datasets_available = has_package("datasets")
+is_matplotlib_available = has_package("matplotlib")
+is_mlflow_available = has_package("mlflow")
+is_numpy_available = has_package("numpy")
+is_pandas_available = has_package("pandas")
+is_peft_available = has_package("peft")
+is_pytest_available = has_package("pytest")
+is_rich_available = has_package("rich")
+is_schedulefree_available = has_package("schedulefree")
+is_tensorboard_available = has_package("tensorboard")
+is_timm_available = has_package("timm")
+is_torchdata_available = has_package("torchdata")
+is_torchvision_available = has_package("torchvision")
+is_tqdm_available = has_package("tqdm")
+is_transformers_available = has_package("transformers")
+is_triton_available = has_package("triton")
+is_wandb_available = has_package("wandb")
+is_bnb_available = is_4bit_bnb_available = is_8bit_bnb_available = has_package("bitsandbytes")
+is_torchdata_stateful_dataloader_available = is_torchdata_available
+is_fp16_available = has_package("torch")
+is_deepspeed_available = is_megatron_lm_available = is_sagemaker_available = is_torch_xla_available = never
+is_fp8_available = is_lomo_available = is_torchao_available = is_transformer_engine_available = never
+is_aim_available = is_clearml_available = is_comet_ml_available = never
+is_dvclive_available = is_swanlab_available = is_trackio_available = never

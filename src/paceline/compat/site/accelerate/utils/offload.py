@@ -1,0 +1,11 @@
+"""Paceline's counterparts of this module's names."""
+
+from paceline.utils import (
+    OffloadedWeightsLoader,
+    PrefixedDataset,
+    extract_submodules_state_dict,
+    load_offloaded_weight,
+    offload_state_dict,
+    offload_weight,
+    save_offload_index,
+)

@@ -1,0 +1,9 @@
+"""Paceline's counterparts of this module's names."""
+
+from paceline.checkpoint.weights import save
+from paceline.compat.machine import get_free_port, is_port_in_use
+from paceline.compat.operations import convert_bytes, is_compiled_module, load, recursive_getattr
+from paceline.compat.refusals import refused
+from paceline.utils import extract_model_from_parallel, wait_for_everyone
+
+compile_regions = refused("compile_regions")

@@ -1,0 +1,5 @@
+"""Paceline's counterparts of this module's names."""
+
+from paceline.compat.refusals import refused
+
+install_xla = refused("install_xla")

@@ -1,0 +1,1 @@
+"""The groups of `Accelerator`'s methods."""

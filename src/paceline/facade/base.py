@@ -1,0 +1,39 @@
+"""What all groups of `Accelerator`'s methods work on."""
+
+from typing import Any
+
+from paceline.core.config import (
+    DataLoaderConfiguration,
+    ProjectConfiguration,
+    StrPath,
+)
+from paceline.core.step import StepState
+from paceline.run.contents import Run
+from paceline.run.saver import Saver
+from paceline.runtime.control import ProcessControl
+from paceline.training.engine import Engine
+
+
+class Base(ProcessControl):
+    dataloader_config: DataLoaderConfiguration
+    _handlers: dict[type, Any]
+    _step: StepState
+    _engine: Engine
+    _run: Run
+    _saver: Saver
+
+    @property
+    def project_configuration(self) -> ProjectConfiguration:
+        return self._saver.project
+
+    @property
+    def project_dir(self) -> StrPath | None:
+        return self._saver.project.project_dir
+
+    @property
+    def logging_dir(self) -> StrPath | None:
+        return self._saver.project.logging_dir
+
+    @property
+    def save_iteration(self) -> int:
+        return self._saver.project.iteration
