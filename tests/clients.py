@@ -16,7 +16,7 @@ def rows(count, seed=0):
 
 class Stream(IterableDataset):
     def __iter__(self):
-        return iter(rows(48))
+        return iter(rows(120))
 
 
 def trainer(folder, seed=0, dropout=0.1, stream=False, lora=False, **arguments):
@@ -131,6 +131,7 @@ def check_skorch(accelerator):
         batch_size=8,
         train_split=None,
         verbose=0,
+        device=None,
     )
     search = GridSearchCV(copy.deepcopy(net), {"lr": [0.0, 0.5]}, cv=2, scoring="accuracy").fit(*table(64))
     assert search.best_params_ == {"lr": 0.5}

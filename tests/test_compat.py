@@ -9,6 +9,7 @@ import pickle
 import pkgutil
 import subprocess
 import sys
+from enum import Enum
 
 import pytest
 import ranks
@@ -28,7 +29,8 @@ NAMES = {
     "cpu_offload_with_hook big_modeling.check_device_map",
     "state": "AcceleratorState._reset_state PartialState._shared_state PartialState.default_device GradientState",
     "parallelism_config": "ParallelismConfig",
-    "hooks": "AlignDevicesHook add_hook_to_module remove_hook_from_module remove_hook_from_submodules CpuOffload ModelHook",
+    "hooks": "AlignDevicesHook add_hook_to_module remove_hook_from_module remove_hook_from_submodules "
+    "CpuOffload ModelHook",
     "logging": "get_logger",
     "utils": "DeepSpeedSchedulerWrapper load_fsdp_model load_fsdp_optimizer save_fsdp_model save_fsdp_optimizer "
     "release_memory reduce infer_auto_device_map get_balanced_memory offload_state_dict broadcast_object_list gather "
@@ -49,6 +51,11 @@ NAMES = {
 }
 
 
+def is_compared(name, value):
+    defined = inspect.isfunction(value) or (inspect.isclass(value) and not issubclass(value, BaseException | Enum))
+    return defined and name[0] != "_" and value.__module__.startswith(("accelerate", "paceline"))
+
+
 def surface(modules=None):
     """Each function's and class's leading parameters, and each constant, in these modules or in all."""
     import accelerate
@@ -59,12 +66,9 @@ def surface(modules=None):
         for name, value in vars(importlib.import_module(module)).items():
             if module.endswith("constants") and name.isupper():
                 found[module, name] = value
-            elif (inspect.isfunction(value) or inspect.isclass(value)) and "accelerate" not in name and name[0] != "_":
-                if value.__module__.startswith(("accelerate", "paceline")) and not issubclass(
-                    value if inspect.isclass(value) else int, BaseException | str
-                ):
-                    given = inspect.signature(value.__init__ if inspect.isclass(value) else value).parameters.values()
-                    found[module, name] = [it.name for it in given if it.kind is it.POSITIONAL_OR_KEYWORD]
+            elif is_compared(name, value):
+                given = inspect.signature(value.__init__ if inspect.isclass(value) else value).parameters.values()
+                found[module, name] = [it.name for it in given if it.kind is it.POSITIONAL_OR_KEYWORD]
     return modules, found
 
 

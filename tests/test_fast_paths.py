@@ -1,6 +1,7 @@
 """The fast paths give what torch's own loader gives."""
 
 import collections
+import multiprocessing
 import os
 import random
 import threading
@@ -48,6 +49,8 @@ def test_tensor_dataset_gives_torchs_batches(columns, indices, inside_subset):
     dataset = TensorDataset(*(values([7, *shape], dtype) for shape, dtype in columns))
     assert_same(DataLoader(Subset(dataset, indices), 3) if inside_subset else DataLoader(dataset, 3, sampler=indices))
     assert_same(DataLoader(dataset, 3))
+    for kind in (np.array, torch.tensor):
+        assert_same(DataLoader(Subset(dataset, kind(indices)), 3))
 
 
 class Doubled(TensorDataset):
@@ -189,6 +192,7 @@ class Table:
     def __init__(self):
         self.columns, self.labels = {"a": torch.arange(12.0), "b": np.arange(12)}, [[1, "x"]] * 12
         self.random, self.transform, self.parts = True, None, [zoo.Augmented()]
+        self.switches, self.steps = {random.random: True}, [None]
 
     def __len__(self):
         return 12
@@ -231,6 +235,7 @@ def test_dataset_that_only_looks_up_is_not_seeded(monkeypatch, source):
         "(self if index else torch).draw if index else 0.0",
         "self.parts[0][index]",
         "NOISE[0]()",
+        "[draw() for draw in self.switches]",
         "__import__('random').random()",
     ],
 )
@@ -243,16 +248,39 @@ def test_dataset_that_might_draw_is_seeded(monkeypatch, source):
     assert batches() == batches()
 
 
-def test_transform_given_in_mid_epoch_is_seeded():
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda dataset: setattr(dataset, "transform", random.random),
+        lambda dataset: dataset.steps.append(random.random),
+        lambda dataset: dataset.steps.__setitem__(0, random.random),
+    ],
+)
+def test_transform_given_in_mid_epoch_is_seeded(give):
     def rows(since):
-        dataset = table("self.transform() if self.transform else 0.0")
+        dataset = table("(self.transform or self.steps[-1] or float)()")
         loader = Accelerator(dataloader_config=DataLoaderConfiguration(data_seed=1)).prepare(DataLoader(dataset, 3))
         batches = iter(loader)
         before = [next(batches) for _ in range(since)]
-        dataset.transform = random.random
+        give(dataset)
         return torch.cat([*before, *batches])[6:].tolist()
 
-    assert rows(2) == rows(0)
+    assert rows(2) == rows(0) != [0.0] * 6
+
+
+def test_batch_stays_valid_in_a_forked_process():
+    context = multiprocessing.get_context("fork")
+    done, children = context.Event(), []
+    for number, (rows, ids) in enumerate(Accelerator().prepare(DataLoader(Filled(), 2, num_workers=2))):
+        if number < 6:
+            children.append(
+                context.Process(
+                    target=lambda a, b: os._exit(done.wait() and a.ne(b[:, None]).any().item()), args=(rows, ids)
+                )
+            )
+            children[-1].start()
+    done.set()
+    assert [child.join() or child.exitcode for child in children] == [0] * 6
 
 
 @given(st.integers(0, 2**32 - 1), st.integers(0, 700), st.integers(0, 3))

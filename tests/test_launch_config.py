@@ -328,3 +328,11 @@ def test_config_default_and_env(write, capsys):
     assert set(wanted) <= set(shown.splitlines())
     assert main(["env", "--config_file", str(write("debgu: true"))]) == 2
     assert re.search(r"(?s)- torch:.*Did you mean debug\?", capsys.readouterr().out)
+
+
+def test_dynamo_flags_reach_the_plugin():
+    from paceline.run import setup
+
+    with environment.changed(job("--dynamo_backend EAGER --dynamo_use_fullgraph --dynamo_use_dynamic").variables):
+        plugin = setup.dynamo(None, None)
+    assert (plugin.backend, plugin.fullgraph, plugin.dynamic) == ("eager", True, True)

@@ -171,3 +171,14 @@ def test_debug_mode_allows_batches_that_one_rank_sends():
         return rows
 
     assert ranks.run(3, work, env=DEBUG) == [list(range(11))] * 3
+
+
+def test_debug_tells_every_method_from_the_others():
+    def work():
+        accelerator = paceline.Accelerator()
+        names = "gather_object gather_for_metrics reduce broadcast broadcast_object_list pad_across_processes"
+        for name in names.split():
+            with pytest.raises(DataError, match=rf"process 0: gather\(\).*\n.*process 1: {name}\(\)"):
+                getattr(accelerator, name if accelerator.process_index else "gather")([torch.ones(1)])
+
+    ranks.run(2, work, env=DEBUG)

@@ -1,5 +1,6 @@
 """Sharded training gives what plain PyTorch gives."""
 
+import copy
 import functools
 import pickle
 
@@ -152,13 +153,41 @@ def test_ranks_that_use_different_weights_get_the_right_gradients_or_an_error():
         gradients = [it.grad.full_tensor() if hasattr(it.grad, "full_tensor") else it.grad for it in model.parameters()]
         accelerator = Accelerator(fsdp_plugin=Plugin(transformer_cls_names_to_wrap=["Linear"]))
         with pytest.raises(DataError, match="different parts of a sharded model"):
-            accelerator.backward(accelerator.prepare(Experts())(accelerator.process_index))
+            accelerator.prepare(Experts()).requires_grad_(False)(accelerator.process_index)
         return gradients
 
     set_seed(0)
     model = Experts()
     (sum(map(model, range(3))) / 3).backward()
     torch.testing.assert_close(ranks.run(3, work), [[it.grad for it in model.parameters()]] * 3)
+
+
+def test_loops_that_unfreeze_evaluate_first_reload_or_bypass_the_accelerator_match_plain_pytorch():
+    def train(layout):
+        accelerator = layout and Accelerator(**sharded.settings(layout))
+        set_seed(0)
+        model, (tokens, labels) = Model(), sharded.data(4, False).tensors
+        model.gain = nn.Parameter(torch.tensor(1.0), requires_grad=False)
+        start, optimizer = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters(), 0.1)
+        model.loss = model.forward
+        if accelerator:
+            model, optimizer = accelerator.prepare(model, optimizer)
+            fsdp.register_fsdp_forward_method(model, "loss")
+            tokens, labels = (it.chunk(layout[1])[accelerator.data_parallel_rank] for it in (tokens, labels))
+        with torch.inference_mode(layout != (1, 1, 2)), torch.no_grad():
+            model(tokens, labels)
+        for step in range(4):
+            if step == 1:
+                model.load_state_dict(start)
+                model.requires_grad_()
+            loss = (model.loss if step == 2 else model)(tokens, labels)
+            accelerator.backward(loss) if accelerator and step < 3 else loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return sharded.weights(accelerator, model) if accelerator else model.state_dict()
+
+    for results in ranks.run(2, lambda: [train((1, 2, 1)), train((1, 1, 2))]):
+        torch.testing.assert_close(results, [train(None)] * 2)
 
 
 def test_data_metrics_and_random_numbers_follow_the_data_parallel_rank():
@@ -221,7 +250,20 @@ def test_transformers_models_are_wrapped_by_their_own_list_and_train_like_plain_
         wrapped = [type(it).__name__ for it in model.modules() if isinstance(it, fsdp.FSDPModule)]
         return accelerator.get_state_dict(model) if accelerator else model.state_dict(), wrapped
 
+    def generated(accelerator=None):
+        import transformers
+
+        torch.manual_seed(0)
+        config = transformers.T5Config(vocab_size=24, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
+        model = transformers.T5ForConditionalGeneration(config).eval()
+        if accelerator:
+            fsdp.register_fsdp_forward_method(accelerator.prepare(model), "generate")  # As Trainer does.
+        return model.generate(
+            torch.arange(2, 8)[None], max_new_tokens=3 + (accelerator.process_index if accelerator else 0)
+        )
+
     def work():
+        torch.testing.assert_close(generated(Accelerator(fsdp_plugin=Plugin()))[:, :4], generated())
         accelerators = [Accelerator(fsdp_plugin=Plugin(activation_checkpointing=True)) for _ in range(2)]
         accelerators.append(Accelerator(parallelism_config=ParallelismConfig(tp_size=2)))
         return list(map(step, ("llama", "bert", "llama"), accelerators))
@@ -264,9 +306,9 @@ def test_what_would_go_wrong_in_silence_is_refused():
             with pytest.raises(DataError, match="even_batches=True"):
                 model(batch)
         accelerator.prepare(forgotten)
-        copy = pickle.loads(pickle.dumps(accelerator))
+        copied = pickle.loads(pickle.dumps(accelerator))
         with pytest.raises(ConfigurationError, match="cannot be copied"):
-            copy.get_state_dict(copy._engine.models[0])
+            copied.get_state_dict(copied._engine.models[0])
         with pytest.raises(ConfigurationError, match="need 4 processes, but the job has 2"):
             Accelerator(parallelism_config=ParallelismConfig(2, 2))
 

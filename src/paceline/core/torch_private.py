@@ -179,3 +179,11 @@ def offset_in_file(tensor: torch.Tensor) -> int | None:
 def replace_tensor_tables(module: torch.nn.Module, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
     """Change the dicts in which `module.name` looks for parameters and buffers."""
     vars(module).update(_parameters=convert(module._parameters), _buffers=convert(module._buffers))
+
+
+def gathered_parameters(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each shard of an FSDP unit that has run, with the whole parameter that stands in its place meanwhile."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)])
+    held = [it for group in groups for it in group.fsdp_params]
+    return [(it.sharded_param, it._unsharded_param) for it in held if hasattr(it, "_unsharded_param")]

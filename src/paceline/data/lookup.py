@@ -18,6 +18,9 @@ _ARRAYS = {np.ndarray, np.memmap}
 _MOST_OBJECTS = 200_000
 """Looking through more would delay the first batch."""
 
+_FEW = 32
+"""A container of no more is looked through again for each batch."""
+
 _GLOBALS = (torch, np, bool, dict, enumerate, float, int, len, list, max, min, range, slice, str, tuple, zip)
 # Attributes of torch, numpy, tensors, arrays and dicts that draw nothing.
 _ATTRIBUTES = {
@@ -33,8 +36,11 @@ _ATTRIBUTES = {
 class Proof:
     """That a dataset only indexes, and converts, the plain data that it holds."""
 
-    def __init__(self, held: list[tuple[Any, str, Any]]) -> None:
+    def __init__(self, held: list[tuple[Any, str, Any]], looks_inside: bool = True) -> None:
         self._held = held
+        containers = [it for *_, it in held if type(it) in (list, tuple, dict)] if looks_inside else []
+        self._small = [it for it in containers if _is_data([it], _FEW)]
+        self._lengths = [(it, len(it)) for it in containers]
 
     @staticmethod
     def of(dataset: Any) -> "Proof | None":
@@ -43,7 +49,7 @@ class Proof:
             held.append((dataset, "dataset", dataset.dataset))
             dataset = dataset.dataset
         if type(dataset) in (list, tuple, range, torch.Tensor, *_ARRAYS):
-            return Proof(held)
+            return Proof(held, looks_inside=False)
         names = ["tensors"] if type(dataset) is TensorDataset else _attributes_read(type(dataset))
         if names is None or hasattr(dataset, "__getitems__"):
             return None
@@ -52,7 +58,11 @@ class Proof:
 
     def holds(self) -> bool:
         """The loop may give its dataset a transform in mid-epoch."""
-        return all(getattr(owner, name, NotImplemented) is value for owner, name, value in self._held)
+        return (
+            all(getattr(owner, name, NotImplemented) is value for owner, name, value in self._held)
+            and all(len(container) == length for container, length in self._lengths)
+            and _is_data(self._small, _FEW * len(self._small))
+        )
 
 
 def _attributes_read(kind: Any) -> Collection[str] | None:
@@ -99,7 +109,7 @@ def _is_data(values: list[Any], most: int = _MOST_OBJECTS) -> bool:
         rest = [it for it in values if type(it) in kinds] if kinds else []
         if not kinds <= {list, tuple, dict, *_ARRAYS} or any(type(it) in _ARRAYS and it.dtype.hasobject for it in rest):
             return False
-        containers = [it.values() if type(it) is dict else it for it in rest if type(it) not in _ARRAYS]
+        containers = [it for it in rest if type(it) not in _ARRAYS] + [it.values() for it in rest if type(it) is dict]
         if (most := most - sum(map(len, containers))) < 0:
             return False
         values = list(chain.from_iterable(containers))

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
@@ -13,7 +14,7 @@ from paceline.core import memory, torch_private
 class TensorRows:
     """A plain `TensorDataset`, perhaps inside plain `Subset`s, under torch's own collation."""
 
-    def __init__(self, dataset: TensorDataset, subsets: Sequence[Sequence[int]]) -> None:
+    def __init__(self, dataset: TensorDataset, subsets: Sequence[Any]) -> None:
         self._dataset, self._subsets = dataset, subsets
 
     @staticmethod
@@ -30,7 +31,10 @@ class TensorRows:
         """None for indices that are unusual or wrong. Reading them one by one then gives their result or error."""
         try:
             for subset in self._subsets:
-                indices = [subset[index] for index in indices]
+                if type(subset) in (np.ndarray, torch.Tensor) and all(type(index) is int for index in indices):
+                    indices = subset[list(indices)].tolist()
+                else:
+                    indices = [subset[index] for index in indices]
             if type(indices) is not array:
                 if not all(type(index) is int for index in indices):
                     return None

@@ -13,6 +13,7 @@ import resource
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -151,6 +152,11 @@ class Receiver:
         self._arena, self._in_flight = arena, in_flight
         self._lent: dict[int, weakref.ref[Any]] = {}
         self._sent: deque[int] = deque()
+        _receivers.add(self)
+
+    def give_up_loans(self) -> None:
+        """A forked child shares the lent slots, and this process cannot see when it is done with them."""
+        self._lent = {slot: weakref.ref(self._arena) for slot, loan in self._lent.items() if loan() is not None}
 
     def orders(self, tickets: Iterator[Any]) -> Iterator[tuple[int, Any]]:
         # torch has drained the workers of an earlier pass before it asks for this one's first ticket.
@@ -176,6 +182,19 @@ class Receiver:
             return _view(lent, region)
 
         return parcel.open(tensor)
+
+
+_receivers: weakref.WeakSet[Receiver] = weakref.WeakSet()
+starts_workers: ContextVar[bool] = ContextVar("starts_workers", default=False)
+"""Paceline's own workers read no batch of another loader."""
+
+
+def _before_fork() -> None:
+    for receiver in () if starts_workers.get() else list(_receivers):
+        receiver.give_up_loans()
+
+
+os.register_at_fork(before=_before_fork)
 
 
 def _size(region: Region) -> int:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from paceline.core import seeds, torch_private
 from paceline.core.errors import DataError
 from paceline.data.fetch import Source
-from paceline.data.transport import SPARE_SLOTS, Arena, Receiver, Sender
+from paceline.data.transport import SPARE_SLOTS, Arena, Receiver, Sender, starts_workers
 
 _SHIELDED = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
@@ -97,9 +97,11 @@ class Pool(ClosedWhenDropped):
         self._feed.tickets = self._receiver.orders(tickets) if self._receiver else tickets
         # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
+        token = starts_workers.set(True)
         try:
             self._answers = iter(self._loader)
         finally:
+            starts_workers.reset(token)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         answers = _naming_dead_workers(self._answers)
         return map(self._receiver.open, answers) if self._receiver else answers

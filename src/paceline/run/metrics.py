@@ -9,12 +9,13 @@ from paceline.core.receipt import Receipt
 from paceline.core.step import StepState
 from paceline.data.batches import DESIGNATE
 from paceline.data.loader import PreparedLoader
-from paceline.runtime import metrics
+from paceline.runtime import metrics, mismatch
 from paceline.runtime.process import Runtime
 
 
 def gather(step: StepState, runtime: Runtime, value: Any, as_objects: bool, loader: Any) -> Any:
     record, receipt = _pass_and_receipt(step, value, as_objects, loader, runtime)
+    mismatch.check(runtime, "gather_for_metrics", receipt.ranks if receipt and receipt.uneven else None)
     return metrics.gather_for_metrics(runtime, value, receipt, as_objects, record.start if record else "")
 
 

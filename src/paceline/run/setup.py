@@ -94,6 +94,10 @@ def dynamo(backend: str | None, plugin: TorchDynamoPlugin | None) -> TorchDynamo
         backend = checks.choice("dynamo_backend", backend, ["no", *valid])
     mode = plugin.mode or environment.text(environment.DYNAMO_MODE)
     mode = mode and checks.choice("The dynamo mode", mode, _COMPILE_MODES)
+    if plugin.fullgraph is None and environment.switch(environment.DYNAMO_FULLGRAPH):
+        plugin = replace(plugin, fullgraph=True)
+    if plugin.dynamic is None and environment.switch(environment.DYNAMO_DYNAMIC):
+        plugin = replace(plugin, dynamic=True)
     return replace(plugin, backend=backend, mode=None if mode == "default" else mode)
 
 
@@ -149,7 +153,7 @@ def sharding_settings(
 
 
 def grid(world: Runtime, plugin: FullyShardedDataParallelPlugin | None, config: ParallelismConfig | None) -> Grid:
-    if config is not None:
+    if config is not None and config.total_size > 1:  # Accelerate's files may hold one that arranges nothing.
         if config.total_size != world.size:
             raise ConfigurationError(
                 f"dp_replicate_size={config.dp_replicate_size}, dp_shard_size={config.dp_shard_size} and "

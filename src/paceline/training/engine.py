@@ -234,7 +234,7 @@ class Engine:
             torch.nn.utils.clip_grad_value_(parameters, clip_value)
 
     def _unscaled(self, parameters: Any) -> list[torch.Tensor]:
-        self.sharding.reshard()
+        self.sharding.settle()
         listed = self.sharding.current([parameters] if isinstance(parameters, torch.Tensor) else list(parameters))
         if self.step.scaling and self.step.sync_gradients:
             self.step.scaling.unscale_owners(listed)
@@ -275,7 +275,9 @@ class Engine:
             return
         factor = self.mean.next_factor(weight, step, self.runtime, self.parameters, receipt.ranks if receipt else None)
         with (
-            nullcontext() if weight else weighting.gradients_discarded({*self.parameters(), *self.sharding.gathered()})
+            nullcontext()
+            if weight
+            else weighting.gradients_discarded({*self.parameters(), *self.sharding.gathered().values()})
         ):
             self._backward(loss * factor, options)
 

@@ -12,13 +12,18 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from paceline.core import nested, shards
+from paceline.core import nested, shards, torch_private
 from paceline.core.errors import ConfigurationError, DataError, warn
 from paceline.core.fsdp_plugin import FullyShardedDataParallelPlugin
 from paceline.core.step import StepState
 from paceline.runtime import mesh, messages
 from paceline.runtime.mesh import Grid
 from paceline.training import ddp, units
+
+_MIXED_UP = (
+    "The processes ran different parts of a sharded model, so its weights and gradients are mixed up. Take the same "
+    "path on each, or wrap only modules that all of them run."
+)
 
 
 class Sharding:
@@ -30,11 +35,13 @@ class Sharding:
         self._successors: Any = WeakIdKeyDictionary()
         self._units: list[Any] = []
         self._shards: list[Parameter] = []
-        self._gathered: dict[int, Parameter] = {}
-        """What FSDP puts in a shard's place while its unit runs, by the shard's number."""
+        self._numbers: dict[int, int] = {}
+        self._hooked: dict[int, torch.Tensor] = {}
         self._unsharded: list[Parameter] = []
+        """What FSDP does not manage."""
+        self._owes_average = False
         self._ran = 0
-        """A digest of the units that have run since the last backward pass, in order."""
+        """A digest of the units that have run since the ranks last compared it, in order."""
         self._used: set[int] = set()
         self._checked = False
 
@@ -76,14 +83,16 @@ class Sharding:
                 # torch's kernels for lists of tensors want all of them on one mesh.
                 group.update({name: False for name in ("foreach", "fused") if name in group})
         if self.owns(optimizer):
-            optimizer.register_step_pre_hook(lambda *_: self.reshard())
+            optimizer.register_step_pre_hook(lambda *_: self.settle())
 
     def current(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         """A list that was made before `prepare` holds what the shards have replaced."""
         return [self._successors.get(it, it) for it in parameters] if self.models else parameters
 
-    def gathered(self) -> list[Parameter]:
-        return list(self._gathered.values())
+    def gathered(self) -> dict[int, Any]:
+        """What gets the gradient in each trained shard's place, by the shard's number."""
+        pairs = (pair for unit in self._units for pair in torch_private.gathered_parameters(unit))
+        return {self._numbers[id(part)]: whole for part, whole in pairs if whole.requires_grad}
 
     def owns(self, optimizer: Optimizer) -> bool:
         return any(shards.is_sharded(it) for group in optimizer.param_groups for it in group["params"])
@@ -92,27 +101,37 @@ class Sharding:
         """With `reshard_after_forward=False`, a forward pass leaves copies in place that a step would not reach."""
         _reshard(self._units)
 
+    def settle(self) -> None:
+        """Before gradients are used. A script that calls `loss.backward()` has not had the whole ones averaged."""
+        self.reshard()
+        if self._owes_average and self._step.sync_gradients:
+            self._owes_average = False
+            ddp.average_gradients(self.grid.data, self._unsharded)
+
     @contextmanager
     def backward(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         """FSDP pairs up the ranks' tensors by their order, and would add one layer's gradient to another's."""
         fills = all(hasattr(unit, "set_reduce_scatter_unused_params") for unit in self._units)
-        without = [at for at, it in enumerate(self._shards) if it.grad is None]
+        gathered = self.gathered()
+        for at, whole in gathered.items():
+            if self._hooked.get(at) is not whole:
+                self._hooked[at] = whole
+                whole.register_post_accumulate_grad_hook(lambda _, at=at: self._used.add(at))
+        without = {at for at in gathered if self._shards[at].grad is None}
         self._used.clear()
         self._fill_unused(fills, True)
         try:
             yield
         finally:
             self._fill_unused(fills, False)
-        reports, self._ran = messages.exchange(self.grid.data, (self._ran, self._used)), 0
-        if any(ran != reports[0][0] or not (fills or used == reports[0][1]) for ran, used in reports):
-            raise DataError(
-                "The processes ran different parts of a sharded model, so its weights and gradients are mixed up. Take "
-                "the same path on each, or wrap only modules that all of them run."
-            )
-        for at in set(without).difference(*(used for _, used in reports)):
+        ran, used = zip(*messages.exchange(self.grid.data, (self._ran, self._used)), strict=True)
+        if len(set(ran)) > 1 or (not fills and any(it != used[0] for it in used)):
+            raise DataError(_MIXED_UP)
+        for at in without.difference(*used):
             self._shards[at].grad = None
-        if self._step.sync_gradients and self._unsharded and self.grid.data.size > 1:
-            ddp.average_gradients(self.grid.data, self._unsharded)
+        self._owes_average = bool(self._unsharded) and self.grid.data.size > 1
+        if self._owes_average and self._step.sync_gradients:
+            self.settle()
         if not self._checked:
             self._warn_of_stale(optimizers)
 
@@ -137,23 +156,28 @@ class Sharding:
         return (total if order == math.inf else total ** (1 / order)).float()
 
     def _watch(self, model: Module) -> None:
-        from torch.distributed.fsdp import FSDPModule
+        from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
-        own = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        self._units += own
-        self.reshard()
+        own: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        for unit in own:
+            unit.register_forward_pre_hook(torch.compiler.disable(partial(self._unit_runs, len(self._units))))
+            self._units.append(unit)
+            # FSDP makes its buffers on first use, and those made under inference_mode could never be trained.
+            unit.unshard()
+            unit.reshard()
         self.models.append(model)
-        managed = {id(it) for unit in own for it in unit.parameters() if shards.is_sharded(it)}
+        managed = {id(part) for unit in own for part, _ in torch_private.gathered_parameters(unit)}
         self._unsharded += [it for it in model.parameters() if id(it) not in managed]
-        numbers = {id(it): at for at, it in enumerate(model.parameters(), len(self._shards))}
         self._shards += model.parameters()
-        for number, unit in enumerate(own, len(self._units) - len(own)):
-            places = [numbers[id(it)] for it in unit.parameters()]
-            unit.register_forward_pre_hook(torch.compiler.disable(partial(self._unit_runs, number, places)))
-        for at, parameter in ((numbers[id(it)], it) for it in model.parameters() if id(it) not in managed):
-            self._note_gathered(at, parameter)
+        self._numbers = {id(it): at for at, it in enumerate(self._shards)}
         model.register_forward_pre_hook(torch.compiler.disable(self._model_runs), prepend=True)
-        model.register_forward_hook(lambda *_: None if torch.is_grad_enabled() else _reshard(own))
+        model.register_forward_hook(torch.compiler.disable(partial(self._model_ran, own)))
+        model.register_load_state_dict_pre_hook(_cut_whole_weights)
+        if own and hasattr(model, "generate"):
+            register_fsdp_forward_method(model, "generate")
+            for module in (it for it in model.modules() if hasattr(it, "generate")):
+                # transformers then keeps every rank generating until all have finished.
+                vars(module)["_is_fsdp_managed_module"] = True
 
     def _model_runs(self, *_: Any) -> None:
         current = self._step.current_pass()
@@ -162,18 +186,17 @@ class Sharding:
                 "A sharded model needs every process, and some have no batch in this step. Use even_batches=True."
             )
         mesh.level_generators(self.grid.data)
+        self._owes_average |= torch.is_grad_enabled() and bool(self._unsharded) and self.grid.data.size > 1
 
-    def _unit_runs(self, number: int, places: list[int], unit: Module, _: Any) -> None:
-        if torch.is_grad_enabled():
-            self._ran = hash((self._ran, number))
-            for at, parameter in zip(places, unit.parameters(), strict=True):
-                if parameter is not self._shards[at]:
-                    self._note_gathered(at, parameter)
+    def _unit_runs(self, number: int, *_: Any) -> None:
+        self._ran = hash((self._ran, number))
 
-    def _note_gathered(self, at: int, parameter: Parameter) -> None:
-        if parameter.requires_grad and self._gathered.get(at) is not parameter:
-            self._gathered[at] = parameter
-            parameter.register_post_accumulate_grad_hook(lambda _: self._used.add(at))
+    def _model_ran(self, own: list[Any], *_: Any) -> None:
+        ran, self._ran = messages.exchange(self.grid.data, self._ran), 0
+        if len(set(ran)) > 1:
+            raise DataError(_MIXED_UP)
+        if not torch.is_grad_enabled():
+            _reshard(own)
 
     def _fill_unused(self, possible: bool, on: bool) -> None:
         for unit in self._units if possible else ():
@@ -219,6 +242,16 @@ def clamp(parameters: list[torch.Tensor], limit: float) -> None:
 def _reshard(chosen: list[Any]) -> None:
     for unit in chosen:
         unit.reshard()
+
+
+def _cut_whole_weights(model: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """`load_state_dict` then takes whole weights too, if every process has them."""
+    from torch.distributed.tensor import distribute_tensor
+
+    for name, own in model.state_dict(prefix=prefix).items():
+        given: Any = state.get(name)
+        if shards.is_sharded(own) and type(given) in (torch.Tensor, Parameter) and given.shape == own.shape:
+            state[name] = distribute_tensor(given.detach(), own.device_mesh, own.placements, src_data_rank=None)
 
 
 def _cut_like(parameter: Any, state: torch.Tensor) -> torch.Tensor:

@@ -69,7 +69,10 @@ def split_layers(model: Module) -> dict[Module, Any]:
                     f"{name} is tied to another module, so it cannot be split. Take it off tp_plan."
                 )
     if unmatched := [it for it in plan if not fnmatch.filter([name for name, _ in model.named_modules()], it)]:
-        raise ConfigurationError(f"The model's tp_plan names {unmatched}, which match no module. Correct it.")
+        raise ConfigurationError(
+            f"The model's tp_plan names {unmatched}, which match no module. Correct it or, if the model is inside a "
+            "wrapper such as peft's, split it before wrapping it."
+        )
     return found
 
 
