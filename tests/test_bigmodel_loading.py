@@ -245,7 +245,7 @@ def test_files_may_be_deleted_but_not_changed_under_a_model(tmp_path):
     assert_runs_like(first, reference)
     cut(tmp_path / "b" / "model.safetensors", 100)
     for gradients in (False, True):
-        with torch.set_grad_enabled(gradients), pytest.raises(DamagedCheckpointError, match="safetensors.*changed"):
+        with torch.set_grad_enabled(gradients), pytest.raises(DamagedCheckpointError, match=r"safetensors.*changed"):
             second(IDS)
 
 

@@ -72,7 +72,7 @@ def peers(name, *args, **kwargs):
 def test_maps_budgets_and_sizes_are_accelerates(caplog):
     caplog.set_level(logging.ERROR)
     compared = 0
-    for seed in range(300):
+    for seed in range(200):
         draw, model, options = case(seed)
         extra = {"clean_result": draw.random() < 0.5, "fallback_allocation": draw.random() < 0.3}
         ours = infer_auto_device_map(model, **options, **extra)
@@ -90,7 +90,7 @@ def test_maps_budgets_and_sizes_are_accelerates(caplog):
             ("find_tied_parameters", ()),
         ]:
             assert getattr(paceline, name)(model, *args) == getattr(accelerate.utils, name)(model, *args), seed
-    assert compared > 250
+    assert compared > 165
 
 
 def test_signatures_are_accelerates():

@@ -76,7 +76,7 @@ class AlignDevicesHook(ModelHook):
         self._handles: list[Any] = []
         self._lent: list[_Lent] = []
         self._users = 0
-        self._lock = threading.RLock()
+        self._own_lock = threading.RLock()
 
     def __repr__(self) -> str:
         names = ("execution_device", "offload", "io_same_device", "offload_buffers", "place_submodules", "skip_keys")
@@ -84,14 +84,18 @@ class AlignDevicesHook(ModelHook):
 
     def __getstate__(self) -> dict[str, Any]:
         # Addresses mean nothing in a copy. One that is made during a call keeps the weights that it then has.
-        return {**vars(self), "_lock": None, "_within": None, "tied_params_map": None, "_lent": [], "_users": 0}
+        return {**vars(self), "_own_lock": None, "_within": None, "tied_params_map": None, "_lent": [], "_users": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state, _own_lock=threading.RLock())
 
     @property
     def _weights(self) -> Mapping[str, Any]:
         return {} if self.weights_map is None else self.weights_map
+
+    @property
+    def _lock(self) -> Any:
+        return self._prefetcher.lock if self._prefetcher else self._own_lock
 
     def init_hook(self, module: Module) -> Module:
         every = slots(module, self.place_submodules)
@@ -282,9 +286,10 @@ class _Lending(dict[str, Any]):
             return found
         while loans:  # One module at a time: the caller's variables hold what it still needs.
             loans.pop()()
-        self.hook._load(self.module)
-        loans.append(functools.partial(self.hook._unload, self.module))
-        return self.get(name)
+        with self.hook._lock:
+            self.hook._load(self.module)
+            loans.append(functools.partial(self.hook._unload, self.module))
+            return self.get(name)
 
 
 def move(moves: Iterable[tuple[Slot, torch.device]], skip: torch.device | None = None) -> None:

@@ -110,7 +110,7 @@ def attach(
 
 def _blocks(model: Module, root: str) -> dict[str, str]:
     """Each module's block: the nearest repeated layer around it, such as `layers.3`, or else the module itself."""
-    repeated = {}
+    repeated: dict[str, str] = {}
     for path, module in model.named_modules(prefix=root):
         numbered = {name: type(child) for name, child in module.named_children() if name.isdecimal()}
         counts = Counter(numbered.values())

@@ -59,6 +59,8 @@ class Prefetcher:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
+        self.lock = threading.RLock()
+        """Held while any of the model's offloaded slots changes."""
         self._process = os.getpid()
         self._worker: ThreadPoolExecutor | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}

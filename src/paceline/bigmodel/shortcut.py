@@ -5,7 +5,6 @@ go into their slots together, and give back their pages together.
 """
 
 import functools
-import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -46,9 +45,9 @@ class Shortcut:
         return self._members, self._prefetcher
 
     def __setstate__(self, state: Any) -> None:
-        self._members, self._prefetcher = state
+        self._members: list[tuple[Module, AlignDevicesHook]] = state[0]
+        self._prefetcher: Prefetcher = state[1]
         self.users = 0
-        self._lock = threading.Lock()
         self._generation = -1
         self._weights: list[_Weight] = []
         self._regions: list[Region] = []
@@ -58,11 +57,13 @@ class Shortcut:
         """Put the weights in their slots, unless the hooks have to. If so, `close` must follow."""
         if torch.is_grad_enabled():
             return False
-        with self._lock:
+        with self._prefetcher.lock:
             if not self.users:
                 if not self._prefetcher.finds_files_cached():
                     return False
                 if not self._is_current():
+                    if any(hook._users for _, hook in self._members):
+                        return False
                     self._prepare()
                 if not self._weights:
                     return False
@@ -75,7 +76,7 @@ class Shortcut:
         return True
 
     def close(self) -> None:
-        with self._lock:
+        with self._prefetcher.lock:
             self.users -= 1
             if self.users:
                 return
