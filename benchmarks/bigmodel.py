@@ -23,7 +23,6 @@ import paceline
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Explain in a few sentences why the sky is blue."
-ROUNDS = 5
 WIDTH, BLOCKS, BUDGET = 1024, 32, 256 * 2**20
 
 
@@ -38,7 +37,7 @@ def ratio(times: list[float], others: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
-def generation(scratch: str, dtype: torch.dtype, length: int, budgets: dict[str, Any]) -> None:
+def generation(scratch: str, dtype: torch.dtype, length: int, rounds: int, budgets: dict[str, Any]) -> None:
     source = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     inputs = transformers.AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="pt")
     kind, on_disk = transformers.AutoModelForCausalLM, {"model": "disk", "lm_head": "disk"}
@@ -54,7 +53,7 @@ def generation(scratch: str, dtype: torch.dtype, length: int, budgets: dict[str,
         models[label] = paceline.load_checkpoint_and_dispatch(empty, source, on_disk, max_memory).eval()
     os.sync()
     tokens, times = {}, {name: [] for name in models}
-    for count in (2, *[length] * ROUNDS):  # The first round only warms up.
+    for count in (2, *[length] * rounds):  # The first round only warms up.
         for name, model in models.items():
             start = time.perf_counter()
             tokens[name] = model.generate(**inputs, max_new_tokens=count, min_new_tokens=count, do_sample=False)
@@ -140,9 +139,9 @@ def speed(scratch: str) -> None:
     print("| Everything on disk | ms a token | Time against in memory | Time against Accelerate | Same tokens |")
     print("|---|---|---|---|---|")
     generation(
-        scratch, torch.bfloat16, 12, {"bfloat16, as stored": None, "The same in a budget of 64 MB": {"cpu": "64MB"}}
+        scratch, torch.bfloat16, 12, 7, {"bfloat16, as stored": None, "The same in a budget of 64 MB": {"cpu": "64MB"}}
     )
-    generation(scratch, torch.float32, 4, {"float32, converted at each use": None})
+    generation(scratch, torch.float32, 4, 5, {"float32, converted at each use": None})
 
 
 def write_large(scratch: str) -> None:
