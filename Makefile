@@ -24,6 +24,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/sharding.py
+	$(BIN)/python benchmarks/bigmodel.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/reproducible.py

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import ranks
 import torch
 from test_bigmodel_loading import IDS, MIXED, Net, assert_runs_like, empty, saved
 from torch import nn
@@ -390,3 +391,18 @@ def test_gpu_holds_one_model_of_a_chain():
     with align_module_device(first, 0):
         assert first.weight.is_cuda
     assert first.weight.is_cpu and paceline.get_max_memory()[0] > 0
+
+
+def test_prepare_refuses_to_wrap_an_offloaded_model_and_saves_its_real_weights(tmp_path):
+    def work():
+        torch.manual_seed(0)
+        accelerator, model = paceline.Accelerator(), torch.nn.Sequential(torch.nn.Linear(2, 2))
+        want = copy.deepcopy(model.state_dict())
+        paceline.disk_offload(model, tmp_path / str(accelerator.process_index))
+        assert accelerator.verify_device_map(model)
+        with pytest.raises(paceline.ConfigurationError, match="has offloaded weights"):
+            accelerator.prepare(model)
+        assert accelerator.prepare_model(model, evaluation_mode=True) is model
+        torch.testing.assert_close(accelerator.get_state_dict(model), want)
+
+    ranks.run(2, work)

@@ -24,17 +24,21 @@ def test_trainer_has_accelerates_losses_and_resumes_bit_for_bit(tmp_path):
         results = curves(), clients.losses(tmp_path / "curve", **FSDP), clients.rebalanced_rows(tmp_path / "curve")
         settings = [{}, {"stream": True}, FSDP, SHARDS, {"lora": True}, {"lora": True, **FSDP}]
         ends = [clients.check_resume(tmp_path / str(number), **it) for number, it in enumerate(settings)]
-        return *results, ends[3], clients.merged_lora_logits(tmp_path / f"lora {paceline.PartialState().process_index}")
+        return *results, ends[3]
 
-    (got, sharded, first, end, logits), (_, _, second, *_) = ranks.run(2, ours)
+    (got, sharded, first, end), (_, _, second, *_) = ranks.run(2, ours)
     want = ranks.run(2, curves)[0]
     assert len(want[0][0]) == 6 and [it[0] for it in got] == [it[0] for it in want]
     torch.testing.assert_close([*got, sharded], [*want, want[0]], atol=1e-6, rtol=1e-5)
     assert sorted(first[0] + second[0]) == list(range(16)) and first[1] == second[1] == 2
-    torch.testing.assert_close(logits[1:], logits[:1] * 3)
     assert main(["merge-weights", str(tmp_path / "3/whole/checkpoint-6/pytorch_model_fsdp_0"), str(tmp_path)]) == 0
     merged = load_file(tmp_path / "model.safetensors")
     assert sorted(it.sum().item() for it in merged.values()) == sorted(it.sum().item() for it in end)
+
+
+def test_lora_runs_and_merges_on_an_offloaded_base(tmp_path):
+    in_memory, *others = ranks.run(1, lambda: paceline.compat.activate() or clients.merged_lora_logits(tmp_path))[0]
+    torch.testing.assert_close(others, [in_memory] * 3)
 
 
 def test_skorch_takes_a_plain_accelerator_and_its_pickle_predicts_each_row_once():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from paceline.bigmodel.align import get_state_dict_offloaded_model, offloaded_sources
 from paceline.checkpoint import codec
 from paceline.checkpoint.pieces import Stored
 from paceline.core import nested, shards
@@ -86,7 +87,7 @@ def gathered(state: Any, keeps: bool) -> Any:
 
 
 def whole_weights(model: torch.nn.Module, keeps: bool) -> dict[str, Any]:
-    state = model.state_dict()
+    state = get_state_dict_offloaded_model(model) if offloaded_sources(model) else model.state_dict()
     return gathered(state, keeps) if any(map(shards.is_sharded, state.values())) else state
 
 

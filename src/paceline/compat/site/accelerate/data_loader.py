@@ -11,4 +11,4 @@ from paceline.compat.loaders import (
 from paceline.compat.samplers import BatchSamplerShard, IterableDatasetShard, SeedableRandomSampler, SkipBatchSampler
 from paceline.data.loader import PreparedLoader
 
-DataLoaderAdapter = DataLoaderStateMixin = PreparedLoader
+DataLoaderStateMixin = PreparedLoader
