@@ -3,6 +3,9 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The packages hold thousands of modules that are never imported. Python compiles the others on first use.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench
 
 demo: $(VENV)/.installed
@@ -31,9 +34,9 @@ bench: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' -e .
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -e .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet '$(TORCH)' -e '.[dev]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -e '.[dev]'
 	touch $@

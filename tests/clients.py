@@ -1,6 +1,5 @@
 """Real clients at work. They import `accelerate` late, so that a test can first decide whose it is."""
 
-import copy
 import pickle
 
 import numpy as np
@@ -131,9 +130,8 @@ def check_skorch(accelerator):
         batch_size=8,
         train_split=None,
         verbose=0,
-        device=None,
     )
-    search = GridSearchCV(copy.deepcopy(net), {"lr": [0.0, 0.5]}, cv=2, scoring="accuracy").fit(*table(64))
+    search = GridSearchCV(net, {"lr": [0.0, 0.5]}, cv=2, scoring="accuracy").fit(*table(64))
     assert search.best_params_ == {"lr": 0.5}
     before = pickle.loads(pickle.dumps(net.fit(inputs, labels))).predict_proba(inputs)
     copied = pickle.loads(pickle.dumps(net)).partial_fit(inputs, labels)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.update(
@@ -10,6 +11,12 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Collections, here and in forked loader workers, then skip the imported packages."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -19,18 +19,9 @@ import torch.distributed as dist
 from paceline import PacelineWarning
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "paceline._api",
-        "torch._dynamo",
-        "paceline.training.fsdp",
-        "torchdata.stateful_dataloader",
-        "datasets",
-        "pytest",
-        "hypothesis",
-        "cloudpickle",
-    ]
-)
+_CONTEXT.set_forkserver_preload(["preloaded"])
+# The server is not given this process's path.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)]))
 
 
 class Died(int):
