@@ -1,5 +1,6 @@
 """Real clients at work. They import `accelerate` late, so that a test can first decide whose it is."""
 
+import os
 import pickle
 
 import numpy as np
@@ -86,6 +87,7 @@ def merged_lora_logits(folder):
     import peft
     import transformers
 
+    os.chdir(folder)  # peft writes its copy of the offloaded weights under a path that it makes relative.
     transformers.set_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
     base, tokens = (

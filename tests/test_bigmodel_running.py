@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import pickle
 import re
 import threading
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import ranks
+import safetensors.torch
 import torch
 from test_bigmodel_loading import IDS, MIXED, Net, assert_runs_like, empty, saved
 from torch import nn
@@ -406,3 +408,29 @@ def test_prepare_refuses_to_wrap_an_offloaded_model_and_saves_its_real_weights(t
         torch.testing.assert_close(accelerator.get_state_dict(model), want)
 
     ranks.run(2, work)
+
+
+def two_layers_on_disk(folder, between=lambda file: None):
+    def build():
+        return torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))).requires_grad_(False)
+
+    model, file, device_map = build(), folder / "model.safetensors", {"0": "cpu", "1": "disk", "2": "disk"}
+    safetensors.torch.save_file(build().state_dict(), file)
+    os.utime(file, (1, 1))
+    paceline.load_checkpoint_in_model(model, file, device_map, offload_folder=folder / "offload")
+    between(file)
+    return paceline.dispatch_model(model, device_map, offload_dir=folder / "offload"), build()
+
+
+def test_checkpoint_that_is_written_again_before_dispatch_is_refused(tmp_path):
+    with pytest.raises(paceline.DamagedCheckpointError, match=r"model\.safetensors.*has changed"):
+        two_layers_on_disk(tmp_path, lambda file: file.write_bytes(file.read_bytes()))[0](torch.ones(4))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_load_state_dict_reaches_offloaded_weights(tmp_path, assign):
+    model, other = two_layers_on_disk(tmp_path)
+    for loaded in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model), model):
+        loaded.load_state_dict(other.state_dict(), assign=assign)
+        torch.testing.assert_close(loaded(torch.ones(4)), other(torch.ones(4)))
+        assert loaded[1].weight.is_meta

@@ -336,3 +336,10 @@ def test_dynamo_flags_reach_the_plugin():
     with environment.changed(job("--dynamo_backend EAGER --dynamo_use_fullgraph --dynamo_use_dynamic").variables):
         plugin = setup.dynamo(None, None)
     assert (plugin.backend, plugin.fullgraph, plugin.dynamic) == ("eager", True, True)
+
+
+def test_either_name_of_the_strategy_as_a_flag_overrides_both_in_the_file(write):
+    file, notes = write("distributed_type: MULTI_CPU\nfsdp_config:\n  fsdp_sharding_strategy: NO_SHARD"), []
+    variables = job("--fsdp_reshard_after_forward true", file, notes).variables
+    assert sharding(variables) == {"ACCELERATE_USE_FSDP": "true", "FSDP_RESHARD_AFTER_FORWARD": "true"}
+    assert "shard the model" in notes[0]

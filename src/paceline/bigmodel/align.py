@@ -76,6 +76,7 @@ class AlignDevicesHook(ModelHook):
         self._handles: list[Any] = []
         self._lent: list[_Lent] = []
         self._users = 0
+        self._is_loading = False
         self._own_lock = threading.RLock()
 
     def __repr__(self) -> str:
@@ -128,8 +129,12 @@ class AlignDevicesHook(ModelHook):
             self._turn = prefetcher.add(self._wanted(module), block)
         for owner in {_slot(module, name).module for name in names}:
             torch_private.replace_tensor_tables(owner, lambda table: _Lending(table, self, module))
+        self._handles = [
+            module.register_load_state_dict_pre_hook(self._before_loading),
+            module.register_load_state_dict_post_hook(self._after_loading),
+        ]
         if torch_private.has_forward_pre_hooks(module):  # Such as weight_norm's, which runs before this hook.
-            self._handles = [
+            self._handles += [
                 module.register_forward_pre_hook(self._before_torch_hooks, prepend=True),
                 module.register_forward_hook(self._after_torch_hooks, always_call=True),
             ]
@@ -140,6 +145,17 @@ class AlignDevicesHook(ModelHook):
             self._handles.pop().remove()
         for owner in module.modules() if self.place_submodules else [module]:
             torch_private.replace_tensor_tables(owner, lambda it: dict(it.items()) if type(it) is _Lending else it)
+
+    def _before_loading(self, module: Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        """`load_state_dict` would copy into the stand-ins, and report that all keys matched."""
+        given = (state.get(prefix + name) for name in self._names)
+        self._is_loading = any(isinstance(it, Tensor) and not it.is_meta for it in given)
+        if self._is_loading:
+            self._load(module)
+
+    def _after_loading(self, module: Module, _: Any) -> None:
+        if self._is_loading:
+            self._unload(module)
 
     def _before_torch_hooks(self, module: Module, args: Any) -> None:
         self._load(module)

@@ -141,6 +141,7 @@ class Plan:
         return {
             "safetensors_file": os.path.abspath(self.files[step.key]),
             "weight_name": step.key,
+            "as_loaded": offload.stamp(self.files[step.key]),
             "dtype": dtype_name(step.dtype),
             "shape": list(source.shape),
         }

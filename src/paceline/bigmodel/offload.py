@@ -79,6 +79,12 @@ def load_offloaded_weight(weight_file: StrPath, weight_info: Mapping[str, Any]) 
     return _stored_data(Path(weight_file), weight_info).view()
 
 
+def stamp(path: StrPath) -> list[Any]:
+    """What tells an index that a checkpoint which it points into has been written again."""
+    status = os.stat(path)
+    return [os.path.abspath(path), status.st_size, status.st_mtime_ns]
+
+
 def read_index(folder: StrPath | None) -> Index:
     """A folder's index, which is empty if there is none."""
     path = None if folder is None else Path(folder).expanduser() / _INDEX
@@ -178,6 +184,12 @@ class OffloadedWeightsLoader(Mapping[str, Tensor]):
         path, name = Path(os.path.abspath(entry["safetensors_file"])), entry.get("weight_name", key)
         if path not in self._files:
             self._files[path] = formats.read_safetensors(path)
+        # peft points entries at files of its own, and leaves their other keys.
+        if (then := entry.get("as_loaded")) and then[0] == str(path) and then != stamp(path):
+            raise DamagedCheckpointError(
+                f"{path} holds offloaded weights, and has changed since the others were loaded from it. Load the "
+                "model again."
+            )
         if name not in self._files[path]:
             raise CheckpointError(f"The offload index says that {path} holds {name}, but it does not. Load it again.")
         return self._files[path][name]

@@ -133,7 +133,8 @@ class _Encoder:
     def _tensor(self, value: torch.Tensor, path: str) -> Any:
         if value.is_meta:
             raise CheckpointError(
-                f"{self.name}: {path} is on the meta device, and has no values to save. Load it first."
+                f"{self.name}: {path} is on the meta device, and has no values to save. Load it first or, if it is "
+                "offloaded, use save_model."
             )
         tensor = value.detach()
         node: dict[str, Any]

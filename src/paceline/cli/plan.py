@@ -14,11 +14,13 @@ from paceline.runtime.elastic.job import Job
 Given = dict[str, Any]
 """The settings that the user gave, by the names of their flags."""
 
+_STRATEGY = {"fsdp_sharding_strategy", "fsdp_reshard_after_forward"}
+"""Two names for one choice."""
 _SAME_NAME = {field.name for field in dataclasses.fields(Job)} & set(SETTINGS) - {"rdzv_conf"}
 
 
 def merge(flags: Given, config: Config | None, note: Callable[[str], None]) -> Given:
-    """A flag goes before the scheduler's variables, and those before the file."""
+    """Flags override the scheduler's variables, and those override the file."""
     filed = {} if config is None else _from_file(config, flags, note)
     given = filed | _from_scheduler(flags, filed) | flags
     if given.get("mixed_precision") == "fp8":
@@ -92,6 +94,10 @@ def _from_file(config: Config, flags: Given, note: Callable[[str], None]) -> Giv
     if not flags.get("multi_gpu") or flags.get("use_fsdp"):
         given |= contents.get("fsdp_config", {}) | contents.get("parallelism_config", {})
         given |= {f"parallelism_config_{key}": size for key, size in contents.get("tp_config", {}).items()}
+        if contents.get("fsdp_config") and kind == "MULTI_CPU":
+            note(f"{config.path} has an fsdp_config, so the CPU processes shard the model.")
+    if flags.keys() & _STRATEGY:
+        given = {key: value for key, value in given.items() if key not in _STRATEGY}
     if old := given.pop("fsdp_backward_prefetch_policy", None):
         given.setdefault("fsdp_backward_prefetch", old)
     if contents.get("fp16"):
