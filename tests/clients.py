@@ -5,7 +5,6 @@ import pickle
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 
@@ -143,6 +142,5 @@ def check_skorch(accelerator):
     layer = accelerator.unwrap_model(net.module_)
     want = layer(torch.from_numpy(inputs)).softmax(1).detach().numpy()
     assert not np.allclose(before, want) and (want.argmax(1) == labels).mean() > 0.85
-    if dist.is_initialized():
-        dist.barrier()
+    torch.testing.assert_close(*accelerator.gather(layer.weight[None]), atol=0, rtol=0)
     return pickle.dumps(net), want

@@ -1,5 +1,6 @@
 """Real gloo ranks in milliseconds: they are forked from a server that has already imported torch."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -105,7 +106,8 @@ def _rank(job, variables, pipe):
         function, args = pickle.loads(job)
         result = function(*args)
         if dist.is_initialized():
-            dist.barrier()
+            with contextlib.suppress(RuntimeError):  # A rank that has died is reported as such.
+                dist.barrier()
         message = cloudpickle.dumps((None, result))
     except SystemExit:
         raise

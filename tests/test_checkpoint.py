@@ -29,7 +29,7 @@ from paceline import (
     ResumeError,
 )
 from paceline.checkpoint import parts
-from paceline.checkpoint.manifest import Manifest
+from paceline.checkpoint.manifest import VERSION, Manifest
 
 
 class Holder:
@@ -213,8 +213,8 @@ def test_resume_starts_afresh_only_where_there_is_no_checkpoint(tmp_path):
 def test_newer_format_is_refused_by_name_and_not_passed_over(tmp_path):
     accelerator = Accelerator(**numbered(tmp_path))
     path = Path([accelerator.save_state() for _ in range(2)][1], "paceline.json")
-    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
-    with pytest.raises(CheckpointError, match="newer format version 2"):
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": VERSION + 1}))
+    with pytest.raises(CheckpointError, match=f"newer format version {VERSION + 1}"):
         accelerator.resume()
 
 

@@ -34,7 +34,9 @@ def test_sharded_fine_tuning_of_a_small_model_of_the_same_kind(tmp_path):
 
     letters = {letter: number for number, letter in enumerate(["<|endoftext|>", *"abcdefgh"])}
     transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(tmp_path / "tiny")
-    config = transformers.GPT2Config(len(letters), n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=len(letters), n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
     (tmp_path / "book.txt").write_text("abcdefgh" * 40)
     options = ["--model", tmp_path / "tiny", "--context", 8, "--project_dir", tmp_path]

@@ -393,7 +393,8 @@ class Accelerator(Collectives, Tracking, Saving):
         """Forward and backward passes inside leave their gradients on this process."""
         return models.unsynced([model])
 
-    def trigger_sync_in_backward(self, model: Module) -> AbstractContextManager[None]:
+    @staticmethod
+    def trigger_sync_in_backward(model: Module) -> AbstractContextManager[None]:
         """A backward pass inside averages the gradients, although its forward pass ran under `no_sync`."""
         return models.synced(model)
 

@@ -97,7 +97,11 @@ class Meeting:
 
     def raise_if_failed(self) -> None:
         if self._has("failed"):
-            raise CheckpointError(self._store.get("failed").decode())
+            raise CheckpointError(self.failure())
+
+    def failure(self) -> str:
+        """What the first rank to `fail` said."""
+        return str(self._store.get("failed"), "utf-8")
 
     def _has(self, key: str) -> bool:
         return bool(self._store.check([key]))

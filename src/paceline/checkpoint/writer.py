@@ -71,8 +71,10 @@ class Save:
         except BaseException as error:
             self.abandon(error)
             if isinstance(error, OSError | SafetensorError):
+                # The main rank clears the folder when any rank fails, and then those that write there fail too.
+                cause = self.meeting.failure() if self.meeting else error
                 raise CheckpointError(
-                    f"The checkpoint {self.store.directory} could not be written ({error}). Earlier ones are intact."
+                    f"The checkpoint {self.store.directory} could not be written ({cause}). Earlier ones are intact."
                 ) from error
             raise
 

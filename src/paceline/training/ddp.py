@@ -30,6 +30,9 @@ _POWER_SGD_MEMORY = ("error_dict", "p_memory_dict", "q_memory_dict", "iter")
 class Replicated(torch_private.FixedBuckets):
     """DDP that resumes bit for bit, and whose copies attach to the job that loads them."""
 
+    has_run = False
+    """In this micro-batch."""
+
     def __init__(
         self, module: torch.nn.Module, runtime: Runtime, options: DistributedDataParallelKwargs, sync: bool
     ) -> None:
@@ -52,6 +55,7 @@ class Replicated(torch_private.FixedBuckets):
         return _attach, (self.module, self._runtime, self._options, self.training)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        self.has_run = True
         if self._has_restored_gradients and torch.is_grad_enabled():
             # DDP divides a gradient that lies in its bucket, and multiplies one that does not. The two round apart.
             self._has_restored_gradients = False
@@ -77,7 +81,7 @@ class Replicated(torch_private.FixedBuckets):
 
 
 def average_gradients(runtime: Runtime, parameters: Iterable[torch.nn.Parameter]) -> None:
-    """What DDP would have done, for a model that was prepared on one process and then unpickled on several."""
+    """What DDP would have done, for weights that it has not seen."""
     trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
     used = messages.exchange(runtime, [parameter.grad is not None for parameter in trained])
     for parameter, *flags in zip(trained, *used, strict=True):

@@ -175,6 +175,10 @@ class Engine:
             step.accumulating = True
         else:
             step.begin_micro_step(receipt)
+        if self.runtime.size > 1 and not again:
+            for wrapper in map(models.replicated, self.models):
+                if isinstance(wrapper, ddp.Replicated):
+                    wrapper.has_run = False
         self.driver, self._entered, self.accumulated = driver, driver.handed if driver else 0, given
 
     def backward(self, loss: torch.Tensor, weight: Any, options: dict[str, Any]) -> None:
@@ -199,11 +203,8 @@ class Engine:
             self._weighted_backward(loss, weight, options)
         if self.runtime.size > 1 and not self._strays_checked:
             self._warn_of_strays()
-        if self.runtime.size > 1 and step.sync_gradients and self.prepared_alone:
-            copies = [it for it in self.accumulated if isinstance(it, Module) and not models.replicated(it)]
-            ddp.average_gradients(
-                self.runtime, (it for model in (*self.prepared_alone, *copies) for it in model.parameters())
-            )
+        if self.runtime.size > 1 and step.sync_gradients and (alone := self._without_ddp()):
+            ddp.average_gradients(self.runtime, (it for model in alone for it in model.parameters()))
 
     def unscale(self, optimizers: Iterable[Optimizer]) -> None:
         # Inside a window more scaled gradients are still to be added.
@@ -326,6 +327,16 @@ class Engine:
                         f"{_ONE_LOADER}"
                     )
         return False
+
+    def _without_ddp(self) -> list[Module]:
+        """Trained models whose gradients no DDP has averaged. skorch goes on with the bare module, or a copy of it."""
+        bare = [it for it in self.accumulated if isinstance(it, Module) and not models.replicated(it)]
+        if self.prepared_alone:
+            return [*self.prepared_alone, *bare]
+        wrappers = [it for it in map(models.replicated, self.models) if isinstance(it, ddp.Replicated)] if bare else []
+        ran = {id(parameter) for it in wrappers if it.has_run for parameter in it.parameters()}
+        kinds = {type(models.bare(it)) for it in wrappers}
+        return [it for it in bare if type(it) in kinds and not any(id(own) in ran for own in it.parameters())]
 
     def _warn_of_strays(self) -> None:
         self._strays_checked = True
