@@ -4,6 +4,7 @@ import pickle
 
 import clients
 import numpy as np
+import pytest
 import ranks
 import torch
 from safetensors.torch import load_file
@@ -17,7 +18,8 @@ SHARDS = {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}
 
 def test_trainer_has_accelerates_losses_and_resumes_bit_for_bit(tmp_path):
     def curves():
-        return [clients.losses(tmp_path / "curve", stream=stream) for stream in (False, True)]
+        settings = [{}, {"stream": True}, {"accelerator_config": {"split_batches": True}}]
+        return [clients.losses(tmp_path / "curve", **it) for it in settings]
 
     def ours():
         paceline.compat.activate()
@@ -29,7 +31,9 @@ def test_trainer_has_accelerates_losses_and_resumes_bit_for_bit(tmp_path):
     (got, sharded, first, end), (_, _, second, *_) = ranks.run(2, ours)
     want = ranks.run(2, curves)[0]
     assert len(want[0][0]) == 6 and [it[0] for it in got] == [it[0] for it in want]
-    torch.testing.assert_close([*got, sharded], [*want, want[0]], atol=1e-6, rtol=1e-5)
+    # With split_batches, Accelerate counts the losses of the rows that fill up the last batch.
+    assert got[2][1] == pytest.approx(want[2][1], rel=0.05)
+    torch.testing.assert_close([*got[:2], sharded], [*want[:2], want[0]], atol=1e-6, rtol=1e-5)
     assert sorted(first[0] + second[0]) == list(range(16)) and first[1] == second[1] == 2
     assert main(["merge-weights", str(tmp_path / "3/whole/checkpoint-6/pytorch_model_fsdp_0"), str(tmp_path)]) == 0
     merged = load_file(tmp_path / "model.safetensors")

@@ -166,6 +166,7 @@ def test_samplers_and_shards_equal_accelerates():
         options = {"num_processes": 2, "process_index": 1, "split_batches": split}
         ours, theirs = (it.prepare_data_loader(DataLoader(dataset, 4), **options) for it in (loaders, peer))
         assert operations.listify(list(ours)) == operations.listify(list(theirs))
+        assert ours.total_batch_size == (4 if split else 8)
 
 
 @pytest.mark.parametrize("stateful", [False, True])
@@ -199,9 +200,19 @@ def test_hand_built_loaders_on_three_ranks_count_each_sample_once():
             loaders.DataLoaderShard(range(accelerator.process_index, 12, 3)),
         ]
         assert list(accelerator.prepare(DataLoader(range(11), 2)).batch_sampler) == list(shard)
+        accelerator.gradient_accumulation_steps, seen = 3, []
+        for _ in built[3]:
+            with accelerator.accumulate():
+                seen.append((accelerator.sync_gradients, accelerator.gradient_state.end_of_dataloader))
+        assert seen == [(False, False), (False, False), (True, False), (True, True)]
+        undivided = (
+            loaders.DataLoaderShard(range(11), batch_size=2),
+            loaders.SkipDataLoader(range(-2, 11), 1, batch_size=2),
+        )
+        built[:0] = accelerator.prepare(*undivided)
         return [torch.cat([accelerator.gather_for_metrics(batch) for batch in it]).tolist() for it in built]
 
-    assert ranks.run(3, work) == [[list(range(11))] * 3 + [list(range(12))]] * 3
+    assert ranks.run(3, work) == [[list(range(11))] * 5 + [list(range(12))]] * 3
 
 
 def test_prepared_objects_are_of_accelerates_classes_also_in_a_pickle():
@@ -227,6 +238,8 @@ def test_prepared_objects_are_of_accelerates_classes_also_in_a_pickle():
             seen.append((state.GradientState().sync_gradients, layer.bias.item() != before, shown.end_of_dataloader))
             assert shown.remainder == 1 and shown.active_dataloader is shard
     assert seen == [(False, False, False), (True, True, False), (True, True, True)]
+    with pytest.raises(ConfigurationError, match="fsdp_plugin cannot be changed"):
+        accelerator.state.fsdp_plugin = object()
     state.AcceleratorState._reset_state(reset_partial_state=True)
     assert state.PartialState._shared_state == {} and len(list(shard)) == 3
 
@@ -257,6 +270,8 @@ def test_helpers_equal_accelerates(monkeypatch):
         ("slice_tensors", batch, slice(1, 3)),
         ("concatenate", [batch, batch]),
         ("recursively_apply", torch.add, batch, 2),
+        ("clean_state_dict_for_safetensors", {"a": batch["a"].T}),
+        ("merge_dicts", {"a": {"b": 1}}, {"a": {"c": 2}}),
     ]
     for name, *arguments in calls:
         torch.testing.assert_close(getattr(operations, name)(*arguments), getattr(peer, name)(*arguments))

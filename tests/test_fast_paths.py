@@ -152,7 +152,9 @@ def test_pinning_thread_takes_batches_from_the_shared_memory(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cpu"))
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda it: threads.add(threading.current_thread()) or it.clone())
+    monkeypatch.setattr(
+        torch.Tensor, "pin_memory", lambda it, *_: threads.add(threading.current_thread()) or it.clone()
+    )
     batches, seen = [], []
     for batch in Accelerator().prepare(DataLoader(Filled(), 2, num_workers=2, pin_memory=True)):
         batches.append(batch)

@@ -42,7 +42,7 @@ def size_in_bytes(size: int | str) -> int:
 
 def save_model(state: dict[str, Any], directory: Path, limit: int, safe: bool) -> None:
     """Write one file, or shards with the index that transformers reads. `Stored` tensors are read file by file."""
-    tensors = _flat_tensors(state) if safe else state
+    tensors = flat_tensors(state) if safe else state
     shards: list[dict[str, Any]] = [{}]
     used = 0
     for key, tensor in tensors.items():
@@ -98,7 +98,7 @@ def _replace_file(obj: Any, target: StrPath, safe: bool) -> None:
     draft = path.with_name(f".{path.name}.paceline-draft")
     try:
         if safe:
-            parts.write_tensors(_flat_tensors(obj), draft)
+            parts.write_tensors(flat_tensors(obj), draft)
         else:
             with draft.open("wb") as file:
                 torch.save(obj, file)
@@ -111,7 +111,7 @@ def _replace_file(obj: Any, target: StrPath, safe: bool) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _flat_tensors(state: Any) -> Tensors:
+def flat_tensors(state: Any) -> Tensors:
     """A tied tensor is kept under its first name only, which is how safetensors stores ties."""
     tensors: dict[str, Any] = {}
     seen: set[Any] = set()

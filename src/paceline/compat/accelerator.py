@@ -32,13 +32,17 @@ class Accelerator(accelerator.Accelerator):
             kwargs["cpu"] = True
         super().__init__(*args, **kwargs)
         state.PartialState._shared_state.setdefault("runtime", self._runtime)
-        state.publish(super().state, self._step)
+        vars(self).pop("state", None)  # A clone starts from its original's attributes.
+        state.publish(self.state, self._step)
 
-    @property
+    @functools.cached_property
     def state(self) -> "state.AcceleratorState":
         shown = object.__new__(state.AcceleratorState)
-        vars(shown).update(vars(super().state))
+        vars(shown).update(vars(super().state), dynamo_plugin=self._engine.settings.dynamo)
         return shown
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "state"}
 
     @property
     def _models(self) -> list[Module]:
@@ -92,8 +96,8 @@ class Accelerator(accelerator.Accelerator):
         current, runtime = self._step.current_pass(), self._engine.runtime
         share = current.receipt.shares[runtime.rank] if current and current.receipt and loader is None else None
         if current and share and isinstance(input_data, torch.Tensor):
-            full = current.batch_size // runtime.size
-            if share.rows < full and input_data.shape == (full,) and not input_data.diff().nan_to_num().any():
+            full = [(size,) for size in (current.batch_size, current.batch_size // runtime.size) if size > share.rows]
+            if input_data.shape in full and input_data.is_floating_point() and not input_data.diff().nan_to_num().any():
                 input_data = input_data[: share.rows]
         return super().gather_for_metrics(input_data, use_gather_object, loader=loader)
 

@@ -61,6 +61,10 @@ class _Built(PreparedLoader, metaclass=StandsFor):
     def skip_batches(self) -> int:
         return self._skip
 
+    @property
+    def base_dataloader(self) -> Any:
+        return self._original
+
     def get_sampler(self) -> Any:
         return get_sampler(self)
 
@@ -163,6 +167,7 @@ def prepare_data_loader(
     config = DataLoaderConfiguration(
         split_batches, dispatch, even_batches, use_seedable_sampler, data_seed, non_blocking, use_stateful_dataloader
     )
+    total = dataloader.batch_size and dataloader.batch_size * (1 if split_batches else size)
     alone = (rank, size) != (state.process_index, state.num_processes)
     if alone and size > 1:
         if dispatch_batches:
@@ -172,6 +177,7 @@ def prepare_data_loader(
         dataloader = _one_part(dataloader, config, rank, size)
     device = (device or state.device) if put_on_device else None
     prepared = _prepared(dataloader, config, device, alone, rng_types, torch_device_mesh, slice_fn_for_dispatch)
+    prepared._total_batch_size = total if alone else None
     return with_shown_shard(prepared)
 
 

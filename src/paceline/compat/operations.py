@@ -1,12 +1,14 @@
 """Accelerate's small helpers for nested tensors, precision and files."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
+from paceline.checkpoint import weights
 from paceline.compat import state
 from paceline.core import checks, nested, torch_private
 from paceline.core.config import AutocastKwargs
@@ -141,3 +143,33 @@ def recursive_getattr(obj: Any, attr: str) -> Any:
 def convert_bytes(size: float) -> str:
     power = next((it for it in range(5) if size < 1024 ** (it + 1)), 5)
     return f"{round(size / 1024**power, 2) if power else size} {('bytes', 'KB', 'MB', 'GB', 'TB', 'PB')[power]}"
+
+
+def get_pretty_name(obj: Any) -> str:
+    named = obj if hasattr(obj, "__qualname__") or hasattr(obj, "__name__") else type(obj)
+    return str(getattr(named, "__qualname__", None) or named.__name__)
+
+
+def merge_dicts(source: dict[Any, Any], destination: dict[Any, Any]) -> dict[Any, Any]:
+    for key, value in source.items():
+        destination[key] = merge_dicts(value, destination.get(key, {})) if isinstance(value, dict) else value
+    return destination
+
+
+def clean_state_dict_for_safetensors(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Contiguous tensors, a tied one under its first name only."""
+    return {name: tensor.contiguous() for name, tensor in weights.flat_tensors(state_dict).items()}
+
+
+def GatheredParameters(*args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+    """It gathers for DeepSpeed only, and so has nothing to do."""
+    return nullcontext()
+
+
+def set_verbosity(verbosity: int | str) -> None:
+    for name in ("accelerate", "paceline"):
+        logging.getLogger(name).setLevel(verbosity.upper() if isinstance(verbosity, str) else verbosity)
+
+
+def get_verbosity() -> int:
+    return logging.getLogger("paceline").getEffectiveLevel()

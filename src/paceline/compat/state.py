@@ -3,6 +3,7 @@
 import weakref
 from typing import Any, ClassVar
 
+from paceline.compat.refusals import refused
 from paceline.core import environment, passes
 from paceline.core.config import GradientAccumulationPlugin, InitProcessGroupKwargs
 from paceline.core.errors import ConfigurationError, UnsupportedError
@@ -12,11 +13,14 @@ from paceline.runtime import control
 from paceline.runtime.process import Runtime
 from paceline.training import gradient_state
 
+_DECIDED = ("mixed_precision", "fsdp_plugin", "deepspeed_plugin", "dynamo_plugin", "parallelism_config")
+
 
 class PartialState(control.PartialState):
     """All instances are alike: the first one's settings hold until `_reset_state`."""
 
     _shared_state: ClassVar[dict[str, Any]] = {}
+    fork_launched = False
 
     def __init__(self, cpu: bool = False, **kwargs: Any) -> None:
         environment.refuse_other_back_ends()
@@ -43,6 +47,8 @@ class AcceleratorState(control.AcceleratorState, PartialState):
     """Without arguments, the state of the newest `Accelerator`."""
 
     _shared_state: ClassVar[dict[str, Any]] = {}
+    dynamo_plugin = None
+    get_deepspeed_plugin = select_deepspeed_plugin = staticmethod(refused("DeepSpeed"))
 
     def __init__(
         self,
@@ -67,6 +73,11 @@ class AcceleratorState(control.AcceleratorState, PartialState):
             precision = setup.precision_mode(mixed_precision)
             shared.update(vars(control.AcceleratorState(runtime, precision, fsdp_plugin, parallelism_config)))
         vars(self).update(shared)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _DECIDED and value != getattr(self, name):
+            raise ConfigurationError(f"state.{name} cannot be changed. Pass it to a new Accelerator.")
+        super().__setattr__(name, value)
 
     @staticmethod
     def _reset_state(reset_partial_state: bool = False) -> None:

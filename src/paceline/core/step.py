@@ -86,6 +86,11 @@ class StepState:
                 return record
         return None
 
+    def private_pass(self) -> Pass | None:
+        """The pass that gave the latest batch, if it is one whose receipts are not about this job."""
+        latest = passes.live()[-1:]
+        return latest[0] if latest and latest[0].step.is_private and latest[0].receipt else None
+
     def note_work(self) -> None:
         """Record that the loop trains."""
         self.work += 1
@@ -115,6 +120,8 @@ class StepState:
         if receipt is not None and receipt.window is not None:
             self.sync_gradients = receipt.window.closes
         else:
+            if receipt is None and (private := self.private_pass()):
+                receipt = private.receipt
             at_end = receipt is not None and receipt.last and self.plugin.sync_with_dataloader
             self.sync_gradients = at_end or self.micro_step >= self.num_steps
         self.accumulating = True

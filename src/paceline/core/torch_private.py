@@ -21,8 +21,11 @@ class FixedBuckets(DistributedDataParallel):
     backward pass, with the last parameters first, which is about the order in which gradients arrive.
     """
 
-    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
-        super().__init__(module, **options)
+    def __init__(self, module: torch.nn.Module, built_on: Any = None, **options: Any) -> None:
+        """`built_on` is a group of the same ranks that stands in for the default one during construction."""
+        super().__init__(module, process_group=built_on, **options)
+        if built_on is not None:
+            self._update_process_group(dist.group.WORLD)  # type: ignore[no-untyped-call]
         self.reducer._push_all_rebuilt_params()
 
     def regroup_around_gradients(self) -> None:

@@ -15,6 +15,9 @@ from paceline.data.progress import Progress
 class PreparedLoader(DataLoader[Any]):
     """Shows the user's dataset, sampler and collate function, and gives this process's batches."""
 
+    _total_batch_size: int | None = None
+    """Where the loader's own sampler has divided the data among processes."""
+
     def __init__(
         self, loader: DataLoader[Any], progress: Progress, places_batches: bool, rng_types: Sequence[str]
     ) -> None:
@@ -67,6 +70,8 @@ class PreparedLoader(DataLoader[Any]):
     @property
     def total_batch_size(self) -> int | None:
         """The samples that all processes together take in a full step."""
+        if self._total_batch_size:
+            return self._total_batch_size
         progress = self._progress
         size = self.batch_size or getattr(self.batch_sampler, "batch_size", None)
         layout = kinds.describe(self, progress.options, progress.runtime)

@@ -63,6 +63,8 @@ class Loaders:
         places_batches: bool,
         rng_types: Sequence[str],
     ) -> PreparedLoader:
+        if isinstance(loader, PreparedLoader) and loader._progress.step.is_private:  # It is not divided yet.
+            loader = SkippedLoader(loader._original, loader._skip)
         if isinstance(loader, PreparedLoader):
             self._adopt(loader if loader._viewed is None else loader._viewed)
             return loader

@@ -39,7 +39,10 @@ class Fitter:
             is_sequence = type(value) in (list, tuple)
             return type(value)(fitted(item, next(others, None)) for item in value) if is_sequence else value
 
-        return fitted(saved, present)
+        result = fitted(saved, present)
+        # `fitted` refers to itself. torch 2.9 loses a DTensor's parts when such a cycle around it is collected.
+        made.clear()
+        return result
 
     def optimizer_state(self, saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
         """Each state is cut as its parameter is, along the dimensions that it has in full."""

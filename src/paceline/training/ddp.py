@@ -39,7 +39,9 @@ class Replicated(torch_private.FixedBuckets):
         runtime.start()
         arguments = {name: value for name, value in options.to_kwargs().items() if not name.startswith("comm_")}
         devices = None if runtime.device.type == "cpu" or next(module.parameters()).is_cpu else [runtime.device]
-        super().__init__(module, device_ids=devices, init_sync=sync, **arguments)
+        # DDP's constructor takes a gloo group that compares calls for a plain one, and crashes.
+        plain = runtime.host_group() if runtime.debug and "gloo" in dist.get_backend() else None
+        super().__init__(module, plain, device_ids=devices, init_sync=sync, **arguments)
         self._runtime, self._options = runtime, options
         self._has_restored_gradients = False
         self._compression: Any = None

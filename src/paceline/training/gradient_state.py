@@ -53,4 +53,4 @@ class GradientState:
         return int(getattr(self.active_dataloader, "remainder", -1))
 
     def _pass(self) -> Pass | None:
-        return self._step.current_pass()
+        return self._step.private_pass() or self._step.current_pass()

@@ -7,6 +7,7 @@ from accelerate.utils.deepspeed import *
 from accelerate.utils.environment import *
 from accelerate.utils.fsdp_utils import *
 from accelerate.utils.imports import *
+from accelerate.utils.launch import *
 from accelerate.utils.megatron_lm import *
 from accelerate.utils.memory import *
 from accelerate.utils.modeling import *
@@ -17,4 +18,5 @@ from accelerate.utils.random import *
 from accelerate.utils.torch_xla import *
 from accelerate.utils.tqdm import *
 from accelerate.utils.versions import *
+from paceline import ParallelismConfig
 from paceline.cli.config import write_basic_config

@@ -3,6 +3,7 @@
 from paceline import DataError
 from paceline.compat.operations import (
     ConvertOutputsToFp32,
+    GatheredParameters,
     concatenate,
     convert_outputs_to_fp32,
     find_batch_size,
