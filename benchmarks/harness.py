@@ -67,7 +67,7 @@ def added_memory() -> Iterator[list[float]]:
         result.append(int(watcher.communicate(b"\n")[0]) / 1e6)
 
 
-def compare(title: str, work: Work, rounds: int = 7, between: Callable[[], object] = lambda: None) -> None:
+def compare(title: str, work: Work, rounds: int = 5, between: Callable[[], object] = lambda: None) -> None:
     """Print a row: Paceline's speed relative to the fastest peer, the times of all, and the memory of those two."""
     names = list(work)
     times: dict[str, list[float]] = {name: [] for name in names}

@@ -49,7 +49,7 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
         self.images = torch.rand(64, 3, 224, 224)
 
     def __len__(self) -> int:
-        return 4800
+        return 3200
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         return self.images[index % 64], index
@@ -119,6 +119,7 @@ ROWS: dict[str, Callable[[], None]] = {
     "tensors": lambda: compare(
         "`TensorDataset` of 100,000 x 64 with labels, batch 256, no workers",
         epochs(TensorDataset(torch.randn(100_000, 64), torch.randn(100_000)), batch_size=256),
+        9,
     ),
     "tokens": lambda: compare(
         "Dicts of three 128-token tensors and an id, batch 32, 2 workers",

@@ -1,6 +1,8 @@
 """The fast paths give what torch's own loader gives."""
 
 import collections
+import contextlib
+import itertools
 import multiprocessing
 import os
 import random
@@ -78,6 +80,7 @@ LEAVES = st.one_of(
             lambda: "text",
             lambda: np.ones((2, 2)),
             lambda: torch.rand(3, 2).t(),
+            lambda: torch.rand(2, 4, 3).permute(2, 0, 1),
             lambda: torch.rand(9000),
         ]
     ),
@@ -138,6 +141,19 @@ def test_shared_memory_is_bounded_unnamed_and_given_back():
     assert 0 < max(seen) < 8 * 330_000
     assert shared_bytes() == 0
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "paceline" in name]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_small_batches_that_travel_together_keep_their_order_position_and_errors(persistent):
+    rows = [{"x": torch.full((3,), number)} for number in range(99)] + [{"x": torch.ones(2)}]
+    loader = Accelerator().prepare(DataLoader(rows, 2, num_workers=2, persistent_workers=persistent))
+    for stop in (17, 49, None):
+        got = []
+        with pytest.raises(RuntimeError, match="equal size") if stop is None else contextlib.nullcontext():
+            for batch in itertools.islice(loader, stop):
+                got.append(batch)
+                assert loader.state_dict()["position"]["samples"] == 2 * len(got)
+        assert described(got) == described(DataLoader(rows[: 2 * (stop or 49)], 2))
 
 
 def test_batch_larger_than_a_slot_arrives(monkeypatch):

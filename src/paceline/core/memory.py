@@ -16,15 +16,19 @@ _READ = 0x100
 _CPU = torch.device("cpu")
 
 
-def is_plain(value: Any) -> bool:
-    """A dense tensor on the CPU whose memory is its values in order, and that nothing else is attached to."""
+def is_dense(value: Any) -> bool:
+    """An ordinary tensor on the CPU, that nothing else is attached to."""
     return (
         type(value) is torch.Tensor
         and value.is_cpu
         and value.layout is torch.strided
         and not (value.requires_grad or value.is_quantized or value.is_nested or value.is_conj() or value.is_neg())
-        and value.is_contiguous()
     )
+
+
+def is_plain(value: Any) -> bool:
+    """A dense tensor whose memory is its values in order."""
+    return is_dense(value) and value.is_contiguous()
 
 
 def write(tensor: torch.Tensor, address: int) -> None:

@@ -38,6 +38,7 @@ class Batches(ClosedWhenDropped):
         self._steps: Generator[Step, None, None] | None = None
         self._count = self._skipped = 0
         self._failed = False
+        self._on_host = self._progress.runtime.device.type == "cpu"
         self._process = os.getpid()
         self._record.loader = weakref.ref(loader)
         self._record.govern = weakref.WeakMethod(self._govern)
@@ -68,7 +69,7 @@ class Batches(ClosedWhenDropped):
             self.close()
             raise StopIteration
         batch = step.batches[self._progress.runtime.rank]
-        if not self._loader._places_batches:
+        if not self._loader._places_batches or (self._on_host and _is_on_host(batch)):
             return batch
         return nested.send_to_device(batch, self._progress.runtime.device, self._progress.options.config.non_blocking)
 
@@ -92,7 +93,8 @@ class Batches(ClosedWhenDropped):
         share = receipt.shares[progress.runtime.rank]
         self._count += 1
         record.handed += share is not None
-        progress.commit(self._pipeline, self._run, step.position.moved(steps=self._count))
+        position = step.position if step.position.steps == self._count else step.position.moved(steps=self._count)
+        progress.commit(self._pipeline, self._run, position)
         if share is None:
             return False
         record.receipt = receipt
@@ -170,6 +172,12 @@ class Batches(ClosedWhenDropped):
         if runtime.device.type != "cpu" and runtime.device.type in self._loader._rng_types:
             module = torch.get_device_module(runtime.device)
             module.set_rng_state(messages.share(runtime, module.get_rng_state(runtime.device)), runtime.device)
+
+
+def _is_on_host(batch: Any) -> bool:
+    """A quick look at the usual kinds of batch."""
+    values = batch if type(batch) is list else batch.values() if type(batch) is dict else (batch,)
+    return all([type(value) is torch.Tensor and value.is_cpu for value in values])  # noqa: C419
 
 
 def steps_taken(pipeline: Pipeline, position: Position) -> int:

@@ -30,6 +30,9 @@ class Begin:
 class Source:
     """Answers tickets. To torch's loader it is a map-style dataset whose indices are tickets."""
 
+    is_pure = False
+    """Answers depend on their tickets alone, so it does not matter which worker gives them, or how early."""
+
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool) -> None:
         self.dataset, self.collate, self.seeded = dataset, collate, seeded
         self.state = DatasetState(dataset)
@@ -40,6 +43,8 @@ class Source:
     def __getitem__(self, ticket: Any) -> Any:
         if ticket is None:
             return None
+        if type(ticket) is list:
+            return self._answer_several(ticket)
         if isinstance(ticket, Begin):
             # A worker that persists has a copy of the dataset that the loader's own set_epoch did not reach.
             if self.epoch is not None and get_worker_info() is not None and hasattr(self.dataset, "set_epoch"):
@@ -47,6 +52,16 @@ class Source:
             self.epoch, self.key = ticket.epoch, ticket.key
             return self.begin(ticket)
         return self.answer(ticket)
+
+    def _answer_several(self, tickets: list[Any]) -> list[Any]:
+        """An error comes in its ticket's place, so that the batches before it are not lost."""
+        answers = []
+        try:
+            for ticket in tickets:
+                answers.append(self.answer(ticket))
+        except Exception as error:
+            answers.append(error)
+        return answers
 
     def begin(self, ticket: Begin) -> Any:
         raise NotImplementedError
@@ -81,7 +96,8 @@ class Fetcher(Source):
         self._marks_state, self._batched = marks_state, batched
         self._reads_batches = batched and _reads_batches(dataset)
         self._rows = TensorRows.of(dataset, collate) if batched else None
-        self._proof = Proof.of(dataset) if seeded else None
+        self._proof = Proof([]) if self._rows else Proof.of(dataset) if seeded else None
+        self.is_pure = self._proof is not None and not (self.collation_draws or marks_state)
 
     def uses_generators(self) -> bool:
         if self._proof is not None and not self._proof.holds():

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
 from paceline.core.receipt import Receipt
@@ -13,6 +13,8 @@ from paceline.data.layout import Layout
 from paceline.data.order import Walk
 from paceline.data.plan import Deal, Slot
 from paceline.data.position import Mark, Position, Step
+
+_BURST = 32
 
 Planned = tuple[Deal, Receipt, Position]
 Answers = Callable[[Iterator[Any]], Iterator[Any]]
@@ -34,15 +36,20 @@ def planned(layout: Layout, walk: Walk, start: Position, dropped_batches: int, s
             return None
         return _deal(layout, walk, taken, first, short=len(taken) < units)
 
-    deal = next_deal()
+    deal, steps = next_deal(), start.steps + skipped_steps
     while deal is not None:
+        steps += 1
         samples, (digest, sampler) = walk.samples, walk.mark()
         following = next_deal()
         if following is None:
             sampler = walk.mark()[1]
         last = following is None or None in following
         receipt = Receipt(tuple([slot.share if slot else None for slot in deal]), last, strided, _places(deal))
-        yield deal, receipt, start.moved(samples=samples, digest=digest, sampler=sampler, finished=following is None)
+        yield (
+            deal,
+            receipt,
+            start.moved(samples=samples, steps=steps, digest=digest, sampler=sampler, finished=following is None),
+        )
         deal = following
 
 
@@ -74,6 +81,11 @@ def planned_in_windows(layout: Layout, walk: Walk, start: Position, dropped_batc
             receipt = Receipt(shares, window.closes and not following, False, _places(deal), window)
             yield deal, receipt, after if window.closes else before.moved(offset=window.step + 1)
         before, slots = after, following
+
+
+def in_bursts(steps: Iterator[Planned]) -> Iterator[Planned]:
+    """For an order without state. Between two batches this code would run from cold caches, at half the speed."""
+    return chain.from_iterable(iter(lambda: list(islice(steps, _BURST)), []))
 
 
 def fetched(

@@ -58,9 +58,11 @@ class Proof:
 
     def holds(self) -> bool:
         """The loop may give its dataset a transform in mid-epoch."""
-        return (
-            all(getattr(owner, name, NotImplemented) is value for owner, name, value in self._held)
-            and all(len(container) == length for container, length in self._lengths)
+        for owner, name, value in self._held:
+            if getattr(owner, name, NotImplemented) is not value:
+                return False
+        return not self._lengths or (
+            all(len(container) == length for container, length in self._lengths)
             and _is_data(self._small, _FEW * len(self._small))
         )
 

@@ -135,6 +135,8 @@ class Pipeline:
             planned = indexed.planned(layout, walk, start, self.options.dropped_batches, skip)
         else:
             planned = islice(indexed.planned_in_windows(layout, walk, start, self.options.dropped_batches), skip, None)
+        if isinstance(walk, order.Lookup):
+            planned = indexed.in_bursts(planned)
         return indexed.fetched(
             planned, start, range(layout.ranks) if layout.dispatch else [layout.rank], begins, answers
         )

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ SLOT_BYTES = 1 << 30
 SPARE_SLOTS = 4
 """For the batches that the loop still refers to."""
 _ALIGNMENT = 64
+_KIND = attrgetter("dtype", "shape", "requires_grad")
 _WORTH_LENDING = 1 << 16
 
 Region = tuple[int, tuple[int, ...], torch.dtype]
@@ -70,6 +72,7 @@ class Arena:
 class Parcel:
     arena: int
     slot: int
+    used: int
     description: bytes
     others: list[torch.Tensor]
     """Tensors that torch's own transport carries."""
@@ -111,14 +114,18 @@ class Sender:
         file = io.BytesIO()
         others: list[torch.Tensor] = []
         _Pickler(file, lambda tensor: self._describe(tensor, others)).dump(source[order[1]])
-        return Parcel(self._arena.number, self._slot, file.getvalue(), others)
+        return Parcel(self._arena.number, self._slot, self._used, file.getvalue(), others)
 
     def _stack(self, samples: list[torch.Tensor]) -> torch.Tensor | None:
         first = samples[0]
-        if first.ndim > 3 or not memory.is_plain(first):  # From four dimensions on, stacking may choose another layout.
+        # From four dimensions on, stacking may choose another layout.
+        if first.ndim > 3 or not memory.is_dense(first):
             return None
-        if set(map(type, samples)) != {torch.Tensor} or len({(it.dtype, it.requires_grad) for it in samples}) > 1:
+        if set(map(type, samples)) != {torch.Tensor}:
             return None
+        if len(kinds := set(map(_KIND, samples))) > 1:
+            # torch's workers report different shapes as a storage that cannot be resized. This names them.
+            return torch.stack(samples) if len({shape for _, shape, _ in kinds}) > 1 else None
         if (region := self._reserve((len(samples), *first.shape), first.dtype)) is None:
             return None
         self._target = self._target or lru_cache(256)(lambda slot, region: _view(self._arena.slot(slot), region))
@@ -152,6 +159,8 @@ class Receiver:
         self._arena, self._in_flight = arena, in_flight
         self._lent: dict[int, weakref.ref[Any]] = {}
         self._sent: deque[int] = deque()
+        self.batch_bytes = 0
+        """The size of the first batch, once that has come."""
         _receivers.add(self)
 
     def give_up_loans(self) -> None:
@@ -173,6 +182,7 @@ class Receiver:
         slot = self._sent.popleft()
         if not isinstance(parcel, Parcel):  # The pinning thread has opened it.
             return parcel
+        self.batch_bytes = self.batch_bytes or parcel.used
         lent = self._arena.slot(slot) if len(self._lent) + self._in_flight < self._arena.slots else None
 
         def tensor(region: Region) -> torch.Tensor:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from paceline.core.errors import DataError
 from paceline.data.fetch import Source
 from paceline.data.transport import SPARE_SLOTS, Arena, Receiver, Sender, starts_workers
 
+_BUNDLE, _BUNDLE_BYTES = 8, 1 << 20
 _SHIELDED = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
 
@@ -61,7 +63,7 @@ class Pool(ClosedWhenDropped):
         self, source: Source, loader: DataLoader[Any], workers: int, key: int, persistent: bool, pin: bool
     ) -> None:
         self._job = source.collate, workers
-        self._feed = _Feed()
+        self._feed, self._is_pure = _Feed(), source.is_pure
         self._released = multiprocessing.RawValue(ctypes.c_bool, False)
         # At exit, multiprocessing sends its children SIGTERM, which these ignore, and then waits for them.
         self._release = multiprocessing.util.Finalize(self, setattr, (self._released, "value", True), exitpriority=0)
@@ -94,7 +96,10 @@ class Pool(ClosedWhenDropped):
 
     def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
         assert self._loader is not None
-        self._feed.tickets = self._receiver.orders(tickets) if self._receiver else tickets
+        receiver = self._receiver
+        if receiver and self._is_pure:
+            tickets = _bundled(tickets, receiver)
+        self._feed.tickets = receiver.orders(tickets) if receiver else tickets
         # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
         token = starts_workers.set(True)
@@ -104,13 +109,28 @@ class Pool(ClosedWhenDropped):
             starts_workers.reset(token)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         answers = _naming_dead_workers(self._answers)
-        return map(self._receiver.open, answers) if self._receiver else answers
+        return _unbundled(map(receiver.open, answers)) if receiver else answers
 
     def close(self) -> None:
         if self._answers is not None:
             torch_private.stop_workers(self._answers)
         self._answers = self._loader = self._receiver = None
         self._release()
+
+
+def _bundled(tickets: Iterator[Any], receiver: Receiver) -> Iterator[Any]:
+    """A message to a worker and back costs more than a small batch does, so such batches travel several at a time."""
+    for ticket in tickets:
+        count = min(_BUNDLE_BYTES // receiver.batch_bytes, _BUNDLE) if receiver.batch_bytes else 1
+        yield [ticket, *islice(tickets, count - 1)] if count > 1 and type(ticket) is dict else ticket
+
+
+def _unbundled(answers: Iterator[Any]) -> Iterator[Any]:
+    for answer in answers:
+        for one in answer if type(answer) is list else [answer]:
+            if isinstance(one, Exception):
+                raise one
+            yield one
 
 
 def _naming_dead_workers(answers: Iterator[Any]) -> Iterator[Any]:
