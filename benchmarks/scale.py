@@ -40,11 +40,13 @@ def data_size() -> None:
 
 
 def many_epochs() -> None:
+    yardstick = DataLoader(Tokens(3200), 32)
     for name, kind in KINDS.items():
         accelerator = Accelerator(cpu=True)
         loader, times, memory = accelerator.prepare(kind(1)), [], []
         for _ in accelerator.epochs(101):
-            times.append(seconds(partial(deque, loader, 1)))
+            # The machine's own speed drifts over minutes, so each epoch is timed against a fixed job beside it.
+            times.append(seconds(partial(deque, loader, 1)) / seconds(partial(deque, yardstick, 1)))
             memory.append(psutil.Process().memory_info().rss / 1e6)
         ratio = spread([late / statistics.median(times[1:21]) for late in times[-20:]])
         print(
