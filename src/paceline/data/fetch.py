@@ -126,7 +126,7 @@ class Fetcher(Source):
                 samples, dataset, draws = [], self.dataset, self.uses_generators() and self._proof is None
                 for reading, place in zip(indices, slot.positions, strict=True):
                     if draws:
-                        seeds.seed_host(seeds.derive(self.key, "read", place))
+                        self.seed("read", place)
                     samples.append(dataset[reading])
         except Exception as error:
             raise located(error, f"reading sample{'s' * self._reads_batches} {reading!r}")  # noqa: B904

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from contextlib import closing
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -25,12 +26,11 @@ class Copier:
         """The steps, with this rank's batch on the device. With `ahead`, each is copied during the one before."""
         with closing(steps):
             started = map(self._start, steps)
+            if not ahead:
+                yield from starmap(self._finish, started)
+                return
             current = next(started, None)
             while current is not None:
-                if not ahead:
-                    yield self._finish(*current)
-                    current = next(started, None)
-                    continue
                 step = self._finish(*current)
                 try:
                     current = next(started, None)
