@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from checkpoint import stall
 from harness import compare, main
-from loaders import Images
-from torch.utils.data import DataLoader
+from loaders import Images, Tokens
+from torch.utils.data import DataLoader, TensorDataset
 from training import LIBRARIES, Loop, steps
 
 
@@ -30,8 +31,46 @@ def overlap(device: str) -> None:
     compare(f"An epoch of images through two convolutions, {device}", {it: trainer(it) for it in LIBRARIES})
 
 
+def delivery(title: str, dataset: Callable[[], Any], device: str, **options: Any) -> None:
+    """The peers run with and without `pin_memory`, since either can be the faster."""
+
+    def epoch(library: str, pinned: bool) -> Callable[[], None]:
+        network = torch.nn.Linear(1, 1)
+        loader = DataLoader(data, shuffle=True, pin_memory=pinned, **options)
+        loader = Loop(library, network, torch.optim.SGD(network.parameters(), 0.01), loader, device).loader
+
+        def deliver() -> None:
+            for batch in loader:
+                if library == "torch":
+                    for tensor in batch.values() if isinstance(batch, dict) else batch:
+                        tensor.to(device, non_blocking=True)
+
+        return deliver
+
+    data = dataset()
+    work = {it: epoch(it, False) for it in LIBRARIES} | {f"{it} pinned": epoch(it, True) for it in LIBRARIES[1:]}
+    compare(f"{title}, onto {device}", work, 3)
+
+
+def tensors() -> TensorDataset:
+    return TensorDataset(torch.randn(100_000, 64), torch.randn(100_000))
+
+
+ROWS: dict[str, Callable[[str], None]] = {
+    "overlap": overlap,
+    "step": steps,
+    "stall": stall,
+    "tensors": partial(delivery, "`TensorDataset`, batch 256, no workers", tensors, batch_size=256),
+    "tokens": partial(
+        delivery, "Dicts of tokens, batch 32, 2 workers", Tokens, batch_size=32, num_workers=2, persistent_workers=True
+    ),
+    "images": partial(
+        delivery, "Images, batch 32, 2 workers", Images, batch_size=32, num_workers=2, persistent_workers=True
+    ),
+}
+
 if __name__ == "__main__":
     if torch.cuda.is_available():
-        main({name: partial(row, "cuda") for name, row in {"overlap": overlap, "step": steps, "stall": stall}.items()})
+        main({name: partial(row, "cuda") for name, row in ROWS.items()})
     else:
         print("There is no CUDA device, so its rows are left out.")

@@ -66,10 +66,9 @@ def check_resume(folder, **settings):
     torch.testing.assert_close(end, weights(whole.model), atol=0, rtol=0)
     assert not all(map(torch.equal, start, end))
     got = torch.as_tensor(resumed.predict(rows(13, 1)).predictions)
+    tokens = torch.stack([it["input_ids"] for it in rows(13, 1)])
     with torch.no_grad():
-        torch.testing.assert_close(
-            got, resumed.model.eval()(torch.stack([it["input_ids"] for it in rows(13, 1)])).logits
-        )
+        torch.testing.assert_close(got, resumed.model.eval()(tokens.to(resumed.args.device)).logits.cpu())
     return end
 
 

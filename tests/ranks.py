@@ -40,6 +40,7 @@ def run(size, function, *args, may_die=False, per_machine=None, env=None, second
             "WORLD_SIZE": size,
             "LOCAL_RANK": rank % (per_machine or size),
             "MASTER_PORT": store.port,
+            "NCCL_HOSTID": f"machine-{rank // (per_machine or size)}",
         }
         variables = {
             **os.environ,
@@ -78,6 +79,12 @@ def run(size, function, *args, may_die=False, per_machine=None, env=None, second
             process.kill()
             process.join()
     return [results[rank] for rank in range(size)]
+
+
+def on_gpus(function, *args, size=3):
+    """NCCL refuses two ranks of a machine on one GPU. Where GPUs are few, ranks pose as machines that share them."""
+    env = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+    return run(size, function, *args, per_machine=torch.cuda.device_count(), env=env)
 
 
 def paceline(*arguments, **options):

@@ -281,6 +281,25 @@ def test_what_cannot_be_reproducible_is_refused():
     ranks.run(2, work)
 
 
+@pytest.mark.parametrize("change", ["swap", "add"])
+def test_trained_parameters_may_change_between_reproducible_updates_and_not_within_one(change):
+    def fit(changed_before):
+        job = Job(global_batch_size=9, reproducible=True, model=lambda: network(noisy=False))
+        job.model[0].bias.requires_grad_(False)
+        extra, start = nn.Parameter(torch.ones(1)), job.model[0].bias.clone()
+        for number, (x, y) in enumerate(job.train):
+            if number == changed_before and change == "swap":  # The rows keep their length.
+                job.model[0].bias.requires_grad_(True), job.model[2].bias.requires_grad_(False)
+            elif number == changed_before:
+                job.model.extra = extra
+            job.step(x, y * extra if number >= changed_before else y)
+        return not torch.equal(job.model[0].bias, start) if change == "swap" else extra.grad is not None
+
+    assert fit(3)
+    with pytest.raises(ConfigurationError, match="same throughout an update"):
+        fit(4)
+
+
 def test_misuse_is_refused():
     job = Job(global_batch_size=6, reproducible=True)
     with pytest.raises(ConfigurationError, match="inside a loop over a prepared loader"):

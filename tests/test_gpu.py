@@ -1,61 +1,68 @@
-"""The CUDA and NCCL paths. Each test uses up to three of the machine's GPUs."""
+"""Training and saving on CUDA, alone and over NCCL."""
 
 import pickle
+import subprocess
+import sys
 
+import clients
 import pytest
 import ranks
 import sharded
 import torch
-import zoo
-from loops import Job, digest
+from loops import Job, digest, flat, network
+from ranks import on_gpus
 from sharded import Training
 from test_resume import SETTINGS, assert_exact, resume_everywhere
 from test_training import train
-from torch.utils.data import DataLoader, TensorDataset
 
-from paceline import Accelerator, DataLoaderConfiguration, InitProcessGroupKwargs, PartialState
+import paceline
+from paceline import Accelerator, InitProcessGroupKwargs, PartialState, ProfileKwargs
+from paceline.examples import train_language_model
 
 pytestmark = pytest.mark.gpu
+CLOSE = {"atol": 1e-4, "rtol": 1e-3, "check_device": False}
 
 
-def on_gpus(function, *args):
-    return ranks.run(min(torch.cuda.device_count(), 3), function, *args, env={"CUBLAS_WORKSPACE_CONFIG": ":4096:8"})
-
-
-def on_three_ranks(function):
-    """NCCL needs a GPU for each rank. gloo lets them share one."""
-
+def test_each_rank_has_its_gpu_and_collectives_give_the_right_values_there():
     def work():
-        backend = "nccl" if torch.cuda.device_count() >= 3 else "gloo"
-        Accelerator(kwargs_handlers=[InitProcessGroupKwargs(backend)])
-        return function()
+        accelerator, state = Accelerator(), PartialState()
+        rank = state.process_index
+        assert (state.backend, state.distributed_type) == ("nccl", "MULTI_GPU")
+        assert state.device == torch.device("cuda", state.local_process_index)
+        own = torch.tensor([rank, 10 * rank], device=state.device)
+        gathered = accelerator.gather([own[None], own[0] == 1, own[:rank].bfloat16(), own.cpu()])
+        assert [it.tolist() for it in gathered] == [
+            [[0, 0], [1, 10], [2, 20]],
+            [False, True, False],
+            [1, 2, 20],
+            [0, 0, 1, 10, 2, 20],
+        ]
+        assert [it.device for it in gathered] == [state.device] * 3 + [torch.device("cpu")]
+        assert [accelerator.reduce(it, "max").tolist() for it in (own, own.cpu(), own > 10)] == [
+            [2, 20],
+            [2, 20],
+            [False, True],
+        ]
+        assert paceline.broadcast(own.repeat(2, 1).t(), 2).tolist() == [[2, 2], [20, 20]]
+        assert accelerator.pad_across_processes(own[:rank], 0, -1).tolist() == own[:rank].tolist() + [-1] * (2 - rank)
+        assert [it["own"].tolist() for it in paceline.gather_object({"own": own})] == [[0, 0], [1, 10], [2, 20]]
 
-    return ranks.run(3, work)
+    on_gpus(work)
 
 
-def test_accumulation_equals_plain_pytorch():
-    for weights in on_three_ranks(lambda: train(Accelerator(gradient_accumulation_steps=2), 4, "norm")):
-        torch.testing.assert_close(weights, train(None, 24, "norm"), atol=1e-4, rtol=1e-3)
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_accumulation_equals_plain_pytorch(backend):
+    def work():
+        handlers = [InitProcessGroupKwargs(backend)]
+        return train(Accelerator(gradient_accumulation_steps=2, kwargs_handlers=handlers), 4, "norm")
+
+    torch.testing.assert_close(on_gpus(work), [train(None, 24, "norm")] * 3, **CLOSE)
 
 
+@pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("name", SETTINGS)
-def test_resume_at_every_step_is_bit_identical(tmp_path, name):
-    assert_exact(on_gpus(resume_everywhere, tmp_path, SETTINGS[name]))
-
-
-@pytest.mark.parametrize("kind", ["shuffled", "stream"])
-def test_pinned_batches_arrive_on_the_device_and_gather_once(kind):
-    def work():
-        accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(non_blocking=True))
-        rows = torch.cat(
-            [
-                accelerator.gather_for_metrics(it)
-                for it in zoo.prepare(accelerator, kind, pin_memory=True, num_workers=1)
-            ]
-        )
-        return rows.is_cuda, sorted(zoo.ids([rows.tolist()]))
-
-    assert on_three_ranks(work) == [(True, list(range(zoo.N)))] * 3
+def test_resume_at_every_step_is_bit_identical(tmp_path, name, size):
+    assert_exact(on_gpus(resume_everywhere, tmp_path, SETTINGS[name], size=size))
 
 
 def test_background_save_holds_its_moment(tmp_path):
@@ -75,58 +82,166 @@ def test_reproducible_run_has_the_same_bits_on_one_and_three_processes():
     def work():
         return Job(global_batch_size=21, reproducible=True, length=47, mixed_precision="bf16").fit()[0]
 
-    assert on_three_ranks(work) == ranks.run(1, work) * 3
+    assert on_gpus(work) == on_gpus(work, size=1) * 3
 
 
-def test_each_rank_has_its_own_gpu_on_nccl():
+@pytest.mark.parametrize("saved_on_cpu", [False, True])
+def test_checkpoint_moves_between_the_cpu_and_a_gpu(tmp_path, saved_on_cpu):
     def work():
-        state = PartialState()
-        return (
-            state.device.index or 0,
-            state.backend,
-            next(iter(Accelerator().prepare(DataLoader(range(9))))).device.type,
-        )
+        settings = {"model": lambda: network(noisy=False), "project_dir": tmp_path}
+        first = Job(cpu=saved_on_cpu, **settings)
+        first.fit(1)
+        first.accelerator.checkpoint()
+        first.fit(2)
+        second = Job(seed=1, cpu=not saved_on_cpu, **settings)
+        second.accelerator.resume()
+        second.fit(2)
+        torch.testing.assert_close(flat(second.model), flat(first.model), **CLOSE)
 
-    results = on_gpus(work)
-    assert results == [(rank, "nccl" if len(results) > 1 else None, "cuda") for rank in range(len(results))]
+    on_gpus(work, size=1)
 
 
-@pytest.mark.parametrize(("workers", "pinned"), [(0, False), (0, True), (2, False), (2, True)])
-def test_batches_cross_on_a_side_stream_and_the_host_never_waits(workers, pinned):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"mixed_precision": "bf16", "gradient_accumulation_steps": 2},
+        {"global_batch_size": 9},
+        {"global_batch_size": 9, "reproducible": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("size", [1, 2])
+def test_host_never_waits_for_a_step(settings, size):
     def work():
-        rows = torch.arange(64.0)[:, None].repeat(1, 100_000)
-        loader = DataLoader(TensorDataset(rows, torch.arange(64)), 4, num_workers=workers, pin_memory=pinned)
-        accelerator, layer = Accelerator(), torch.nn.Linear(100_000, 1)
-        model, optimizer, loader = accelerator.prepare(layer, torch.optim.SGD(layer.parameters(), 0.0), loader)
-        busy, seen = torch.rand(2048, 2048, device="cuda"), []
+        job = Job(**settings, model=lambda: network(noisy=False))
+        job.fit(1)
         torch.cuda.set_sync_debug_mode("error")
-        for x, y in loader:
-            for _ in range(8):  # The host runs ahead, so memory that is reused too early shows in the values.
-                busy @ busy
-            seen.append(torch.stack([x.amin(1), x.amax(1), y.float()]))
-            with accelerator.accumulate(model):
-                accelerator.backward(model(x).mean())
-                optimizer.step()
-                optimizer.zero_grad()
+        for x, y in job.train:
+            job.step(x, y)
         torch.cuda.set_sync_debug_mode("default")
-        return torch.cat(seen, 1).tolist()
 
-    assert ranks.run(1, work) == [[list(range(64))] * 3]
+    on_gpus(work, size=size)
 
 
-@pytest.mark.parametrize("plugin", [{}, {"cpu_offload": True, "activation_checkpointing": True}], ids=str)
-def test_sharded_training_equals_plain_pytorch_and_resumes(tmp_path, plugin):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two CUDA devices")
+@pytest.mark.parametrize("fused", [False, True])
+def test_fp16_equals_torchs_own_scaler(fused):
+    def fit(accelerator):
+        torch.manual_seed(0)
+        model, scaler, skipped = network(noisy=False).cuda(), torch.amp.GradScaler(), []
+        optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=fused)
+        if accelerator:
+            model, optimizer = accelerator.prepare(model, optimizer)
+        for size in (1, 1e4, 1, 1, 1e4, 1):
+            x = torch.randn(4, 6, device="cuda")
+            if accelerator:
+                accelerator.backward(model(x).square().mean() * size)
+                optimizer.step()
+                skipped.append(optimizer.step_was_skipped)
+            else:
+                with torch.autocast("cuda"):
+                    output = model(x)
+                scaler.scale(output.float().square().mean() * size).backward()
+                before = scaler.get_scale()
+                scaler.step(optimizer)
+                scaler.update()
+                skipped.append(scaler.get_scale() < before)
+            optimizer.zero_grad()
+        return flat(model).tolist(), skipped
 
+    ours, plain = on_gpus(lambda: (fit(Accelerator(mixed_precision="fp16")), fit(None)), size=1)[0]
+    assert ours == plain and len(set(plain[1])) == 2
+
+
+def test_inductor_trains_like_plain_pytorch():
+    got = on_gpus(lambda: train(Accelerator(dynamo_backend="inductor"), 24, "norm"), size=1)[0]
+    torch.testing.assert_close(got, train(None, 24, "norm"), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("size", "layout"),
+    [(3, {}), (3, {"cpu_offload": True, "activation_checkpointing": True}), (4, (2, 2, 1)), (4, (1, 2, 2))],
+    ids=str,
+)
+def test_sharded_training_equals_plain_pytorch_and_resumes(tmp_path, size, layout):
     def work():
-        training = Training(plugin, weighted=True, global_batch_size=12)
+        training = Training(layout, weighted=True, global_batch_size=12)
         result = training.fit()
         training.accelerator.save_state(tmp_path, blocking=False)
-        training.fit(2)
+        later = training.fit(2)
         training.accelerator.load_state(tmp_path)
-        return result, sharded.weights(training.accelerator, training.model)
+        loaded = sharded.weights(training.accelerator, training.model)
+        torch.testing.assert_close([loaded, training.fit(2)], [result, later], atol=0, rtol=0)
+        return result
 
-    for result, loaded in on_gpus(work):
-        torch.testing.assert_close(result, Training(weighted=True).fit(), atol=1e-4, rtol=1e-3)
-        torch.testing.assert_close(loaded, result, atol=0, rtol=0)
+    torch.testing.assert_close(on_gpus(work, size=size), [Training(weighted=True).fit()] * size, **CLOSE)
+
+
+@pytest.mark.parametrize("mode", ["bf16", "fp16"])
+def test_sharded_run_with_dropout_resumes_bit_for_bit(tmp_path, mode):
+    def work():
+        settings = {"noisy": True, "kind": torch.optim.AdamW, "mixed_precision": mode, "project_dir": tmp_path}
+        first, second = Training({}, **settings), Training({}, seed=1, **settings)
+        first.fit()
+        first.accelerator.checkpoint()
+        want = first.fit(2)
+        first.accelerator.end_training()
+        assert second.accelerator.resume()
+        torch.testing.assert_close(second.fit(2), want, atol=0, rtol=0)
+
+    on_gpus(work)
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [(1, {"fp16": True}), (2, {"bf16": True}), (2, {"fsdp": True}), (2, {"lora": True})],
+    ids=str,
+)
+def test_trainer_resumes_bit_for_bit(tmp_path, size, settings):
+    def work():
+        paceline.compat.activate()
+        torch.use_deterministic_algorithms(True)
+        return {it.device.type for it in clients.check_resume(tmp_path, use_cpu=False, **settings)}
+
+    assert on_gpus(work, size=size) == [{"cuda"}] * size
+
+
+def test_batch_size_shrinks_until_it_fits_the_gpu():
+    def work():
+        torch.cuda.set_per_process_memory_fraction(2**28 / torch.cuda.mem_get_info()[1])
+        fit = paceline.find_executable_batch_size(lambda size: len(torch.empty(size, 2**18, device="cuda")), 400)
+        return fit()
+
+    assert on_gpus(work, size=1) == [234]  # The first of 400, 360, 324 and so on that is below 256 MB.
+
+
+def test_profile_holds_kernels():
+    def work():
+        accelerator = Accelerator(kwargs_handlers=[ProfileKwargs(activities=["cpu", "cuda"])])
+        with accelerator.profile() as profiler:
+            torch.ones(8, device=accelerator.device).sum().item()
+        return {it.device_type.name for it in profiler.events()}
+
+    assert on_gpus(work, size=1) == [{"CPU", "CUDA"}]
+
+
+def test_notebook_forks_processes_that_can_use_the_gpu():
+    script = """if True:
+        import paceline, torch
+        def work():
+            print(torch.ones(1, device=paceline.Accelerator().device).device.type, flush=True)
+        paceline.notebook_launcher(work, max_restarts=1)
+        torch.cuda.is_available()
+        try:
+            paceline.notebook_launcher(work, max_restarts=1)
+        except paceline.ConfigurationError as error:
+            print(error)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.startswith("cuda") and "Restart the notebook" in done.stdout, done.stdout + done.stderr
+
+
+def test_verify_finds_the_demos_script_exact(tmp_path):
+    (tmp_path / "text").write_text("A short text, many times over. " * 1000)
+    done = ranks.paceline("verify", train_language_model.__file__, tmp_path / "text", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -93,3 +93,10 @@ def test_workers_can_be_told_left_behind_and_stopped():
     torch_private.stop_workers(iterator)
     with pytest.raises(ProcessLookupError):
         os.kill(pid, signal.SIGCONT)
+
+
+def test_tensors_of_any_layout_go_into_a_new_row():
+    tensors = [torch.rand(2, 3).t(), torch.rand(()), torch.rand(0, 2), torch.rand(1).expand(4)]
+    row = torch_private.flatten([*tensors, torch.ones(2)])
+    assert row.tolist() == [value for it in tensors for value in it.flatten().tolist()] + [1, 1]
+    assert torch_private.flatten([row, row[:0]]).data_ptr() != row.data_ptr()

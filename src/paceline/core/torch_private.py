@@ -103,6 +103,11 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The values of two or more tensors in one new row. A loop in Python would take longer than the copy."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
 def dead_workers(iterator: Any) -> list[tuple[int, int, int]]:
     """The number, process id and exit code of each worker that has died, or does within a moment."""
     multiprocessing.connection.wait([worker.sentinel for worker in iterator._workers], 0.5)

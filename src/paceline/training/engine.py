@@ -270,9 +270,8 @@ class Engine:
             weight *= bool(share.real)
         if self.reproducible:
             assert receipt is not None and receipt.window is not None
-            parameters = self.parameters()
-            self._backward(loss * self.reproducible.next_factor(weight, receipt.window, parameters), options)
-            self.reproducible.collect(weight, receipt.window, parameters, self.models)
+            self._backward(loss * self.reproducible.next_factor(weight, receipt.window, self.all_parameters), options)
+            self.reproducible.collect(weight, receipt.window, self.models)
             return
         factor = self.mean.next_factor(weight, step, self.runtime, self.parameters, receipt.ranks if receipt else None)
         with (

@@ -1,7 +1,7 @@
 """Updates whose bits do not depend on the number of processes. This takes the place of DDP."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +17,11 @@ from paceline.runtime import collectives, messages
 from paceline.runtime.process import Runtime
 from paceline.training import tree
 from paceline.training.models import persistent_buffers
+from paceline.training.rows import Rows
 
 Sums = dict[str, Tensor]
 """All gradients of one type in one row, by the name of the type."""
+Parameters = Callable[[], list[Parameter]]
 
 
 @dataclass
@@ -40,11 +42,17 @@ class Update:
 
 
 class Reproducible:
+    _rows: Rows | None = None
+    """Kept for an update, because walking a model's modules takes as long as copying a small one's gradients."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.update = Update()
         self._awaits_backward = False
         fix_numerics()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rows": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -74,73 +82,56 @@ class Reproducible:
             _set_buffers(models, self.update.buffers_before)
         seeds.seed_loop(seeds.derive(key, "accumulate"), self._runtime.device)
 
-    def next_factor(self, weight: float, window: Window, parameters: Sequence[Parameter]) -> float:
+    def next_factor(self, weight: float, window: Window, parameters: Parameters) -> float:
         if not self._awaits_backward:
             raise ConfigurationError(
                 "With reproducible=True each micro-batch has one backward(). Add the losses, and call it once."
             )
         if not self.update.estimate:
             self.update.estimate = window.size * (messages.share(self._runtime, weight) or 1.0)
-        for parameter in parameters:
-            parameter.grad = None
+        if self._rows is None:
+            self._rows = Rows(parameters(), self._runtime.size)
+        else:
+            self._rows.check(parameters() if window.closes else self._rows.known)
+        self._rows.drop_gradients()
         return weight / self.update.estimate
 
-    def collect(self, weight: float, window: Window, parameters: Sequence[Parameter], models: Sequence[Module]) -> None:
+    def collect(self, weight: float, window: Window, models: Sequence[Module]) -> None:
         """Take a micro-batch's gradients. After the last one, leave the update's mean in the parameters."""
         self._awaits_backward = False
-        update, micro_batch = self.update, window.micro_batches[self._runtime.rank]
+        update, rows, micro_batch = self.update, self._rows, window.micro_batches[self._runtime.rank]
+        assert rows is not None
         update.steps += 1
+        if micro_batch is None or not weight:
+            rows.drop_gradients()
         if micro_batch is not None:
             update.weights.append(weight)
-            if weight:
-                update.used.update(at for at, parameter in enumerate(parameters) if parameter.grad is not None)
-            tree.fold(update.partial, (0, micro_batch), self._flatten(parameters, bool(weight)), window.size, _add)
-        if micro_batch == 0:
+            if len(update.used) < len(rows.trained):
+                update.used.update(rows.used())
+            tree.fold(update.partial, (0, micro_batch), rows.take(), window.size, _add)
+        if micro_batch == 0 and update.buffers_before:
             update.buffers_after = [buffer.clone() for buffer in _buffers(models)]
-        for parameter in parameters:
-            parameter.grad = None
         if window.closes:
-            self.update = Update()
-            self._finish(update, window, parameters, models)
+            self.update, self._rows = Update(), None
+            self._finish(update, window, rows, models)
 
     def state(self) -> dict[str, Any]:
         return dict(vars(self.update))
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.update, self._awaits_backward = Update(**nested.send_to_device(state, self._runtime.device)), False
+        self._rows = None
 
-    def _flatten(self, parameters: Sequence[Parameter], counts: bool) -> Sums:
-        sums = {}
-        for name, group in _by_type(parameters).items():
-            rows = []
-            for parameter in group:
-                gradient = parameter.grad if counts else None
-                if gradient is not None and gradient.layout != torch.strided:
-                    raise ConfigurationError("reproducible=True cannot sum sparse gradients. Use sparse=False.")
-                rows.append(
-                    parameter.new_zeros(parameter.numel()) if gradient is None else gradient.detach().reshape(-1)
-                )
-            rows.append(group[0].new_zeros(-sum(map(len, rows)) % self._runtime.size))
-            sums[name] = torch.cat(rows)
-        return sums
-
-    def _finish(
-        self, update: Update, window: Window, parameters: Sequence[Parameter], models: Sequence[Module]
-    ) -> None:
+    def _finish(self, update: Update, window: Window, rows: Rows, models: Sequence[Module]) -> None:
         runtime = self._runtime
         reports = messages.exchange(runtime, (list(update.partial), update.weights, update.used, update.key))
         total = math.fsum(weight for _, weights, _, _ in reports for weight in weights) or update.estimate
         self.update.estimate = total
-        used = {parameters[at] for _, _, numbers, _ in reports for at in numbers}
-        for name, group in _by_type(parameters).items():
+        used = {rows.trained[at] for _, _, numbers, _ in reports for at in numbers}
+        for name, (like, length) in rows.shapes().items():
             own = [sums.pop(name) for sums in update.partial.values()]
-            length = sum(parameter.numel() for parameter in group)
-            row = self._sum(own, [nodes for nodes, *_ in reports], window.size, group[0], length)
-            row.mul_(update.estimate / total)
-            for parameter, values in zip(group, row[:length].split([it.numel() for it in group]), strict=True):
-                if parameter in used:
-                    values = values.view(parameter.shape)
-                    parameter.grad = values if parameter.is_contiguous() else torch.empty_like(parameter).copy_(values)
+            row = self._sum(own, [nodes for nodes, *_ in reports], window.size, like, length)
+            rows.give(name, row.mul_(update.estimate / total), used)
         if update.buffers_before:
             _set_buffers(models, messages.share(runtime, update.buffers_after))
         # The optimizer may draw too, and must draw the same on every rank.
@@ -151,7 +142,7 @@ class Reproducible:
         runtime = self._runtime
         if runtime.size == 1:
             return own[0]
-        width, group = -(-length // runtime.size), runtime.group_for(like)
+        width, group = length // runtime.size, runtime.group_for(like)
         received = like.new_empty(sum(map(len, nodes)), width)
         if len(own) == 1:
             sent = own[0].view(runtime.size, width)
@@ -194,13 +185,6 @@ def numerics(device: torch.device) -> dict[str, Any]:
 
 def _add(left: Sums, right: Sums) -> Sums:
     return {name: row.add_(right[name]) for name, row in left.items()}
-
-
-def _by_type(parameters: Sequence[Parameter]) -> dict[str, list[Parameter]]:
-    groups: dict[str, list[Parameter]] = {}
-    for parameter in parameters:
-        groups.setdefault(f"{parameter.device.type} {parameter.dtype}", []).append(parameter)
-    return groups
 
 
 def _buffers(models: Sequence[Module]) -> list[Tensor]:

@@ -1,0 +1,74 @@
+"""Gradients as flat rows, one for each kind of device and type."""
+
+from collections.abc import Collection
+from operator import is_
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from paceline.core import torch_private
+from paceline.core.errors import ConfigurationError
+
+
+class Rows:
+    """The layout of one update. Each row is padded to a multiple of `ranks`."""
+
+    def __init__(self, parameters: list[Parameter], ranks: int) -> None:
+        self.known = parameters
+        self.trained = [it for it in parameters if it.requires_grad]
+        kinds: dict[tuple[torch.device, torch.dtype], list[Parameter]] = {}
+        for parameter in self.trained:
+            kinds.setdefault((parameter.device, parameter.dtype), []).append(parameter)
+        self._groups = {f"{device.type} {dtype}": group for (device, dtype), group in kinds.items()}
+        if len(self._groups) < len(kinds):
+            raise ConfigurationError(
+                "reproducible=True cannot train a model that is spread over several GPUs. Use one."
+            )
+        self._padding = {
+            name: group[0].new_zeros(-sum(map(Tensor.numel, group)) % ranks) for name, group in self._groups.items()
+        }
+
+    def check(self, parameters: list[Parameter]) -> None:
+        trained = [it for it in parameters if it.requires_grad]
+        if len(trained) != len(self.trained) or not all(map(is_, trained, self.trained)):
+            raise ConfigurationError(
+                "With reproducible=True the trained parameters must stay the same throughout an update. Freeze, "
+                "unfreeze or add them between updates, when sync_gradients is true."
+            )
+
+    def drop_gradients(self) -> None:
+        for parameter in self.trained:
+            parameter.grad = None
+
+    def used(self) -> list[int]:
+        """The numbers of the parameters that have a gradient."""
+        return [at for at, parameter in enumerate(self.trained) if parameter.grad is not None]
+
+    def take(self) -> dict[str, Tensor]:
+        """Move the gradients into new rows, with zeros for those that are missing."""
+        rows = {}
+        for name, group in self._groups.items():
+            gradients = [torch.zeros_like(it) if (gradient := it.grad) is None else gradient for it in group]
+            if any(it.layout is not torch.strided for it in gradients):
+                raise ConfigurationError("reproducible=True cannot sum sparse gradients. Use sparse=False.")
+            with torch.no_grad():
+                rows[name] = torch_private.flatten([*gradients, self._padding[name]])
+        self.drop_gradients()
+        return rows
+
+    def shapes(self) -> dict[str, tuple[Tensor, int]]:
+        """For each row, a tensor of its kind, and its length."""
+        return {
+            name: (padding, len(padding) + sum(map(Tensor.numel, self._groups[name])))
+            for name, padding in self._padding.items()
+        }
+
+    def give(self, name: str, row: Tensor, used: Collection[Parameter]) -> None:
+        """Make a row the gradients of those of its parameters that were used."""
+        group = self._groups[name]
+        *parts, _ = row.split_with_sizes([*map(Tensor.numel, group), len(self._padding[name])])
+        for parameter, part in zip(group, parts, strict=True):
+            if parameter in used:
+                values = part.view_as(parameter)
+                parameter.grad = values if parameter.is_contiguous() else torch.empty_like(parameter).copy_(values)
