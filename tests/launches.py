@@ -134,7 +134,10 @@ def _interpret(arguments, variables):
     """Do what `python ARGUMENTS` would, and never return."""
     gc.freeze()
     gc.enable()
-    os.closerange(3, 1024)
+    # Inherited objects still hold their descriptors' numbers, so no new file may get one of those.
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2, nothing}:
+        os.dup2(nothing, descriptor, inheritable=False)
     os.environ.clear()
     os.environ.update(variables)
     atexit._clear()

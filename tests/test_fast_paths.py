@@ -133,7 +133,8 @@ def test_batch_stays_valid_and_writable_while_anything_refers_to_it(keep):
     assert [set(part[-1].tolist()) for part in kept] == [{1001 + 2 * number} for number in range(60)]
 
 
-def test_shared_memory_is_bounded_unnamed_and_given_back():
+def test_shared_memory_is_bounded_unnamed_and_given_back(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's Python.
     before, seen = set(os.listdir("/dev/shm")), []
     for _ in Accelerator().prepare(DataLoader(Filled(), 2, num_workers=2)):
         seen.append(shared_bytes())

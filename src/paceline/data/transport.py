@@ -3,6 +3,7 @@
 torch makes a new shared-memory file for each tensor, and passes it over a socket.
 """
 
+import ctypes
 import io
 import math
 import mmap
@@ -29,6 +30,8 @@ SLOT_BYTES = 1 << 30
 SPARE_SLOTS = 4
 """For the batches that the loop still refers to."""
 _ALIGNMENT = 64
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_CLOSE_ON_EXEC = 1
 _KIND = attrgetter("dtype", "shape", "requires_grad")
 _WORTH_LENDING = 1 << 16
 
@@ -46,7 +49,7 @@ class Arena:
         self.slots, self.number = slots, number or id(self)
         self.pins_everything = False
         """The user set `pin_memory`, which also covers objects with a method of that name."""
-        self._file = os.memfd_create("paceline") if descriptor is None else descriptor.detach()
+        self._file = _memory_file() if descriptor is None else descriptor.detach()
         weakref.finalize(self, os.close, self._file)
         os.ftruncate(self._file, slots * SLOT_BYTES)
         self._memory = mmap.mmap(self._file, slots * SLOT_BYTES)
@@ -56,7 +59,7 @@ class Arena:
     @staticmethod
     def is_possible() -> bool:
         limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
-        return hasattr(os, "memfd_create") and all(limit == resource.RLIM_INFINITY for limit in limits)
+        return hasattr(_LIBC, "memfd_create") and all(limit == resource.RLIM_INFINITY for limit in limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Arena, (self.slots, multiprocessing.reduction.DupFd(self._file), self.number)
@@ -205,6 +208,13 @@ def _before_fork() -> None:
 
 
 os.register_at_fork(before=_before_fork)
+
+
+def _memory_file() -> int:
+    """conda builds Python without `os.memfd_create`, although the system has the call."""
+    if (descriptor := _LIBC.memfd_create(b"paceline", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
 
 
 def _size(region: Region) -> int:
