@@ -58,7 +58,7 @@ def tensors() -> TensorDataset:
 
 ROWS: dict[str, Callable[[str], None]] = {
     "overlap": overlap,
-    "step": steps,
+    "step": partial(steps, rounds=60),
     "stall": stall,
     "tensors": partial(delivery, "`TensorDataset`, batch 256, no workers", tensors, batch_size=256),
     "tokens": partial(

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -18,7 +18,10 @@ from paceline import broadcast_object_list
 from paceline.cli import jobs
 
 Work = dict[str, Callable[[], object]]
-"""The same job for each library, by its name. Paceline is one of them."""
+"""The same job for each library, by its name. Paceline is one of them.
+
+A long job is a generator. The libraries then take turns at each `yield`, so that the machine's drift hits them alike.
+"""
 
 # In a process of its own, so that it sees the peak whoever holds the interpreter's lock.
 _WATCHER = """
@@ -48,6 +51,16 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def in_turns(work: Work, between: Callable[[], object]) -> dict[str, float]:
+    """The seconds that each job takes."""
+    times, running = dict.fromkeys(work, 0.0), {name: _slices(job) for name, job in work.items()}
+    while running:
+        for name in list(running):
+            times[name] += seconds(lambda name=name: next(running[name], False) or running.pop(name))
+            between()
+    return times
+
+
 def spread(values: list[float]) -> str:
     """The median, with the quartiles if there are many values and else the range."""
     low, *_, high = statistics.quantiles(values) if len(values) > 20 else sorted(values)
@@ -72,17 +85,16 @@ def compare(title: str, work: Work, rounds: int = 5, between: Callable[[], objec
     names = list(work)
     times: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds + 1):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
-            times[name].append(seconds(work[name]))
-            between()
+        order = names[number % len(names) :] + names[: number % len(names)]
+        for name, taken in in_turns({name: work[name] for name in order}, between).items():
+            times[name].append(taken)
     times = {name: values[1:] for name, values in times.items()}
     peers = sorted(set(names) - {"Paceline"}, key=lambda name: statistics.median(times[name]))
     peers = broadcast_object_list(peers)
     memory = {}
     for name in ("Paceline", peers[0]):
         with added_memory() as memory[name]:
-            seconds(work[name])
-            between()
+            in_turns({name: work[name]}, between)
     if dist.is_initialized() and dist.get_rank():
         return
     ratios = [theirs / ours for theirs, ours in zip(times[peers[0]], times["Paceline"], strict=True)]
@@ -108,6 +120,11 @@ def main(rows: Mapping[str, Callable[[], None]], processes: int = 1) -> None:
             with jobs.launched(processes, [script, "--here", name], ["--cpu"]) as job:
                 if job.wait():
                     raise SystemExit(job.returncode)
+
+
+def _slices(job: Callable[[], object]) -> Iterator[bool]:
+    if isinstance(result := job(), Generator):
+        yield from (True for _ in result)
 
 
 def _rounded(value: float) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class Loop:
         self.model, self.optimizer, self.loader = model, optimizer, loader
 
 
-def steps(device: str = "cpu") -> None:
+def steps(device: str = "cpu", rounds: int = 300) -> None:
     def trainer(library: str) -> Callable[[], None]:
         network = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)).to(device)
         loop = Loop(library, network, torch.optim.SGD(network.parameters(), 0.01), device=device)
@@ -56,14 +56,14 @@ def steps(device: str = "cpu") -> None:
 
         return train
 
-    compare(f"50 steps of a 64-64-1 MLP inside `accumulate`, {device}", {it: trainer(it) for it in LIBRARIES}, 300)
+    compare(f"50 steps of a 64-64-1 MLP inside `accumulate`, {device}", {it: trainer(it) for it in LIBRARIES}, rounds)
 
 
 def demo() -> None:
     """Each library saves every 15 updates in its own way. Paceline has `reproducible=True` on, as the demo has."""
     text = torch.randint(256, (10**5,), dtype=torch.uint8)
 
-    def train(library: str, folder: str) -> None:
+    def train(library: str, folder: str) -> Iterator[None]:
         network = LanguageModel()
         loader = DataLoader(Passages(text, PASSAGES, jitter=True), 8, shuffle=True, num_workers=1)
         exact = {"global_batch_size": 48, "reproducible": True, "project_dir": folder}
@@ -86,12 +86,15 @@ def demo() -> None:
                     torch.save([network.state_dict(), loop.optimizer.state_dict()], f"{folder}/state.pt")
                 elif number % 90 == 0:
                     loop.accelerator.save_state(folder)
+                if number % 30 == 25:  # Long after a save, which must not run on into another library's turn.
+                    yield
+                    torch.use_deterministic_algorithms(library == "Paceline")
         if not by_hand:
             loop.accelerator.end_training()
 
-    def run(library: str) -> None:
+    def run(library: str) -> Iterator[None]:
         with tempfile.TemporaryDirectory() as folder:
-            train(library, folder)
+            yield from train(library, folder)
 
     compare("The demo's whole training, one process", {it: partial(run, it) for it in LIBRARIES}, 5)
 

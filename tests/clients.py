@@ -46,7 +46,8 @@ def trainer(folder, seed=0, dropout=0.1, stream=False, lora=False, **arguments):
 
 def weights(model):
     return [
-        (it.full_tensor() if hasattr(it, "full_tensor") else it).detach().clone() for it in model.state_dict().values()
+        (it.full_tensor() if hasattr(it, "full_tensor") else it).detach().to("cpu", copy=True)
+        for it in model.state_dict().values()
     ]
 
 
@@ -63,6 +64,7 @@ def check_resume(folder, **settings):
     resumed = trainer(folder / "resumed", seed=1, **settings)
     resumed.train(str(folder / "whole/checkpoint-4"))
     end = weights(resumed.model)
+    assert resumed.model.device.type == ("cpu" if resumed.args.use_cpu else "cuda")
     torch.testing.assert_close(end, weights(whole.model), atol=0, rtol=0)
     assert not all(map(torch.equal, start, end))
     got = torch.as_tensor(resumed.predict(rows(13, 1)).predictions)

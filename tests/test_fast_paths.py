@@ -2,15 +2,21 @@
 
 import collections
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
 import random
+import resource
 import threading
 import warnings
+import weakref
 
+import datasets
 import numpy as np
+import PIL.Image
 import pytest
+import ranks
 import torch
 import zoo
 from hypothesis import given, settings
@@ -20,7 +26,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from paceline import Accelerator, DataLoaderConfiguration
 from paceline.core import seeds
-from paceline.data import lookup, placing, transport
+from paceline.data import lookup, placing, shortcut, transport
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64])
@@ -69,6 +75,63 @@ def test_shortcut_steps_aside():
     assert_same(DataLoader(TensorDataset(rows), 2, sampler=[np.int64(1), torch.tensor(2), [0, 1], [2, 3]]))
     with pytest.raises(IndexError, match="reading sample 6"):
         list(Accelerator().prepare(DataLoader(TensorDataset(rows), 2, sampler=[1, 6])))
+
+
+COLUMNS = {
+    "int32": st.integers(-(2**31), 2**31 - 1),
+    "uint64": st.integers(0, 2**64 - 1),
+    "float32": st.floats(width=32),
+    "bool": st.booleans(),
+    "string": st.text(max_size=3),
+    "binary": st.binary(max_size=3),
+    "date32": st.dates(),
+}
+FEATURES = st.recursive(
+    st.sampled_from([(datasets.Value(name), it) for name, it in COLUMNS.items()])
+    | st.just((datasets.ClassLabel(names=["no", "yes"]), st.integers(0, 1))),
+    lambda inner: st.one_of(
+        inner.map(lambda it: (datasets.List(it[0]), st.lists(st.none() | it[1], max_size=3))),
+        inner.map(lambda it: (datasets.List(it[0], 2), st.lists(it[1], min_size=2, max_size=2))),
+        inner.map(lambda it: (datasets.LargeList(it[0]), st.lists(it[1], max_size=3))),
+        inner.map(lambda it: ({"field": it[0]}, st.fixed_dictionaries({"field": it[1]}))),
+    ),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(FEATURES, min_size=1, max_size=3), st.lists(st.integers(0, 5), min_size=1), st.data())
+def test_table_gives_the_samples_that_it_gives_torch(columns, indices, data):
+    features = datasets.Features({f"column {at}": feature for at, (feature, _) in enumerate(columns)})
+    rows = st.fixed_dictionaries({name: st.none() | it for name, (_, it) in zip(features, columns, strict=True)})
+    parts = [datasets.Dataset.from_list([data.draw(rows) for _ in range(3)], features) for _ in range(2)]
+    whole = datasets.concatenate_datasets(parts)
+    for dataset in (whole, whole.select(range(1, 5)), whole.select(indices), Subset(whole.shuffle(0), indices)):
+        assert shortcut.TableRows.of(dataset).read([0]) is not None
+        assert_same(DataLoader(dataset, 4, collate_fn=repr))
+
+
+def test_table_shortcut_steps_aside():
+    class Doubling(datasets.Dataset):
+        def __getitems__(self, keys):
+            return super().__getitems__(keys) * 2
+
+    plain = datasets.Dataset.from_dict({"a": [[1], [2], [3], [4]], "b": list("wxyz")})
+    pictures = datasets.Dataset.from_dict({"a": [PIL.Image.new("L", (2, 2))]})
+    changed = [
+        plain.with_format("torch"),
+        plain.with_format(columns=["a"]),
+        plain.with_transform(lambda it: {"c": it["b"]}),
+    ]
+    for dataset in [*changed, Doubling(plain.data), Subset(plain, [-1, 2])]:
+        assert_same(DataLoader(dataset, 3, collate_fn=repr))
+    assert_same(DataLoader(pictures, collate_fn=lambda samples: type(samples[0]["a"]).__name__))
+    with pytest.raises(IndexError, match="out of bounds for size 4"):
+        list(Accelerator().prepare(DataLoader(plain, 2, sampler=[1, 4])))
+    batches = iter(Accelerator().prepare(DataLoader(plain, 2, collate_fn=list)))
+    next(batches)
+    plain.set_transform(lambda it: {"c": it["b"]})
+    assert next(batches) == [{"c": "y"}, {"c": "z"}]
 
 
 LEAVES = st.one_of(
@@ -189,20 +252,66 @@ class Failing(Filled):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_side_stream_copies_change_neither_batches_nor_position_nor_errors(monkeypatch, workers):
     """On torch's stand-ins for streams on the CPU. Only a loader with workers may copy ahead."""
-    copied, guarded = [], []
+    copied = []
     monkeypatch.setattr(placing, "overlaps", lambda _: True)
+    monkeypatch.setattr(placing, "WORTH_OVERLAPPING", 1)
     monkeypatch.setattr(placing, "_pinned_copy", lambda it: copied.append(it.clone()) or copied[-1])
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda it, _: guarded.append(it))
-    monkeypatch.setattr(torch.cpu.Stream, "wait_event", lambda *_: None, raising=False)
     loader, got = Accelerator().prepare(DataLoader(Failing(), 2, num_workers=workers)), []
     with warnings.catch_warnings(), pytest.raises(ZeroDivisionError):
         warnings.filterwarnings("ignore", "'pin_memory' argument")
         for number, batch in enumerate(loader, 1):
             got.append(batch)
             assert len(copied) == 2 * min(number + workers, 5)
-            assert guarded[-2] is batch["row"] and guarded[-1] is batch["id"]
+            assert not {it.data_ptr() for it in copied} & {batch["row"].data_ptr(), batch["id"].data_ptr()}
             assert loader.state_dict()["position"]["samples"] == 2 * number
     assert described(got) == described(DataLoader(Subset(Failing(), range(10)), 2))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_are_freed_without_the_collector_and_workers_leave_inherited_garbage_alone(monkeypatch, workers):
+    monkeypatch.setattr(placing, "overlaps", lambda _: True)
+    monkeypatch.setattr(placing, "WORTH_OVERLAPPING", 1000)
+    monkeypatch.setattr(placing, "_pinned_copy", torch.clone)
+    gc.disable()
+    garbage = Filled()
+    garbage.itself, inherited = garbage, weakref.ref(garbage)
+    del garbage
+    loader = DataLoader(range(3), collate_fn=lambda _: (gc.collect(0), torch.ones(999), inherited() is None)[1:])
+    loader.num_workers = workers
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            seen = [(weakref.ref(tensor), freed) for tensor, freed in Accelerator().prepare(loader)]
+        assert [(tensor(), freed) for tensor, freed in seen] == [(None, not workers)] * 3
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+
+def test_workers_collect_their_own_garbage():
+    loader = Accelerator().prepare(DataLoader([0], collate_fn=lambda _: gc.isenabled(), num_workers=1))
+    assert list(loader) == [True] and gc.isenabled()
+
+
+def test_sampler_that_follows_the_loop_is_read_about_as_far_ahead_as_torch_reads_it():
+    class Following:
+        taken = 0
+
+        def __iter__(self):
+            return (self.taken for _ in range(60))
+
+    sampler, lags = Following(), []
+    for index in Accelerator().prepare(DataLoader(torch.arange(60), sampler=sampler, num_workers=1)):
+        lags.append(sampler.taken - index.item())
+        sampler.taken += 1
+    assert max(lags) <= 3  # torch's two batches, and the one that tells whether the epoch ends.
+
+
+def test_torchs_own_transport_serves_under_a_limit_on_file_size():
+    def work():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 28, resource.RLIM_INFINITY))
+        assert_same(DataLoader(Subset(Filled(), range(9)), 2, num_workers=2))
+
+    ranks.run(1, work)
 
 
 class Table:

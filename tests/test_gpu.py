@@ -201,9 +201,10 @@ def test_trainer_resumes_bit_for_bit(tmp_path, size, settings):
     def work():
         paceline.compat.activate()
         torch.use_deterministic_algorithms(True)
-        return {it.device.type for it in clients.check_resume(tmp_path, use_cpu=False, **settings)}
+        return clients.check_resume(tmp_path, use_cpu=False, **settings)
 
-    assert on_gpus(work, size=size) == [{"cuda"}] * size
+    ends = on_gpus(work, size=size)
+    torch.testing.assert_close(ends[0], ends[-1], atol=0, rtol=0)
 
 
 def test_batch_size_shrinks_until_it_fits_the_gpu():

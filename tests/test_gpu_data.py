@@ -1,5 +1,8 @@
 """Batches on their way to a CUDA device."""
 
+import gc
+from functools import partial
+
 import pytest
 import torch
 import zoo
@@ -8,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from paceline import Accelerator, DataLoaderConfiguration
+from paceline.data import placing
 
 pytestmark = pytest.mark.gpu
 WAYS = [(0, False), (0, True), (2, False), (2, True)]
@@ -40,18 +44,59 @@ def test_batches_cross_on_a_side_stream_and_the_host_never_waits(width):
     assert on_gpus(lambda: [epoch(*it) for it in WAYS], size=1) == [[[list(range(256))] * 3] * len(WAYS)]
 
 
-def odd_batch(numbers):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_copies_overlap_the_computing_in_bounded_memory(workers):
+    def work():
+        gc.disable()
+        rows, busy = torch.rand(40, 1 << 22), torch.rand(8192, 8192, device="cuda")
+        loader = Accelerator().prepare(DataLoader(TensorDataset(rows), num_workers=workers))
+        busy @ busy
+        torch.cuda.reset_peak_memory_stats()
+        before, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            for _ in loader:
+                busy @ busy
+            torch.cuda.synchronize()
+        del _
+        assert torch.cuda.memory_allocated() == before
+        assert torch.cuda.max_memory_reserved() - reserved <= 5 * rows[0].nbytes
+        copies, products = ([it.time_range for it in profiler.events() if name in it.name] for name in ("HtoD", "gemm"))
+        return len(copies), sum(any(it.start < copy.end and copy.start < it.end for it in products) for copy in copies)
+
+    copies, overlapping = on_gpus(work, size=1)[0]
+    assert copies == 40 and overlapping >= 20
+
+
+def test_forked_workers_survive_garbage_that_holds_batches():
+    def work():
+        gc.disable()
+        dataset = TensorDataset(torch.rand(8, 1 << 20))
+        garbage = list(Accelerator().prepare(DataLoader(dataset, num_workers=1)))
+        garbage.append(garbage)
+        del garbage
+        collecting = DataLoader(range(2), None, num_workers=1, worker_init_fn=lambda _: gc.collect())
+        assert list(collecting) == [0, 1]
+        garbage = [torch.ones(1).pin_memory()]
+        garbage += [garbage, garbage[0].to("cuda", non_blocking=True)]
+        del garbage
+        assert list(Accelerator().prepare(collecting)) == [0, 1]
+
+    on_gpus(work, size=1)
+
+
+def odd_batch(expands, numbers):
     values = torch.tensor(numbers)
     image = (values[:, None, None, None] + torch.arange(24.0).view(2, 3, 4)).to(memory_format=torch.channels_last)
     return {
         "plain": (values, values > 3, values.bfloat16(), values[:0], values[0], 1j * values),
-        "strided": [image, image.transpose(0, 2), values[::2], values.expand(2, -1), (1j * values).conj()],
+        "strided": [image, image.transpose(0, 2), values[::2], values.expand(1 + expands, -1), (1j * values).conj()],
         "packed": pack_sequence([values, values[:1]]),
         "name": f"from {numbers[0]}",
     }
 
 
-def test_batches_of_any_shape_equal_those_that_torch_moves():
+@pytest.mark.parametrize("large", [1, placing.WORTH_OVERLAPPING])
+def test_batches_of_any_shape_equal_those_that_torch_moves(large):
     def described(batch):
         tensors = [*batch["plain"], *batch["strided"], batch["packed"].data]
         layouts = [(it.tolist(), it.dtype, it.shape, it.stride() if it.numel() else ()) for it in tensors]
@@ -62,8 +107,10 @@ def test_batches_of_any_shape_equal_those_that_torch_moves():
         return batch | parts | {"packed": batch["packed"].cuda()}
 
     def work():
+        placing.WORTH_OVERLAPPING = large
         for workers, pinned in WAYS:
-            loader = DataLoader(range(30), 4, collate_fn=odd_batch, num_workers=workers, pin_memory=pinned)
+            collate = partial(odd_batch, not pinned)  # torch cannot pin an expanded tensor.
+            loader = DataLoader(range(30), 4, collate_fn=collate, num_workers=workers, pin_memory=pinned)
             got = list(Accelerator().prepare(loader))
             assert all(it.is_cuda for batch in got for it in (*batch["plain"], *batch["strided"], batch["packed"].data))
             assert list(map(described, got)) == [described(moved(it)) for it in loader]

@@ -100,3 +100,11 @@ def test_tensors_of_any_layout_go_into_a_new_row():
     row = torch_private.flatten([*tensors, torch.ones(2)])
     assert row.tolist() == [value for it in tensors for value in it.flatten().tolist()] + [1, 1]
     assert torch_private.flatten([row, row[:0]]).data_ptr() != row.data_ptr()
+
+
+def test_batches_come_without_the_profilers_label_unless_it_runs():
+    loader = DataLoader(range(3), None, num_workers=1, persistent_workers=True)
+    assert list(torch_private.batches_of(iter(loader))) == [0, 1, 2]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        assert list(torch_private.batches_of(iter(loader))) == [0, 1, 2]
+    assert any("DataLoader" in it.name for it in profiler.events())

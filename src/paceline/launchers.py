@@ -13,6 +13,11 @@ from paceline.core import checks, environment
 from paceline.core.errors import ConfigurationError, PacelineError
 from paceline.runtime.elastic.job import Job
 
+_USED_A_GPU = (
+    "This process has used a GPU, so processes forked from it cannot. Restart the notebook, and leave everything that "
+    "touches a GPU, the Accelerator and torch.cuda.is_available() included, to the function that is launched."
+)
+
 
 def notebook_launcher(
     function: Callable[..., object],
@@ -65,10 +70,7 @@ def notebook_launcher(
         with environment.changed(job.variables):
             work()
     elif torch.cuda.is_initialized() or torch.xpu.is_initialized():
-        raise ConfigurationError(
-            "This process has used a GPU, so processes forked from it cannot. Restart the notebook, and leave "
-            "everything that touches a GPU, the Accelerator included, to the function that is launched."
-        )
+        raise ConfigurationError(_USED_A_GPU)
     else:
         _launch(job)
 
@@ -104,4 +106,6 @@ def _launch(job: Job) -> None:
         raise PacelineError("A signal ended the job before its processes had started.")
     if verdict.code:
         traceback, sentence = verdict.account()
+        if "Cannot re-initialize CUDA" in traceback:  # After a mere query, nothing shows that before the fork.
+            raise ConfigurationError(f"{_USED_A_GPU}\n\n{traceback}".rstrip())
         raise PacelineError(f"The job failed: {sentence}\n\n{traceback}".rstrip())

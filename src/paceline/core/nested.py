@@ -45,17 +45,20 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
 
 
+def children(value: Any) -> Collection[Any]:
+    """A container's items, in the order in which `map_children` visits them. Anything else has none."""
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, _MAPPINGS):
+        return value.values()
+    if _is_record(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    return ()
+
+
 def leaves(value: Any) -> list[Any]:
     """The leaves, in the order in which `map_leaves` visits them."""
-    if isinstance(value, Mapping):
-        items = list(value.values())
-    elif isinstance(value, list | tuple):
-        items = list(value)
-    elif _is_record(value):
-        items = [getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    else:
-        return [value]
-    return [leaf for item in items for leaf in leaves(item)]
+    return [leaf for item in children(value) for leaf in leaves(item)] if is_container(value) else [value]
 
 
 def tensors(value: Any) -> list[torch.Tensor]:

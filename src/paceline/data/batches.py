@@ -37,7 +37,7 @@ class Batches(ClosedWhenDropped):
         self._run: Run | None = None
         self._steps: Generator[Step, None, None] | None = None
         self._count = self._skipped = 0
-        self._failed = False
+        self._failed = self._is_placed = False
         self._on_host = self._progress.runtime.device.type == "cpu"
         self._process = os.getpid()
         self._record.loader = weakref.ref(loader)
@@ -69,7 +69,7 @@ class Batches(ClosedWhenDropped):
             self.close()
             raise StopIteration
         batch = step.batches[self._progress.runtime.rank]
-        if not self._loader._places_batches or (self._on_host and _is_on_host(batch)):
+        if self._is_placed or not self._loader._places_batches or (self._on_host and placing.is_on_host(batch)):
             return batch
         return nested.send_to_device(batch, self._progress.runtime.device, self._progress.options.config.non_blocking)
 
@@ -157,11 +157,18 @@ class Batches(ClosedWhenDropped):
                 ranks.check_in_step, progress.runtime, progress.name, self._record.step, self._record.start
             )
         self._steps = pipeline.steps(progress.seed, start, skip, walk, name)
-        if loader._places_batches and placing.overlaps(progress.runtime.device):
+        self._is_placed = pipeline.is_copied = loader._places_batches and placing.overlaps(progress.runtime.device)
+        if self._is_placed:
             # Workers have read ahead in any case. Without them, an early read might miss what the loop changes.
             workers = pipeline.workers_from(start)
             pipeline.pins = ahead = workers > 0 and not (pipeline.layout.dispatch or pipeline.layout.split)
-            copier = placing.Copier(progress.runtime.device, progress.runtime.rank, owns_pinned=workers > 0)
+            copier = placing.Copier(
+                progress.runtime.device,
+                progress.runtime.rank,
+                owns_pinned=workers > 0,
+                pins=loader.pin_memory and not workers,
+                non_blocking=progress.options.config.non_blocking,
+            )
             self._steps = copier.copied(self._steps, ahead)
         return self._steps
 
@@ -172,12 +179,6 @@ class Batches(ClosedWhenDropped):
         if runtime.device.type != "cpu" and runtime.device.type in self._loader._rng_types:
             module = torch.get_device_module(runtime.device)
             module.set_rng_state(messages.share(runtime, module.get_rng_state(runtime.device)), runtime.device)
-
-
-def _is_on_host(batch: Any) -> bool:
-    """A quick look at the usual kinds of batch."""
-    values = batch if type(batch) is list else batch.values() if type(batch) is dict else (batch,)
-    return all([type(value) is torch.Tensor and value.is_cpu for value in values])  # noqa: C419
 
 
 def steps_taken(pipeline: Pipeline, position: Position) -> int:

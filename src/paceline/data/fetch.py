@@ -12,7 +12,7 @@ from paceline.data.lookup import Proof
 from paceline.data.owned import DatasetState
 from paceline.data.plan import Slot
 from paceline.data.position import Frozen, Mark
-from paceline.data.shortcut import TensorRows
+from paceline.data.shortcut import TableRows, TensorRows
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +96,7 @@ class Fetcher(Source):
         self._marks_state, self._batched = marks_state, batched
         self._reads_batches = batched and _reads_batches(dataset)
         self._rows = TensorRows.of(dataset, collate) if batched else None
+        self._table = TableRows.of(dataset) if batched else None
         self._proof = Proof([]) if self._rows else Proof.of(dataset) if seeded else None
         self.is_pure = self._proof is not None and not (self.collation_draws or marks_state)
 
@@ -117,11 +118,13 @@ class Fetcher(Source):
             return batch
         first = slot.positions[0] if indices else 0
         reading: Any = None
+        samples: Any
         try:
             if self._reads_batches:
-                self.seed("read", first)
                 reading = list(indices)
-                samples = self.dataset.__getitems__(reading)
+                if (samples := self._table and self._table.read(indices)) is None:
+                    self.seed("read", first)
+                    samples = self.dataset.__getitems__(reading)
             else:
                 samples, dataset, draws = [], self.dataset, self.uses_generators() and self._proof is None
                 for reading, place in zip(indices, slot.positions, strict=True):

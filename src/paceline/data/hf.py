@@ -1,7 +1,7 @@
 """What Paceline knows of Hugging Face `datasets`, private names included. It never imports that package first."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,28 @@ def is_table(dataset: Any) -> bool:
     return _is_a(dataset, "Dataset")
 
 
+def is_plain_table(dataset: Any) -> bool:
+    """Whether its rows are just what Arrow holds: no subclass, format, transform or feature changes them."""
+    return (
+        type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None)
+        and not vars(dataset).keys() & {"__getitems__", "__getitem__", "_getitem"}
+        and bool(dataset.column_names)
+        and _is_stored_as_is(dict(dataset.features))
+    )
+
+
+def stored_rows(dataset: Any, indices: Sequence[int]) -> list[dict[str, Any]] | None:
+    """A plain table's `__getitems__`. That converts each row of each column apart; this joins them first."""
+    shown = dataset._format_columns
+    if dataset._format_type or dataset._format_kwargs or (shown is not None and {*shown} != {*dataset.column_names}):
+        return None
+    if min(indices) < 0 or max(indices) >= len(dataset):
+        return None
+    if dataset._indices is not None:
+        indices = dataset._indices.fast_gather(indices).column(0).to_pylist()
+    return list(dataset.data.fast_gather(indices).combine_chunks().to_pylist())
+
+
 def can_have_split() -> bool:
     """Whether the script has imported `split_dataset_by_node`. The package does not do that by itself."""
     return "datasets.distributed" in sys.modules
@@ -89,6 +111,13 @@ def end_rows(dataset: Any) -> int | None:
 
 def _is_a(dataset: object, name: str) -> bool:
     return isinstance(dataset, getattr(sys.modules.get("datasets"), name, ()))
+
+
+def _is_stored_as_is(feature: Any) -> bool:
+    if type(feature) is dict:
+        return all(map(_is_stored_as_is, feature.values()))
+    name = type(feature).__name__ if type(feature).__module__.startswith("datasets.") else None
+    return _is_stored_as_is(feature.feature) if name in ("List", "LargeList") else name in ("Value", "ClassLabel")
 
 
 def _stages(stream: Any) -> set[str]:

@@ -41,6 +41,8 @@ class Pipeline:
         self.sampler_state = SamplerState(holders, given)
         self.dataset_state = DatasetState(loader.dataset, given)
         self.workers = loader.num_workers if custom is None else 0
+        self.is_copied = False
+        """The batches go through a `Copier`, which pins what nothing else has."""
         self.pins = False
         """The batches are bound for a device, so torch's thread is to pin those that come from workers."""
         self.pool: Pool | None = None
@@ -130,12 +132,15 @@ class Pipeline:
             bool(start.marks),
             loader.batch_sampler is not None,
         )
+        # Any other sampler may follow the loop, so it is read no further ahead than torch would read it.
+        is_fixed = isinstance(walk, order.Lookup)
+        fetcher.is_pure &= is_fixed
         begins, answers = self._start(fetcher, seed, start)
         if layout.window is None:
             planned = indexed.planned(layout, walk, start, self.options.dropped_batches, skip)
         else:
             planned = islice(indexed.planned_in_windows(layout, walk, start, self.options.dropped_batches), skip, None)
-        if isinstance(walk, order.Lookup):
+        if is_fixed:
             planned = indexed.in_bursts(planned)
         return indexed.fetched(
             planned, start, range(layout.ranks) if layout.dispatch else [layout.rank], begins, answers
@@ -167,7 +172,7 @@ class Pipeline:
         persistent = self.loader.persistent_workers and workers == self.workers
         new = self.pool is None or not persistent or not self.pool.serves(source, workers)
         if not workers:
-            self._running = InProcess(source, self.loader)
+            self._running = InProcess(source, self.loader.pin_memory and not self.is_copied)
         elif new:
             # Ranks that read one stream must see one seed in their workers, and so must a persistent worker's epochs.
             rank = self.runtime.rank if self.layout.split or not self.layout.is_stream else 0

@@ -1,26 +1,52 @@
-"""Putting batches on the device. On CUDA they go from pinned memory over a side stream, and the host never waits."""
+"""Putting batches on the device. On CUDA they go through pinned memory, and the host never waits."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 from itertools import starmap
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from paceline.core import nested
+from paceline.core import memory, nested
 from paceline.data.position import Step
+
+WORTH_OVERLAPPING = 1 << 20
+"""A tensor of fewer bytes crosses in less time than it takes to change streams."""
+_PLAIN_MAPPINGS = ("BatchEncoding", "BatchFeature")
+"""transformers' classes, whose `to` only moves their values."""
+
+Staged = dict[int, Tensor]
+"""Copies on the device, by the identity of their originals."""
 
 
 def overlaps(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def is_on_host(batch: Any) -> bool:
+    """A quick look at the usual kinds of batch."""
+    kind = type(batch)
+    values: Iterable[Any] = batch if kind is list else (batch,)
+    if kind is dict or kind.__name__ in _PLAIN_MAPPINGS:
+        values = (batch if kind is dict else batch.data).values()
+    return all([type(value) is Tensor and value.is_cpu for value in values])  # noqa: C419
+
+
 class Copier:
-    def __init__(self, device: torch.device, rank: int, owns_pinned: bool) -> None:
-        self._device, self._rank, self._owns_pinned = device, rank, owns_pinned
+    """Large tensors cross on a side stream into memory of the copier's own, and the loop gets a copy of that.
+
+    Handing out the side stream's tensors would need `record_stream`, and any forked process that frees such a tensor
+    aborts. The device's memory would also fill up whenever the host runs ahead.
+    """
+
+    def __init__(self, device: torch.device, rank: int, owns_pinned: bool, pins: bool, non_blocking: bool) -> None:
+        """With `pins`, objects that have a `pin_memory` method are still to be pinned by it."""
+        self._device, self._rank = device, rank
+        self._owns_pinned, self._pins, self._non_blocking = owns_pinned, pins, non_blocking
         self._module = torch.get_device_module(device)
-        self._stream = _side_stream(device)
+        self._side = _side_stream(device)
 
     def copied(self, steps: Generator[Step, None, None], ahead: bool) -> Generator[Step, None, None]:
         """The steps, with this rank's batch on the device. With `ahead`, each is copied during the one before."""
@@ -39,40 +65,49 @@ class Copier:
                     raise
                 yield step
 
-    def _start(self, step: Step) -> tuple[Step, list[torch.Tensor], Any]:
-        copies: list[torch.Tensor] = []
+    def _start(self, step: Step) -> tuple[Step, Staged]:
+        if not (large := self._large_tensors(step.batches.get(self._rank))):
+            return step, {}
+        with self._module.stream(self._side):
+            return step, {id(tensor): self._send(tensor) for tensor in large}
 
-        def move(value: Any) -> Any:
-            if (
-                type(value) is torch.Tensor
-                and value.is_cpu
-                and value.layout is torch.strided
-                and not value.requires_grad
-            ):
-                copies.append(self._copy(value))
-                return copies[-1]
-            # What has a `to` of its own, such as a PackedSequence, may keep some tensors on the host.
-            moves_itself = hasattr(value, "to") and type(value).__name__ not in ("BatchEncoding", "BatchFeature")
-            return value if moves_itself else nested.map_children(move, value)
+    def _finish(self, step: Step, staged: Staged) -> Step:
+        computing = self._module.current_stream(self._device) if staged else None
+        if computing is not None:
+            computing.wait_stream(self._side)
+        try:
+            return step._replace(batches={self._rank: self._move(staged, step.batches.get(self._rank))})
+        finally:
+            if computing is not None:
+                self._side.wait_stream(computing)  # The next batch may be given the same memory.
+                staged.clear()
 
-        with self._module.stream(self._stream):
-            batch = move(step.batches.get(self._rank))
-            done = self._module.Event()
-            done.record(self._stream)
-        return step._replace(batches={self._rank: batch}), copies, done
+    def _large_tensors(self, value: Any) -> list[Tensor]:
+        if isinstance(value, Tensor):
+            return [value] if memory.is_dense(value) and value.nbytes >= WORTH_OVERLAPPING else []
+        if _moves_itself(value):
+            return []
+        return [tensor for child in nested.children(value) for tensor in self._large_tensors(child)]
 
-    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _move(self, staged: Staged, value: Any) -> Any:
+        if memory.is_dense(value):
+            return staged[id(value)].clone() if id(value) in staged else self._send(value)
+        if self._pins and hasattr(value, "pin_memory") and not isinstance(value, Tensor):
+            value = value.pin_memory()
+        if _moves_itself(value):
+            return nested.send_to_device(value, self._device, self._non_blocking)
+        return nested.map_children(partial(self._move, staged), value)
+
+    def _send(self, tensor: Tensor) -> Tensor:
         # torch keeps a pool of pinned memory, and reuses a block only once the copies from it have ended.
         # The user's own pinned memory has no such guard, so it is copied as well unless the loader has made it.
         pinned = tensor if self._owns_pinned and tensor.is_pinned() else _pinned_copy(tensor)
         return pinned.to(self._device, non_blocking=True)
 
-    def _finish(self, step: Step, copies: list[torch.Tensor], done: Any) -> Step:
-        computing = self._module.current_stream(self._device)
-        computing.wait_event(done)
-        for tensor in copies:
-            tensor.record_stream(computing)
-        return step
+
+def _moves_itself(value: Any) -> bool:
+    """What has a `to` of its own, such as a PackedSequence, may keep some tensors on the host."""
+    return callable(getattr(value, "to", None)) and type(value).__name__ not in _PLAIN_MAPPINGS
 
 
 @cache
@@ -81,5 +116,5 @@ def _side_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).Stream(device)
 
 
-def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
+def _pinned_copy(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)

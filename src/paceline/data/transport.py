@@ -92,11 +92,17 @@ class Parcel:
 
         return _Unpickler(self.description, load).load()
 
-    def pin_memory(self) -> Any:
+    def pin_memory(self) -> "Opened":
         """torch calls this in its pinning thread. The answer goes from its slot straight into pinned memory."""
         arena = _arenas[self.arena]
         answer = self.open(lambda region: _view(arena.slot(self.slot), region).pin_memory())
-        return torch_private.pin(answer) if arena.pins_everything else answer
+        return Opened(torch_private.pin(answer) if arena.pins_everything else answer, self.used)
+
+
+@dataclass(slots=True)
+class Opened:
+    answer: Any
+    used: int
 
 
 class Sender:
@@ -181,12 +187,13 @@ class Receiver:
             )
             yield self._sent[-1], ticket
 
-    def open(self, parcel: Any) -> Any:
+    def open(self, parcel: Parcel | Opened) -> Any:
         slot = self._sent.popleft()
-        if not isinstance(parcel, Parcel):  # The pinning thread has opened it.
-            return parcel
         self.batch_bytes = self.batch_bytes or parcel.used
-        lent = self._arena.slot(slot) if len(self._lent) + self._in_flight < self._arena.slots else None
+        if isinstance(parcel, Opened):
+            return parcel.answer
+        may_lend = parcel.used >= _WORTH_LENDING and len(self._lent) + self._in_flight < self._arena.slots
+        lent = self._arena.slot(slot) if may_lend else None
 
         def tensor(region: Region) -> torch.Tensor:
             if lent is None or _size(region) < _WORTH_LENDING:  # A kept label must not hold on to a whole slot.

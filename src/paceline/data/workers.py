@@ -1,6 +1,7 @@
 """Having tickets answered in order: by torch's worker processes, or in this one."""
 
 import ctypes
+import gc
 import multiprocessing
 import multiprocessing.util
 import os
@@ -25,9 +26,9 @@ _SHIELDED = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
 
 class InProcess:
-    def __init__(self, source: Source, loader: DataLoader[Any]) -> None:
+    def __init__(self, source: Source, pin: bool) -> None:
         self._source = source
-        self._pin = loader.pin_memory and torch.accelerator.is_available()
+        self._pin = pin and torch.accelerator.is_available()
 
     def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
         source = self._source
@@ -102,13 +103,16 @@ class Pool(ClosedWhenDropped):
         self._feed.tickets = receiver.orders(tickets) if receiver else tickets
         # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
-        token = starts_workers.set(True)
+        token, collects = starts_workers.set(True), gc.isenabled()
+        gc.disable()  # Until a worker has frozen what it inherits.
         try:
             self._answers = iter(self._loader)
         finally:
+            if collects:
+                gc.enable()
             starts_workers.reset(token)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        answers = _naming_dead_workers(self._answers)
+        answers = _received(self._answers)
         return _unbundled(map(receiver.open, answers)) if receiver else answers
 
     def close(self) -> None:
@@ -133,9 +137,9 @@ def _unbundled(answers: Iterator[Any]) -> Iterator[Any]:
             yield one
 
 
-def _naming_dead_workers(answers: Iterator[Any]) -> Iterator[Any]:
+def _received(answers: Iterator[Any]) -> Iterator[Any]:
     try:
-        yield from answers
+        yield from torch_private.batches_of(answers)
     except (EOFError, ConnectionError) as error:  # torch may lose a worker in the middle of receiving its batch.
         for number, pid, code in torch_private.dead_workers(answers):
             raise DataError(f"Loader worker (pid {pid}), number {number}, died with exit code {code}.") from error
@@ -158,8 +162,13 @@ class _Feed:
 class _WorkerStart:
     def __init__(self, source: Source, users_function: Callable[[int], None] | None, released: Any) -> None:
         self._source, self._users_function, self._released = source, users_function, released
+        self._collects = gc.isenabled()
 
     def __call__(self, worker: int) -> None:
+        # A forked worker that collected its parent's garbage would abort at the first pinned tensor in it.
+        gc.freeze()
+        if self._collects:
+            gc.enable()
         # Schedulers and launchers signal whole process groups. A worker that died of it would fail its rank's save.
         # A handler, unlike SIG_IGN, is not passed on to the programs that a dataset starts.
         for number in _SHIELDED:

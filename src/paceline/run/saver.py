@@ -74,7 +74,8 @@ class Saver:
         return directory
 
     def checkpoint(self, every: int | timedelta | None, keep: int | None) -> Path | None:
-        self.project_dir("checkpoint()")
+        if not (self.project.project_dir and self._trap):
+            self.project_dir("checkpoint()")
         keep = None if keep is None else checks.integer("keep", keep, 1)
         if self.probe:
             self.probe.at_checkpoint()

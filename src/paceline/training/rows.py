@@ -1,7 +1,7 @@
 """Gradients as flat rows, one for each kind of device and type."""
 
 from collections.abc import Collection
-from operator import is_
+from operator import attrgetter, is_
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch.nn import Parameter
 
 from paceline.core import torch_private
 from paceline.core.errors import ConfigurationError
+
+_IS_SPARSE = attrgetter("is_sparse")
 
 
 class Rows:
@@ -50,10 +52,10 @@ class Rows:
         rows = {}
         for name, group in self._groups.items():
             gradients = [torch.zeros_like(it) if (gradient := it.grad) is None else gradient for it in group]
-            if any(it.layout is not torch.strided for it in gradients):
+            if any(map(_IS_SPARSE, gradients)):
                 raise ConfigurationError("reproducible=True cannot sum sparse gradients. Use sparse=False.")
-            with torch.no_grad():
-                rows[name] = torch_private.flatten([*gradients, self._padding[name]])
+            row = torch_private.flatten([*gradients, self._padding[name]])
+            rows[name] = row.detach() if row.requires_grad else row
         self.drop_gradients()
         return rows
 
