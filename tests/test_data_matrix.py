@@ -10,6 +10,7 @@ import zoo
 from zoo import N, as_list, ids
 
 from paceline import Accelerator, DataLoaderConfiguration, ResumeError, set_seed
+from paceline.data import placing
 
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 _seeds = itertools.count(100)
@@ -80,6 +81,28 @@ def test_resumed_loader_gives_the_remaining_batches(kind, size):
     steps = ranks.run(size, work)
     assert min(steps[0]) >= 6
     assert all(counts == steps[0] for counts in steps), "the ranks must end together"
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stateful stream", "presharded stream", "datasets by node"])
+def test_copying_ahead_changes_no_batch_metric_or_resume(kind):
+    """On torch's stand-ins for streams. Ranks that talk in a pass may differ in their workers."""
+
+    def work():
+        def passes(dispatch, workers, even):
+            config = DataLoaderConfiguration(dispatch_batches=dispatch, even_batches=even, data_seed=1)
+            accelerator = Accelerator(dataloader_config=config)
+            loaders = [zoo.prepare(accelerator, kind, num_workers=workers) for _ in range(2)]
+            left = [list(map(as_list, it)) for it in itertools.islice(zip(*loaders, strict=True), 2)]
+            return left, record(accelerator, loaders[0], 1)[:2]
+
+        warnings.filterwarnings("ignore", "With even_batches=False|'pin_memory' argument")
+        cases = [(None, 1, True), (kind == "shuffled", 1, False), (None, int(not torch.distributed.get_rank()), True)]
+        want = [passes(*case) for case in cases]
+        placing.overlaps, placing._pinned_copy, placing.WORTH_OVERLAPPING = lambda _: True, torch.clone, 1
+        assert [passes(*case) for case in cases] == want
+        check_resumes(kind, None, {"num_workers": 1})
+
+    ranks.run(3, lambda: Accelerator() and work())
 
 
 def save_after(kind, steps, options, dispatch=None):

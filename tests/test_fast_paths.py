@@ -134,6 +134,31 @@ def test_table_shortcut_steps_aside():
     assert next(batches) == [{"c": "y"}, {"c": "z"}]
 
 
+def test_table_and_collator_that_cannot_draw_are_not_seeded_and_others_are(monkeypatch):
+    import transformers
+
+    class Masking(transformers.BertTokenizer):
+        def pad(self, *arguments, **options):
+            return {**super().pad(*arguments, **options), "mask": torch.rand(1)}
+
+    def batches(dataset, collate):
+        config, before = DataLoaderConfiguration(data_seed=1), torch.get_rng_state()
+        loader = Accelerator(dataloader_config=config).prepare(DataLoader(dataset, 2, collate_fn=collate))
+        result = described(map(dict, loader))
+        assert torch.equal(before, torch.get_rng_state())
+        torch.rand(1)
+        return result
+
+    plain = datasets.Dataset.from_dict({"input_ids": [[1], [2, 3], [4]], "label": [0, 1, 0]})
+    padding, masking = (transformers.DataCollatorWithPadding(it()) for it in (transformers.BertTokenizer, Masking))
+    noisy = plain.with_transform(lambda rows: {**rows, "label": torch.rand(len(rows["label"])).tolist()})
+    for case in [(plain, masking), (noisy, padding)]:
+        assert batches(*case) == batches(*case)
+    monkeypatch.setattr(seeds, "seed_host", None)
+    for dataset, collate in [(plain, padding), (Subset(plain, [0, -1]), transformers.default_data_collator)]:
+        assert batches(dataset, collate) == described(map(dict, DataLoader(dataset, 2, collate_fn=collate)))
+
+
 LEAVES = st.one_of(
     st.builds(lambda shape, dtype: lambda: values(shape, dtype), SHAPES, DTYPES),
     st.sampled_from(

@@ -159,9 +159,8 @@ class Batches(ClosedWhenDropped):
         self._steps = pipeline.steps(progress.seed, start, skip, walk, name)
         self._is_placed = pipeline.is_copied = loader._places_batches and placing.overlaps(progress.runtime.device)
         if self._is_placed:
-            # Workers have read ahead in any case. Without them, an early read might miss what the loop changes.
             workers = pipeline.workers_from(start)
-            pipeline.pins = ahead = workers > 0 and not (pipeline.layout.dispatch or pipeline.layout.split)
+            pipeline.pins = workers > 0 and not pipeline.layout.dispatch
             copier = placing.Copier(
                 progress.runtime.device,
                 progress.runtime.rank,
@@ -169,7 +168,7 @@ class Batches(ClosedWhenDropped):
                 pins=loader.pin_memory and not workers,
                 non_blocking=progress.options.config.non_blocking,
             )
-            self._steps = copier.copied(self._steps, ahead)
+            self._steps = copier.copied(self._steps, pipeline.may_read_ahead(start))
         return self._steps
 
     def _share_generators(self) -> None:

@@ -8,6 +8,7 @@ from torch.utils.data import Subset, get_worker_info
 
 from paceline.core import seeds, torch_private
 from paceline.core.errors import DataError
+from paceline.data import hf
 from paceline.data.lookup import Proof
 from paceline.data.owned import DatasetState
 from paceline.data.plan import Slot
@@ -36,7 +37,7 @@ class Source:
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool) -> None:
         self.dataset, self.collate, self.seeded = dataset, collate, seeded
         self.state = DatasetState(dataset)
-        self.collation_draws = not torch_private.is_stock_collation(collate)
+        self.collation_draws = not (torch_private.is_stock_collation(collate) or hf.only_pads(collate))
         self.key = 0
         self.epoch: int | None = None
 
@@ -97,12 +98,12 @@ class Fetcher(Source):
         self._reads_batches = batched and _reads_batches(dataset)
         self._rows = TensorRows.of(dataset, collate) if batched else None
         self._table = TableRows.of(dataset) if batched else None
-        self._proof = Proof([]) if self._rows else Proof.of(dataset) if seeded else None
+        self._proof = self._table or (Proof([]) if self._rows else Proof.of(dataset) if seeded else None)
         self.is_pure = self._proof is not None and not (self.collation_draws or marks_state)
 
     def uses_generators(self) -> bool:
         if self._proof is not None and not self._proof.holds():
-            self._proof = None
+            self._proof = self._table = None
         return self.seeded and (self.collation_draws or self._proof is None)
 
     def begin(self, ticket: Begin) -> None:
@@ -119,14 +120,15 @@ class Fetcher(Source):
         first = slot.positions[0] if indices else 0
         reading: Any = None
         samples: Any
+        draws = self.uses_generators() and self._proof is None
         try:
             if self._reads_batches:
                 reading = list(indices)
-                if (samples := self._table and self._table.read(indices)) is None:
+                if draws:
                     self.seed("read", first)
-                    samples = self.dataset.__getitems__(reading)
+                samples = (self._table and self._table.read(indices)) or self.dataset.__getitems__(reading)
             else:
-                samples, dataset, draws = [], self.dataset, self.uses_generators() and self._proof is None
+                samples, dataset = [], self.dataset
                 for reading, place in zip(indices, slot.positions, strict=True):
                     if draws:
                         self.seed("read", place)

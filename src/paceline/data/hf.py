@@ -1,4 +1,4 @@
-"""What Paceline knows of Hugging Face `datasets`, private names included. It never imports that package first."""
+"""What Paceline knows of `datasets` and of transformers' collators, private names included. It imports neither."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -70,7 +70,7 @@ def is_table(dataset: Any) -> bool:
 
 
 def is_plain_table(dataset: Any) -> bool:
-    """Whether its rows are just what Arrow holds: no subclass, format, transform or feature changes them."""
+    """Whether its rows are just what Arrow holds: no subclass or feature changes them, though a format may."""
     return (
         type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None)
         and not vars(dataset).keys() & {"__getitems__", "__getitem__", "_getitem"}
@@ -79,11 +79,27 @@ def is_plain_table(dataset: Any) -> bool:
     )
 
 
-def stored_rows(dataset: Any, indices: Sequence[int]) -> list[dict[str, Any]] | None:
-    """A plain table's `__getitems__`. That converts each row of each column apart; this joins them first."""
+def is_unformatted(dataset: Any) -> bool:
+    """A format is set in place, so this can change at any time."""
     shown = dataset._format_columns
-    if dataset._format_type or dataset._format_kwargs or (shown is not None and {*shown} != {*dataset.column_names}):
-        return None
+    return not (dataset._format_type or dataset._format_kwargs) and (
+        shown is None or {*shown} == {*dataset.column_names}
+    )
+
+
+def only_pads(collate: Any) -> bool:
+    """Whether this is a collator of transformers' that stacks or pads, and so draws no random number."""
+    collators = sys.modules.get("transformers.data.data_collator")
+    if collators is None:
+        return False
+    if type(collate) is collators.DataCollatorWithPadding:
+        methods = [getattr(collate.tokenizer, name, None) for name in ("pad", "_pad")]
+        return all(str(getattr(it, "__module__", "")).startswith("transformers.tokenization_utils") for it in methods)
+    return collate is collators.default_data_collator or type(collate) is collators.DefaultDataCollator
+
+
+def stored_rows(dataset: Any, indices: Sequence[int]) -> list[dict[str, Any]] | None:
+    """What a plain, unformatted table's `__getitems__` gives. That converts row by row; this joins the rows first."""
     if min(indices) < 0 or max(indices) >= len(dataset):
         return None
     if dataset._indices is not None:

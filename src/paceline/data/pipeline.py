@@ -20,7 +20,7 @@ from paceline.data.layout import Options
 from paceline.data.owned import DatasetState, Given, SamplerState, has_state
 from paceline.data.position import Frozen, Mark, Position, Step
 from paceline.data.workers import InProcess, Pool, unchanged
-from paceline.runtime import mesh
+from paceline.runtime import mesh, messages
 from paceline.runtime.process import Runtime, first_to_say
 
 
@@ -80,6 +80,13 @@ class Pipeline:
     def workers_from(self, start: Position) -> int:
         """A pass whose workers have states goes on with as many as it began with."""
         return start.workers if start.marks or self.dataset_state.carries else self.workers
+
+    def may_read_ahead(self, start: Position) -> bool:
+        """Workers have done so in any case. Without them, an early read might miss what the loop changes."""
+        has_workers = self.workers_from(start) > 0
+        if self.layout.dispatch:  # Ranks that talk during a pass have to do so at the same steps.
+            return messages.share(self.runtime, has_workers)
+        return all(messages.exchange(self.runtime, has_workers)) if self.layout.split else has_workers
 
     def walk(self, seed: int, start: Position, draws_first: bool) -> order.Walk:
         generator = self.loader.generator

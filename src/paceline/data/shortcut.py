@@ -45,7 +45,11 @@ class TableRows:
     @staticmethod
     def of(dataset: Any) -> "TableRows | None":
         dataset, subsets = _inside(dataset)
-        return TableRows(dataset, subsets) if hf.is_plain_table(dataset) else None
+        return TableRows(dataset, subsets) if hf.is_plain_table(dataset) and hf.is_unformatted(dataset) else None
+
+    def holds(self) -> bool:
+        """Whether the rows are still as stored, so that reading them draws nothing."""
+        return hf.is_unformatted(self._dataset)
 
     def read(self, indices: Sequence[Any]) -> list[dict[str, Any]] | None:
         """None if the dataset has to be asked after all."""
