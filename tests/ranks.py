@@ -24,6 +24,8 @@ _CONTEXT.set_forkserver_preload(["preloaded"])
 # The server is not given this process's path.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)]))
 
+NCCL = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+
 
 class Died(int):
     """The exit code of a rank that returned nothing."""
@@ -81,10 +83,9 @@ def run(size, function, *args, may_die=False, per_machine=None, env=None, second
     return [results[rank] for rank in range(size)]
 
 
-def on_gpus(function, *args, size=3):
+def on_gpus(function, *args, size=3, **env):
     """NCCL refuses two ranks of a machine on one GPU. Where GPUs are few, ranks pose as machines that share them."""
-    env = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
-    return run(size, function, *args, per_machine=torch.cuda.device_count(), env=env)
+    return run(size, function, *args, per_machine=torch.cuda.device_count(), env=NCCL | env)
 
 
 def paceline(*arguments, **options):

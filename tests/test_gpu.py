@@ -1,6 +1,7 @@
 """Training and saving on CUDA, alone and over NCCL."""
 
 import pickle
+import signal
 import subprocess
 import sys
 
@@ -9,9 +10,11 @@ import pytest
 import ranks
 import sharded
 import torch
+from launches import Command, free_port, script
 from loops import Job, digest, flat, network
 from ranks import on_gpus
 from sharded import Training
+from test_cli import PREEMPTIBLE
 from test_resume import SETTINGS, assert_exact, resume_everywhere
 from test_training import train
 
@@ -240,6 +243,49 @@ def test_notebook_forks_processes_that_can_use_the_gpu():
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.startswith("cuda") and "Restart the notebook" in done.stdout, done.stdout + done.stderr
+
+
+def test_uneven_ranks_stay_equal():
+    def work():
+        job = Job(length=22, model=lambda: network(noisy=False))
+        with job.accelerator.join_uneven_inputs([job.model], even_batches=False):
+            for x, y in job.train:
+                job.step(x, y)
+        return digest(job.model), job.optimizer.state_dict()["state"][0]["exp_avg"].tolist(), job.accelerator.updates
+
+    first, *others = on_gpus(work)
+    assert others == [first] * 2 and first[2] == 3
+
+
+def test_debug_mode_trains_and_stops_at_a_mismatch():
+    def work():
+        job = Job()
+        result = job.fit(1)
+        with pytest.raises(RuntimeError, match="mismatch between collectives"):
+            job.accelerator.reduce(torch.ones(1 + job.accelerator.process_index, device="cuda"))
+        return result
+
+    assert on_gpus(work, size=2, ACCELERATE_DEBUG_MODE=1) == on_gpus(lambda: Job().fit(1), size=2)
+
+
+def test_launched_machines_save_on_a_signal_and_resume(tmp_path):
+    def machine(rank):
+        place = ["--num_machines=2", "--num_processes=2", f"--machine_rank={rank}", "--main_process_ip=127.0.0.1"]
+        env = ranks.NCCL | {"NCCL_HOSTID": f"machine-{rank}"}
+        return Command("launch", *place, f"--main_process_port={port}", job, tmp_path, env=env)
+
+    def finish():
+        resumed = Job(7, gradient_accumulation_steps=2, project_dir=tmp_path)
+        assert resumed.accelerator.resume() and resumed.accelerator.updates >= 2
+        epochs = resumed.accelerator.updates // 3 + 2
+        return resumed.fit(epochs) == Job(0, gradient_accumulation_steps=2).fit(epochs)
+
+    job, port = script(tmp_path, PREEMPTIBLE), free_port()
+    with machine(0) as first, machine(1) as second:
+        first.until(lambda: len(list(tmp_path.glob("?.pid/*"))) == 2)
+        first.send_signal(signal.SIGTERM), second.send_signal(signal.SIGTERM)
+        assert (first.wait(), second.wait()) == (75, 75), first.stderr + second.stderr
+    assert on_gpus(finish, size=2) == [True, True]
 
 
 def test_verify_finds_the_demos_script_exact(tmp_path):

@@ -108,3 +108,15 @@ def test_batches_come_without_the_profilers_label_unless_it_runs():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         assert list(torch_private.batches_of(iter(loader))) == [0, 1, 2]
     assert any("DataLoader" in it.name for it in profiler.events())
+
+
+def test_parameters_come_in_torchs_order():
+    class Hiding(torch.nn.Linear):
+        def named_parameters(self, *_, **__):
+            return iter([("bias", self.bias)])
+
+    shared = torch.nn.Linear(1, 1, bias=False)
+    model = torch.nn.ModuleDict({"a": network(), "b": torch.nn.Sequential(shared, network()), "c": shared, "d": None})
+    model.own, model.a.outer = torch.nn.Parameter(torch.ones(1)), model
+    for module in (model, Hiding(1, 1), torch.jit.script(torch.nn.Sequential(shared))):
+        assert list(map(id, torch_private.parameters_in(module))) == list(map(id, module.parameters()))

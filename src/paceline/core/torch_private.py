@@ -3,7 +3,7 @@
 import copy
 import json
 import multiprocessing.connection
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -63,6 +63,23 @@ def found_overflow(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimize
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that `torch.compile` wrapped, if `module` is such a wrapper."""
     return module._modules.get("_orig_mod")
+
+
+def parameters_in(model: torch.nn.Module) -> Iterable[torch.nn.Parameter]:
+    """`model.parameters()`, though tied ones may repeat. torch's walk spends most of its time on building names."""
+    kind, plain = type(model), torch.nn.Module
+    if kind.parameters is not plain.parameters or kind.named_parameters is not plain.named_parameters:
+        return model.parameters()
+    found: list[torch.nn.Parameter | None] = []
+    waiting: list[torch.nn.Module | None] = [model]
+    seen: set[torch.nn.Module | None] = {None}
+    while waiting:
+        if (module := waiting.pop()) not in seen:
+            assert module is not None
+            seen.add(module)
+            found += module._parameters.values()
+            waiting += reversed(module._modules.values())
+    return [parameter for parameter in found if parameter is not None]
 
 
 def has_scaled(scaler: torch.amp.GradScaler) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
-from paceline.core import checks
+from paceline.core import checks, torch_private
 from paceline.core.errors import ConfigurationError, warn
 from paceline.core.passes import Pass
 from paceline.core.step import StepState
@@ -154,10 +154,11 @@ class Engine:
 
     def all_parameters(self) -> list[Parameter]:
         """Those of the models and the optimizers, once each."""
-        modules = [*self.models, *(it for it in self.accumulated if isinstance(it, Module))]
+        modules = [*self.models, *(it for it in self.accumulated if isinstance(it, Module) and it not in self.models)]
         groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
+        # By identity, because a tensor's own hash is a call into Python.
         return list(
-            dict.fromkeys(it for some in (*(module.parameters() for module in modules), *groups) for it in some)
+            {id(it): it for some in (*map(torch_private.parameters_in, modules), *groups) for it in some}.values()
         )
 
     def enter(self, given: Sequence[Any]) -> None:

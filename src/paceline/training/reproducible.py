@@ -127,7 +127,7 @@ class Reproducible:
         reports = messages.exchange(runtime, (list(update.partial), update.weights, update.used, update.key))
         total = math.fsum(weight for _, weights, _, _ in reports for weight in weights) or update.estimate
         self.update.estimate = total
-        used = {rows.trained[at] for _, _, numbers, _ in reports for at in numbers}
+        used = {at for _, _, numbers, _ in reports for at in numbers}
         for name, (like, length) in rows.shapes().items():
             own = [sums.pop(name) for sums in update.partial.values()]
             row = self._sum(own, [nodes for nodes, *_ in reports], window.size, like, length)

@@ -66,11 +66,12 @@ class Rows:
             for name, padding in self._padding.items()
         }
 
-    def give(self, name: str, row: Tensor, used: Collection[Parameter]) -> None:
-        """Make a row the gradients of those of its parameters that were used."""
+    def give(self, name: str, row: Tensor, used: Collection[int]) -> None:
+        """Make a row the gradients of those of its parameters whose numbers are in `used`."""
         group = self._groups[name]
         *parts, _ = row.split_with_sizes([*map(Tensor.numel, group), len(self._padding[name])])
+        wanted = {id(self.trained[at]) for at in used}
         for parameter, part in zip(group, parts, strict=True):
-            if parameter in used:
+            if id(parameter) in wanted:
                 values = part.view_as(parameter)
                 parameter.grad = values if parameter.is_contiguous() else torch.empty_like(parameter).copy_(values)
