@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import dataclasses
 import gc
 import itertools
 import multiprocessing
 import os
 import random
+import re
 import resource
 import threading
 import warnings
@@ -22,7 +24,7 @@ import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_flatten
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
 from paceline import Accelerator, DataLoaderConfiguration
 from paceline.core import seeds
@@ -159,6 +161,29 @@ def test_table_and_collator_that_cannot_draw_are_not_seeded_and_others_are(monke
         assert batches(dataset, collate) == described(map(dict, DataLoader(dataset, 2, collate_fn=collate)))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("changed", ["dataset", "indices", "tensors"])
+@pytest.mark.parametrize(
+    "kind", [lambda rows: TensorDataset(torch.tensor(rows)), lambda rows: datasets.Dataset.from_dict({"a": rows})]
+)
+def test_dataset_that_is_changed_in_mid_epoch_or_by_a_worker_is_read_as_it_is_then(kind, changed, workers):
+    def change(subset):
+        if changed == "tensors":
+            subset.dataset.tensors = (torch.arange(16.0, requires_grad=not workers)[::2],)
+        else:
+            setattr(subset, changed, kind(list(range(100, 108))) if changed == "dataset" else range(7, -1, -1))
+
+    def batches(prepare):
+        subset = Subset(kind(list(range(8))), range(8))
+        loader = DataLoader(subset, 2, num_workers=workers, worker_init_fn=lambda _: change(get_worker_info().dataset))
+        rest = iter(prepare(loader))
+        first = next(rest)
+        change(subset)
+        return described([first, *rest])
+
+    assert batches(Accelerator().prepare) == batches(lambda loader: loader)
+
+
 LEAVES = st.one_of(
     st.builds(lambda shape, dtype: lambda: values(shape, dtype), SHAPES, DTYPES),
     st.sampled_from(
@@ -245,6 +270,33 @@ def test_small_batches_that_travel_together_keep_their_order_position_and_errors
         assert described(got) == described(DataLoader(rows[: 2 * (stop or 49)], 2))
 
 
+@pytest.mark.parametrize(
+    ("rows", "options", "bundles"),
+    [
+        ([1] * 40, {}, True),
+        ([1] * 40, {"timeout": 60}, False),
+        ([1] * 40, {"worker_init_fn": abs}, False),
+        ([(1, bytes(1 << 20))] * 40, {}, False),
+        ([torch.ones(1)] + [torch.ones(1 << 18)] * 39, {}, "at first"),
+    ],
+    ids=["small", "timeout", "workers that may differ", "large bytes", "small at first"],
+)
+def test_only_small_batches_that_any_worker_may_read_travel_together(monkeypatch, rows, options, bundles):
+    sent, orders = [], transport.Receiver.orders
+    monkeypatch.setattr(
+        transport.Receiver, "orders", lambda *given: (sent.append(it[1]) or it for it in orders(*given))
+    )
+    assert len(list(Accelerator().prepare(DataLoader(rows, num_workers=1, **options)))) == 40
+    count = sum(type(it) is list for it in sent)
+    assert count == 1 if bundles == "at first" else (count > 3 if bundles else count == 0)
+
+
+def test_error_among_batches_that_travel_together_shows_the_datasets_line():
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(Accelerator().prepare(DataLoader(table("1 // (9 - index)"), num_workers=1)))
+    assert re.search(r'(?s)sample 9.*"<string>", line 1, in <lambda>', " ".join(caught.value.__notes__))
+
+
 def test_batch_larger_than_a_slot_arrives(monkeypatch):
     monkeypatch.setattr(transport, "SLOT_BYTES", 4096)
     assert_same(DataLoader(Subset(Filled(), range(5)), 2, num_workers=1))
@@ -267,6 +319,10 @@ def test_pinning_thread_takes_batches_from_the_shared_memory(monkeypatch):
     assert described(batches) == described(DataLoader(Filled(), 2))
     assert 0 < max(seen) < 8 * 330_000
     assert len(threads) == 1 and threading.current_thread() not in threads
+    small = [torch.full((2,), number) for number in range(30)]  # These travel together.
+    assert described(Accelerator().prepare(DataLoader(small, num_workers=1, pin_memory=True))) == described(
+        DataLoader(small)
+    )
 
 
 class Failing(Filled):
@@ -310,6 +366,33 @@ def test_batches_are_freed_without_the_collector_and_workers_leave_inherited_gar
         assert not gc.isenabled()
     finally:
         gc.enable()
+
+
+@dataclasses.dataclass
+class Pinning:
+    x: torch.Tensor
+    y: torch.Tensor
+    pinned: bool = False
+
+    def pin_memory(self):
+        self.x = self.x.clone()
+        self.y = self.y.clone()  # It may take the place in memory that x had.
+        self.pinned = True
+        return self
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_users_batch_classes_pin_and_move_themselves(monkeypatch, copied):
+    class BatchFeature:
+        def to(self, device):
+            return "moved"
+
+    monkeypatch.setattr(placing, "overlaps", lambda _: copied)
+    monkeypatch.setattr(placing, "WORTH_OVERLAPPING", 1)
+    monkeypatch.setattr(placing, "_pinned_copy", torch.clone)
+    loader = DataLoader(range(9), collate_fn=lambda _: Pinning(torch.zeros(1), torch.ones(1)), pin_memory=True)
+    assert [(it.x.item(), it.y.item(), it.pinned) for it in Accelerator().prepare(loader)] == [(0, 1, copied)] * 9
+    assert list(Accelerator().prepare(DataLoader([0], collate_fn=lambda _: BatchFeature()))) == ["moved"]
 
 
 def test_workers_collect_their_own_garbage():

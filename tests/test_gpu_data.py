@@ -99,7 +99,10 @@ def odd_batch(expands, numbers):
 def test_batches_of_any_shape_equal_those_that_torch_moves(large):
     def described(batch):
         tensors = [*batch["plain"], *batch["strided"], batch["packed"].data]
-        layouts = [(it.tolist(), it.dtype, it.shape, it.stride() if it.numel() else ()) for it in tensors]
+        layouts = [
+            (it.tolist(), it.dtype, it.shape, [it.stride(at) for at in range(it.ndim) if it.size(at) > 1])
+            for it in tensors
+        ]
         return layouts, batch["packed"].batch_sizes.device, batch["name"]
 
     def moved(batch):

@@ -1,5 +1,6 @@
 """Reading and collating batches, in a worker or in the loop's own process."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,16 @@ class Begin:
     mark: Mark
 
 
+@dataclass(slots=True)
+class Bundle:
+    """The answers to several tickets. An error comes in its ticket's place, so that those before it are not lost."""
+
+    answers: list[Any]
+
+    def pin_memory(self) -> "Bundle":
+        return Bundle(torch_private.pin(self.answers))
+
+
 class Source:
     """Answers tickets. To torch's loader it is a map-style dataset whose indices are tickets."""
 
@@ -54,15 +65,15 @@ class Source:
             return self.begin(ticket)
         return self.answer(ticket)
 
-    def _answer_several(self, tickets: list[Any]) -> list[Any]:
-        """An error comes in its ticket's place, so that the batches before it are not lost."""
+    def _answer_several(self, tickets: list[Any]) -> Bundle:
         answers = []
         try:
             for ticket in tickets:
                 answers.append(self.answer(ticket))
         except Exception as error:
+            error.add_note(f"The worker's traceback:\n{''.join(traceback.format_tb(error.__traceback__))}")
             answers.append(error)
-        return answers
+        return Bundle(answers)
 
     def begin(self, ticket: Begin) -> Any:
         raise NotImplementedError
@@ -98,12 +109,12 @@ class Fetcher(Source):
         self._reads_batches = batched and _reads_batches(dataset)
         self._rows = TensorRows.of(dataset, collate) if batched else None
         self._table = TableRows.of(dataset) if batched else None
-        self._proof = self._table or (Proof([]) if self._rows else Proof.of(dataset) if seeded else None)
+        self._proof = self._rows or self._table or (Proof.of(dataset) if seeded else None)
         self.is_pure = self._proof is not None and not (self.collation_draws or marks_state)
 
     def uses_generators(self) -> bool:
         if self._proof is not None and not self._proof.holds():
-            self._proof = self._table = None
+            self._proof = self._rows = self._table = None
         return self.seeded and (self.collation_draws or self._proof is None)
 
     def begin(self, ticket: Begin) -> None:
@@ -115,12 +126,12 @@ class Fetcher(Source):
 
     def _fetch(self, slot: Slot) -> Any:
         indices: Sequence[Any] = slot.indices
+        draws = self.uses_generators() and self._proof is None
         if self._rows is not None and (batch := self._rows.read(indices)) is not None:
             return batch
         first = slot.positions[0] if indices else 0
         reading: Any = None
         samples: Any
-        draws = self.uses_generators() and self._proof is None
         try:
             if self._reads_batches:
                 reading = list(indices)

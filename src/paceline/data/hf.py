@@ -1,4 +1,4 @@
-"""What Paceline knows of `datasets` and of transformers' collators, private names included. It imports neither."""
+"""What Paceline knows of `datasets` and of transformers' batches, private names included. It imports neither."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -96,6 +96,12 @@ def only_pads(collate: Any) -> bool:
         methods = [getattr(collate.tokenizer, name, None) for name in ("pad", "_pad")]
         return all(str(getattr(it, "__module__", "")).startswith("transformers.tokenization_utils") for it in methods)
     return collate is collators.default_data_collator or type(collate) is collators.DefaultDataCollator
+
+
+def is_plain_batch(value: Any) -> bool:
+    """One of transformers' mappings, whose `to` only moves the values in its `data`."""
+    kind = type(value)
+    return kind.__name__ in ("BatchEncoding", "BatchFeature") and kind.__module__.startswith("transformers.")
 
 
 def stored_rows(dataset: Any, indices: Sequence[int]) -> list[dict[str, Any]] | None:

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from paceline.core import memory, nested
+from paceline.data import hf
 from paceline.data.position import Step
 
 WORTH_OVERLAPPING = 1 << 20
 """A tensor of fewer bytes crosses in less time than it takes to change streams."""
-_PLAIN_MAPPINGS = ("BatchEncoding", "BatchFeature")
-"""transformers' classes, whose `to` only moves their values."""
 
-Staged = dict[int, Tensor]
-"""Copies on the device, by the identity of their originals."""
+Staged = dict[int, tuple[Tensor, Tensor]]
+"""Tensors and their copies on the device, by identity. Holding the original keeps any other from taking that."""
 
 
 def overlaps(device: torch.device) -> bool:
@@ -29,7 +28,7 @@ def is_on_host(batch: Any) -> bool:
     """A quick look at the usual kinds of batch."""
     kind = type(batch)
     values: Iterable[Any] = batch if kind is list else (batch,)
-    if kind is dict or kind.__name__ in _PLAIN_MAPPINGS:
+    if kind is dict or hf.is_plain_batch(batch):
         values = (batch if kind is dict else batch.data).values()
     return all([type(value) is Tensor and value.is_cpu for value in values])  # noqa: C419
 
@@ -66,10 +65,12 @@ class Copier:
                 yield step
 
     def _start(self, step: Step) -> tuple[Step, Staged]:
+        if self._pins:
+            step = step._replace(batches={self._rank: _with_objects_pinned(step.batches.get(self._rank))})
         if not (large := self._large_tensors(step.batches.get(self._rank))):
             return step, {}
         with self._module.stream(self._side):
-            return step, {id(tensor): self._send(tensor) for tensor in large}
+            return step, {id(tensor): (tensor, self._send(tensor)) for tensor in large}
 
     def _finish(self, step: Step, staged: Staged) -> Step:
         computing = self._module.current_stream(self._device) if staged else None
@@ -91,9 +92,7 @@ class Copier:
 
     def _move(self, staged: Staged, value: Any) -> Any:
         if memory.is_dense(value):
-            return staged[id(value)].clone() if id(value) in staged else self._send(value)
-        if self._pins and hasattr(value, "pin_memory") and not isinstance(value, Tensor):
-            value = value.pin_memory()
+            return staged[id(value)][1].clone() if id(value) in staged else self._send(value)
         if _moves_itself(value):
             return nested.send_to_device(value, self._device, self._non_blocking)
         return nested.map_children(partial(self._move, staged), value)
@@ -105,9 +104,15 @@ class Copier:
         return pinned.to(self._device, non_blocking=True)
 
 
+def _with_objects_pinned(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value
+    return value.pin_memory() if hasattr(value, "pin_memory") else nested.map_children(_with_objects_pinned, value)
+
+
 def _moves_itself(value: Any) -> bool:
     """What has a `to` of its own, such as a PackedSequence, may keep some tensors on the host."""
-    return callable(getattr(value, "to", None)) and type(value).__name__ not in _PLAIN_MAPPINGS
+    return callable(getattr(value, "to", None)) and not hf.is_plain_batch(value)
 
 
 @cache

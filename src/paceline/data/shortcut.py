@@ -1,4 +1,8 @@
-"""Reading a whole batch at once, where that provably gives what reading sample by sample would."""
+"""Reading a whole batch at once, where that provably gives what the dataset itself would, and draws nothing.
+
+The loop or a `worker_init_fn` may change the dataset at any time, so `holds` is asked before each `read`. That gives
+None for indices that are unusual or wrong, and the dataset then gives their result or error.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -17,21 +21,24 @@ _UNUSUAL = (IndexError, OverflowError, RuntimeError, TypeError, ValueError)
 class TensorRows:
     """A plain `TensorDataset`, perhaps inside plain `Subset`s, under torch's own collation."""
 
-    def __init__(self, dataset: TensorDataset, subsets: Sequence[Any]) -> None:
-        self._dataset, self._subsets = dataset, subsets
+    def __init__(self, dataset: Any) -> None:
+        self._outer, self._inner = dataset, _inside(dataset)
+        self._tensors = self._inner.tensors
 
     @staticmethod
     def of(dataset: Any, collate: Any) -> "TensorRows | None":
-        dataset, subsets = _inside(dataset)
-        if type(dataset) is not TensorDataset or not dataset.tensors or not torch_private.is_stock_collation(collate):
+        inner = _inside(dataset)
+        if type(inner) is not TensorDataset or not inner.tensors or not torch_private.is_stock_collation(collate):
             return None
-        return TensorRows(dataset, subsets) if all(map(memory.is_plain, dataset.tensors)) else None
+        return TensorRows(dataset) if all(map(memory.is_plain, inner.tensors)) else None
+
+    def holds(self) -> bool:
+        return _inside(self._outer) is self._inner and self._inner.tensors is self._tensors
 
     def read(self, indices: Sequence[Any]) -> list[torch.Tensor] | None:
-        """None for indices that are unusual or wrong. Reading them one by one then gives their result or error."""
         try:
-            rows = torch.frombuffer(_numbers(self._subsets, indices), dtype=torch.int64)
-            return [tensor.index_select(0, rows) for tensor in self._dataset.tensors]
+            rows = torch.frombuffer(_numbers(self._outer, indices), dtype=torch.int64)
+            return [tensor.index_select(0, rows) for tensor in self._tensors]
         except _UNUSUAL:
             return None
 
@@ -39,37 +46,35 @@ class TensorRows:
 class TableRows:
     """A plain `datasets.Dataset`, perhaps inside plain `Subset`s. It gives samples, for any collation."""
 
-    def __init__(self, dataset: Any, subsets: Sequence[Any]) -> None:
-        self._dataset, self._subsets = dataset, subsets
+    def __init__(self, dataset: Any) -> None:
+        self._outer, self._inner = dataset, _inside(dataset)
 
     @staticmethod
     def of(dataset: Any) -> "TableRows | None":
-        dataset, subsets = _inside(dataset)
-        return TableRows(dataset, subsets) if hf.is_plain_table(dataset) and hf.is_unformatted(dataset) else None
+        inner = _inside(dataset)
+        return TableRows(dataset) if hf.is_plain_table(inner) and hf.is_unformatted(inner) else None
 
     def holds(self) -> bool:
-        """Whether the rows are still as stored, so that reading them draws nothing."""
-        return hf.is_unformatted(self._dataset)
+        return _inside(self._outer) is self._inner and hf.is_unformatted(self._inner)
 
     def read(self, indices: Sequence[Any]) -> list[dict[str, Any]] | None:
-        """None if the dataset has to be asked after all."""
         try:
-            return hf.stored_rows(self._dataset, _numbers(self._subsets, indices))
+            return hf.stored_rows(self._inner, _numbers(self._outer, indices))
         except _UNUSUAL:
             return None
 
 
-def _inside(dataset: Any) -> tuple[Any, list[Any]]:
-    """The dataset under plain `Subset`s, and their indices from the outermost on."""
-    subsets = []
+def _inside(dataset: Any) -> Any:
     while type(dataset) is Subset:
-        subsets.append(dataset.indices)
         dataset = dataset.dataset
-    return dataset, subsets
+    return dataset
 
 
-def _numbers(subsets: Sequence[Any], indices: Sequence[Any]) -> "array[int]":
-    for subset in subsets:
+def _numbers(dataset: Any, indices: Sequence[Any]) -> "array[int]":
+    """The rows of the innermost dataset."""
+    while type(dataset) is Subset:
+        subset: Any = dataset.indices
+        dataset = dataset.dataset
         if type(subset) in (np.ndarray, torch.Tensor) and all(type(index) is int for index in indices):
             indices = subset[list(indices)].tolist()
         else:

@@ -75,7 +75,8 @@ class Arena:
 class Parcel:
     arena: int
     slot: int
-    used: int
+    size: int
+    """The bytes of all that it holds, or a slot's if they are not known."""
     description: bytes
     others: list[torch.Tensor]
     """Tensors that torch's own transport carries."""
@@ -96,13 +97,13 @@ class Parcel:
         """torch calls this in its pinning thread. The answer goes from its slot straight into pinned memory."""
         arena = _arenas[self.arena]
         answer = self.open(lambda region: _view(arena.slot(self.slot), region).pin_memory())
-        return Opened(torch_private.pin(answer) if arena.pins_everything else answer, self.used)
+        return Opened(torch_private.pin(answer) if arena.pins_everything else answer, self.size)
 
 
 @dataclass(slots=True)
 class Opened:
     answer: Any
-    used: int
+    size: int
 
 
 class Sender:
@@ -123,7 +124,8 @@ class Sender:
         file = io.BytesIO()
         others: list[torch.Tensor] = []
         _Pickler(file, lambda tensor: self._describe(tensor, others)).dump(source[order[1]])
-        return Parcel(self._arena.number, self._slot, self._used, file.getvalue(), others)
+        size = SLOT_BYTES if others else self._used + file.tell()
+        return Parcel(self._arena.number, self._slot, size, file.getvalue(), others)
 
     def _stack(self, samples: list[torch.Tensor]) -> torch.Tensor | None:
         first = samples[0]
@@ -168,8 +170,10 @@ class Receiver:
         self._arena, self._in_flight = arena, in_flight
         self._lent: dict[int, weakref.ref[Any]] = {}
         self._sent: deque[int] = deque()
+        self._counts: deque[int] = deque()
+        """How many batches were ordered for each of those slots."""
         self.batch_bytes = 0
-        """The size of the first batch, once that has come."""
+        """The size of the largest batch so far."""
         _receivers.add(self)
 
     def give_up_loans(self) -> None:
@@ -179,20 +183,23 @@ class Receiver:
     def orders(self, tickets: Iterator[Any]) -> Iterator[tuple[int, Any]]:
         # torch has drained the workers of an earlier pass before it asks for this one's first ticket.
         self._sent.clear()
+        self._counts.clear()
         for ticket in tickets:
             self._lent = {slot: loan for slot, loan in self._lent.items() if loan() is not None}
             # The lowest slot has been used before, so its pages are there.
             self._sent.append(
                 next(it for it in range(self._arena.slots) if it not in self._lent and it not in self._sent)
             )
+            self._counts.append(len(ticket) if type(ticket) is list else type(ticket) is dict)
             yield self._sent[-1], ticket
 
     def open(self, parcel: Parcel | Opened) -> Any:
         slot = self._sent.popleft()
-        self.batch_bytes = self.batch_bytes or parcel.used
+        if count := self._counts.popleft():
+            self.batch_bytes = max(self.batch_bytes, parcel.size // count)
         if isinstance(parcel, Opened):
             return parcel.answer
-        may_lend = parcel.used >= _WORTH_LENDING and len(self._lent) + self._in_flight < self._arena.slots
+        may_lend = parcel.size >= _WORTH_LENDING and len(self._lent) + self._in_flight < self._arena.slots
         lent = self._arena.slot(slot) if may_lend else None
 
         def tensor(region: Region) -> torch.Tensor:

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from paceline.core import seeds, torch_private
 from paceline.core.errors import DataError
-from paceline.data.fetch import Source
+from paceline.data.fetch import Bundle, Source
 from paceline.data.transport import SPARE_SLOTS, Arena, Receiver, Sender, starts_workers
 
 _BUNDLE, _BUNDLE_BYTES = 8, 1 << 20
@@ -64,7 +64,9 @@ class Pool(ClosedWhenDropped):
         self, source: Source, loader: DataLoader[Any], workers: int, key: int, persistent: bool, pin: bool
     ) -> None:
         self._job = source.collate, workers
-        self._feed, self._is_pure = _Feed(), source.is_pure
+        self._feed = _Feed()
+        # A timeout is meant for one batch, and a worker_init_fn may make the workers differ.
+        self._bundles = source.is_pure and not loader.timeout and loader.worker_init_fn is None
         self._released = multiprocessing.RawValue(ctypes.c_bool, False)
         # At exit, multiprocessing sends its children SIGTERM, which these ignore, and then waits for them.
         self._release = multiprocessing.util.Finalize(self, setattr, (self._released, "value", True), exitpriority=0)
@@ -98,7 +100,7 @@ class Pool(ClosedWhenDropped):
     def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
         assert self._loader is not None
         receiver = self._receiver
-        if receiver and self._is_pure:
+        if receiver and self._bundles:
             tickets = _bundled(tickets, receiver)
         self._feed.tickets = receiver.orders(tickets) if receiver else tickets
         # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
@@ -131,7 +133,7 @@ def _bundled(tickets: Iterator[Any], receiver: Receiver) -> Iterator[Any]:
 
 def _unbundled(answers: Iterator[Any]) -> Iterator[Any]:
     for answer in answers:
-        for one in answer if type(answer) is list else [answer]:
+        for one in answer.answers if type(answer) is Bundle else [answer]:
             if isinstance(one, Exception):
                 raise one
             yield one
