@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from paceline import PacelineWarning
+from paceline import PacelineWarning, PartialState
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["preloaded"])
@@ -113,7 +113,11 @@ def _rank(job, variables, pipe):
     try:
         function, args = pickle.loads(job)
         result = function(*args)
-        if dist.is_initialized():
+        if dist.is_initialized() and torch.cuda.is_initialized():
+            # A rank may leave NCCL's barrier while another still reads from it, and that one aborts when it exits.
+            torch.cuda.synchronize()
+            PartialState().wait_for_everyone()
+        elif dist.is_initialized():
             with contextlib.suppress(RuntimeError):  # A rank that has died is reported as such.
                 dist.barrier()
         message = cloudpickle.dumps((None, result))

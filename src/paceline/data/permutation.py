@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Words = NDArray[np.uint64]
 
 _SMALL = 4096
-_BLOCK = 16384
+_BLOCK = 32768
 _ROUNDS = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -32,6 +32,9 @@ class Permutation:
 
     def __getitem__(self, span: slice) -> "array[int]":
         start, stop, _ = span.indices(self.length)
+        first = self._block * _BLOCK
+        if first <= start <= stop <= first + len(self._values):
+            return self._values[start - first : stop - first]
         values = array("q")
         while start < stop:
             block, offset = divmod(start, _BLOCK)

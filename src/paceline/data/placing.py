@@ -27,10 +27,15 @@ def overlaps(device: torch.device) -> bool:
 def is_on_host(batch: Any) -> bool:
     """A quick look at the usual kinds of batch."""
     kind = type(batch)
-    values: Iterable[Any] = batch if kind is list else (batch,)
-    if kind is dict or hf.is_plain_batch(batch):
-        values = (batch if kind is dict else batch.data).values()
-    return all([type(value) is Tensor and value.is_cpu for value in values])  # noqa: C419
+    values: Iterable[Any]
+    if kind is list or kind is dict:
+        values = batch if kind is list else batch.values()
+    else:
+        values = batch.data.values() if hf.is_plain_batch(batch) else (batch,)
+    for value in values:  # noqa: SIM110 (`all` takes twice as long)
+        if type(value) is not Tensor or not value.is_cpu:
+            return False
+    return True
 
 
 class Copier:

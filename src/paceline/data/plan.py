@@ -27,6 +27,8 @@ _share = lru_cache(1024)(Share)
 
 def deal_samples(samples: Sequence[Any], start: int, ranks: int, size: int, filling: Sequence[Any]) -> Deal:
     """Give rank r the r-th run of `size` samples. A short step is made full with `filling`, if there is any."""
+    if ranks == 1 and len(samples) == size:
+        return [Slot(samples, range(start, start + size), size)]
     full = _filled(samples, ranks * size, filling)
     places = range(start, start + len(full))
     return [

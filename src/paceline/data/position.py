@@ -71,7 +71,7 @@ class Position:
     def moved(self, **fields: Any) -> "Position":
         """`dataclasses.replace` at a fifth of its cost, which every batch pays."""
         position = object.__new__(Position)
-        vars(position).update(vars(self), **fields)
+        object.__setattr__(position, "__dict__", self.__dict__ | fields)
         return position
 
     def __setstate__(self, state: dict[str, Any] | list[Any]) -> None:
