@@ -248,6 +248,7 @@ def test_batch_stays_valid_and_writable_while_anything_refers_to_it(keep):
 
 def test_shared_memory_is_bounded_unnamed_and_given_back(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's Python.
+    gc.collect()  # Loaders of earlier tests may be garbage that still has its memory.
     before, seen = set(os.listdir("/dev/shm")), []
     for _ in Accelerator().prepare(DataLoader(Filled(), 2, num_workers=2)):
         seen.append(shared_bytes())
@@ -304,6 +305,7 @@ def test_batch_larger_than_a_slot_arrives(monkeypatch):
 
 def test_pinning_thread_takes_batches_from_the_shared_memory(monkeypatch):
     """torch's own thread runs, with a copy in the place of pinning, which needs a device."""
+    gc.collect()
     threads = set()
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cpu"))

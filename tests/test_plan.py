@@ -106,11 +106,18 @@ def test_window_gives_each_micro_batch_to_one_rank(size, ranks, late):
     assert not late or list(windows[0].micro_batches[:size]) == list(range(min(size, ranks)))
 
 
-@given(st.integers(0, 20_000), st.integers(0, 2**63 - 1), st.integers(0, 20_000), st.integers(0, 5_000))
+@given(st.integers(0, 40_000), st.integers(0, 2**63 - 1), st.integers(0, 40_000), st.integers(0, 5_000))
 def test_shuffle_is_a_permutation_that_can_be_entered_anywhere(length, key, start, count):
     whole = Permutation(length, key)[:]
     assert sorted(whole) == list(range(length))
     assert Permutation(length, key)[start : start + count] == whole[start : start + count]
+
+
+def test_shuffle_read_in_pieces_is_the_whole():
+    order = Permutation(100_000, 7)
+    assert [index for at in range(0, 100_300, 300) for index in order[at : at + 300]] == list(
+        Permutation(100_000, 7)[:]
+    )
 
 
 def assert_uniform(observed):
