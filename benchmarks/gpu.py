@@ -64,9 +64,6 @@ ROWS: dict[str, Callable[[str], None]] = {
     "tokens": partial(
         delivery, "Dicts of tokens, batch 32, 2 workers", Tokens, batch_size=32, num_workers=2, persistent_workers=True
     ),
-    "images": partial(
-        delivery, "Images, batch 32, 2 workers", Images, batch_size=32, num_workers=2, persistent_workers=True
-    ),
 }
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def demo() -> None:
         torch.use_deterministic_algorithms(False)
         loop = Loop(library, network, torch.optim.AdamW(network.parameters(), 5e-3), loader, **settings)
         by_hand = library in ("torch", "Fabric")
-        for _ in range(2):
+        for epoch in range(2):
             for number, batch in enumerate(loop.loader, 1):
                 with loop.accumulate(loop.model):
                     loss = loop.model(batch).mean()
@@ -86,7 +86,8 @@ def demo() -> None:
                     torch.save([network.state_dict(), loop.optimizer.state_dict()], f"{folder}/state.pt")
                 elif number % 90 == 0:
                     loop.accelerator.save_state(folder)
-                if number % 30 == 25:  # Long after a save, which must not run on into another library's turn.
+                # A background save must not run on into another library's turn.
+                if number % 2 == 0 and (epoch * len(loader) + number) % 90 >= 18:
                     yield
                     torch.use_deterministic_algorithms(library == "Paceline")
         if not by_hand:

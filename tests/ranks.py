@@ -114,7 +114,7 @@ def _rank(job, variables, pipe):
         function, args = pickle.loads(job)
         result = function(*args)
         if dist.is_initialized() and torch.cuda.is_initialized():
-            # A rank may leave NCCL's barrier while another still reads from it, and that one aborts when it exits.
+            # A rank could leave NCCL's barrier, and exit, while another still reads from it.
             torch.cuda.synchronize()
             PartialState().wait_for_everyone()
         elif dist.is_initialized():

@@ -50,7 +50,7 @@ class Copier:
         self._device, self._rank = device, rank
         self._owns_pinned, self._pins, self._non_blocking = owns_pinned, pins, non_blocking
         self._module = torch.get_device_module(device)
-        self._side = _side_stream(device)
+        self._side = _side_stream(device, self._module.current_device())
 
     def copied(self, steps: Generator[Step, None, None], ahead: bool) -> Generator[Step, None, None]:
         """The steps, with this rank's batch on the device. With `ahead`, each is copied during the one before."""
@@ -121,8 +121,11 @@ def _moves_itself(value: Any) -> bool:
 
 
 @cache
-def _side_stream(device: torch.device) -> Any:
-    """One for all passes, because the device's allocator keeps its free memory apart for each stream."""
+def _side_stream(device: torch.device, current: Any) -> Any:
+    """One for all passes, because the device's allocator keeps its free memory apart for each stream.
+
+    A `device` without a number means the `current` one, which a script may change.
+    """
     return torch.get_device_module(device).Stream(device)
 
 
