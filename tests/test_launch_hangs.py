@@ -23,6 +23,19 @@ rank, one = accelerator.process_index, torch.ones(1)
 """
 
 
+def report_on(folder, odd, usual):
+    """What the first report after `START` says of each group of ranks. Rank 1 runs `odd`, and two others `usual`."""
+
+    def reports():  # On a busy machine a rank can be a second late within START, which is rightly reported too.
+        return [it for it in job.stderr.split("The job goes on")[:-1] if 'job.py", line 4,' not in it]
+
+    text = f"{START}if rank == 1:\n    {odd}\nelse:\n    {usual}\n"
+    with Command("launch", "--num_processes=3", "--hang_report=1", script(folder, text), forking=True) as job:
+        job.until(reports)
+        assert len(job.members()) == 3 and job.returncode is None
+    return {it.partition(":")[0]: it for it in re.split(r"\nProcess(?:es)? ", reports()[0])}
+
+
 @pytest.mark.parametrize(
     ("odd", "usual", "odd_place", "usual_place"),
     [
@@ -33,13 +46,16 @@ rank, one = accelerator.process_index, torch.ones(1)
     ids=["skipped", "reordered", "DDP"],
 )
 def test_each_ranks_call_site_is_shown_and_the_job_lives_on(tmp_path, odd, usual, odd_place, usual_place):
-    text = f"{START}if rank == 1:\n    {odd}\nelse:\n    {usual}\n"
-    with Command("launch", "--num_processes=3", "--hang_report=1", script(tmp_path, text), forking=True) as job:
-        job.until(lambda: "The job goes on" in job.stderr)
-        assert len(job.members()) == 3 and job.returncode is None
-    shown = {it.partition(":")[0]: it for it in re.split(r"\nProcess(?:es)? ", job.stderr.split("The job goes on")[0])}
+    shown = report_on(tmp_path, odd, usual)
     assert re.search(rf'(?s)^1: {odd_place}.*job.py", line 6, in <module>\n +{re.escape(odd)}', shown["1"])
     assert re.search(rf'(?s)^0, 2: {usual_place}.*job.py", line 8, in <module>\n +{re.escape(usual)}', shown["0, 2"])
+
+
+@pytest.mark.parametrize(("seconds", "answer"), [(3, "1: busy"), (100, "1: no answer")], ids=["late", "never"])
+def test_report_waits_for_a_rank_that_is_slow_to_answer_but_not_for_ever(tmp_path, seconds, answer):
+    holding_the_gil = f"__import__('ctypes').PyDLL(None).sleep({seconds}); time.sleep(100)"
+    shown = report_on(tmp_path, holding_the_gil, "accelerator.gather(one)")
+    assert shown["1"].startswith(answer) and shown["0, 2"].startswith("0, 2: waiting in gather()")
 
 
 def test_long_waits_are_only_reported_and_work_without_waiting_is_not(tmp_path):

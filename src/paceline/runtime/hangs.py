@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import sys
 import threading
-import time
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -19,6 +18,8 @@ from paceline.core import environment, torch_private
 DEFAULT_WAIT = 120
 _PACELINE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
 _WAITING_PLACES = (_TORCH / "distributed", _PACELINE / "runtime", _PACELINE / "checkpoint" / "meeting.py")
+_GRACE, _POLL = 6, 0.05
+"""Seconds that a rank on a busy machine gets for its answer, and between looks for it."""
 _OWN_FRAMES = 8
 _DECORATORS = ("wrapper", "__enter__", "__exit__", "_wrapped_call_impl", "_call_impl")
 
@@ -124,14 +125,17 @@ class _Watchdog(threading.Thread):
         own = [at for at, frame in enumerate(stack) if not _is_library(frame.filename)] or [len(stack) - 1]
         called = next((f" in {it.name}()" for it in stack[own[-1] + 1 :] if it.name not in _DECORATORS), "")
         lines = traceback.format_list([stack[at] for at in own[-_OWN_FRAMES:]])
-        self._store.set(f"{question}/{self._rank}", f"{'waiting' if waiting else 'busy'}{called}\n{''.join(lines)}")
+        answer = f"{'waiting' if waiting else 'busy'}{called}\n{''.join(lines)}"
+        for number in range(self._answered + 1, question + 1):  # An earlier asker may still be listening.
+            self._store.set(f"{number}/{self._rank}", answer)
         self._answered = question
 
     def _report(self, waited: float) -> None:
         keys = [f"{self._answered}/{rank}" for rank in range(self._size)]
-        deadline = time.monotonic() + 2 * self._tick + 1
-        while not self._store.check(keys) and time.monotonic() < deadline and not self._exiting.wait(0.05):
-            pass
+        # Counted in looks, so that a pause of the whole machine uses none of it.
+        for _ in range(int((2 * self._tick + _GRACE) / _POLL)):
+            if self._store.check(keys) or self._exiting.wait(_POLL):
+                break
         silent = "no answer: ended, stopped, in a long call that holds the GIL, or active in another group\n"
         places: dict[str, list[int]] = {}
         for rank, key in enumerate(keys):
