@@ -218,14 +218,15 @@ def test_newer_format_is_refused_by_name_and_not_passed_over(tmp_path):
         accelerator.resume()
 
 
-@pytest.mark.parametrize("how", ["parent", "absolute", "link"])
+@pytest.mark.parametrize("how", ["parent", "absolute", "link", "linked file"])
 def test_manifest_cannot_point_outside_its_directory(tmp_path, how):
     accelerator = Accelerator(**numbered(tmp_path, 1))
     saved, outside = Path(accelerator.save_state()), tmp_path / "checkpoints" / "mine"
     manifest = Manifest.read(saved / "paceline.json")
     shutil.copy2(saved / "state.safetensors", outside)
     (saved / "link").symlink_to(outside.parent)
-    name = {"parent": "../mine", "absolute": str(outside), "link": "link/mine"}[how]
+    (saved / "mine").symlink_to(outside)
+    name = {"parent": "../mine", "absolute": str(outside), "link": "link/mine", "linked file": "mine"}[how]
     (saved / "paceline.json").write_text(
         Manifest({**manifest.files, name: manifest.files["state.safetensors"]}, manifest.info).text()
     )

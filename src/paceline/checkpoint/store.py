@@ -193,6 +193,8 @@ class Store:
         return None if Entry.of(path) == entry else "is changed: its checksum does not match"
 
     def _is_inside(self, path: Path) -> bool:
+        if path.parent == self.directory and not path.is_symlink():  # Resolving takes longer than a small checksum.
+            return True
         return path.resolve().is_relative_to(self.directory.resolve())
 
 
