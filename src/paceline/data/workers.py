@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from paceline.core import seeds, torch_private
 from paceline.core.errors import DataError
+from paceline.data import queues
 from paceline.data.fetch import Bundle, Source
 from paceline.data.transport import SPARE_SLOTS, Arena, Receiver, Sender, starts_workers
 
@@ -87,7 +88,7 @@ class Pool(ClosedWhenDropped):
             pin_memory=loader.pin_memory or (pin and self._receiver is not None),
             timeout=loader.timeout,
             worker_init_fn=_WorkerStart(source, loader.worker_init_fn, self._released),
-            multiprocessing_context=loader.multiprocessing_context,
+            multiprocessing_context=queues.context_for(loader.multiprocessing_context),
             generator=torch.Generator().manual_seed(key),
             prefetch_factor=loader.prefetch_factor,
             persistent_workers=persistent,
