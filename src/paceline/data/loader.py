@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 from paceline.core import checks, torch_private
 from paceline.data import layout as kinds
+from paceline.data import resuming
 from paceline.data.batches import Batches, steps_taken
 from paceline.data.position import LoaderState
 from paceline.data.progress import Progress
@@ -52,7 +53,7 @@ class PreparedLoader(DataLoader[Any]):
         return getattr(self._original, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._progress.before_copy(self)
+        self._progress.before_copy(lambda: resuming.capture(self._progress, self))
         return vars(self)
 
     def __iter__(self) -> Batches:  # type: ignore[override]
@@ -104,13 +105,13 @@ class PreparedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed over."""
-        return self._progress.state(self).to_dict()
+        return resuming.capture(self._progress, self).to_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next pass go on from a saved position. Raises `ResumeError` if that does not fit this loader."""
         state = LoaderState.from_dict(state_dict)
-        self._progress.check(self, state, seek=True)
-        self._progress.restore(self, state, seek=True)
+        resuming.check(self._progress, self, state, seek=True)
+        resuming.restore(self._progress, self, state, seek=True)
 
 
 def skipping(loader: PreparedLoader, batches: int) -> PreparedLoader:

@@ -1,13 +1,14 @@
-"""A loader's place across passes, saves and resumes."""
+"""A loader's place from pass to pass."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from paceline.core import passes
-from paceline.core.errors import ResumeError, warn
+from paceline.core.errors import warn
 from paceline.core.fingerprint import fingerprint
 from paceline.core.passes import Pass
 from paceline.core.step import StepState
@@ -84,8 +85,8 @@ class Progress:
         if not run.start.workers:
             pipeline.dataset_state.put(run.dataset_before)
 
-    def before_copy(self, loader: Loader) -> None:
-        self._copied = self._arrived_with or self.state(loader)
+    def before_copy(self, state: Callable[[], LoaderState]) -> None:
+        self._copied = self._arrived_with or state()
 
     def __getstate__(self) -> dict[str, Any]:
         left_out = dict.fromkeys(("run", "last_pass", "pool", "_walk", "_copied"))
@@ -94,11 +95,11 @@ class Progress:
 
     def pipeline(self, loader: Loader) -> Pipeline:
         """The loader's present set-up, with the position brought up to date."""
-        pipeline = self._bare(loader)
+        pipeline = self.bare_pipeline(loader)
         if (state := self._arrived_with) is not None:
             fit.check(state, pipeline, same_on_all_ranks=True)
             self._arrived_with, bookmark = None, self.bookmark
-            self._apply(pipeline, state)
+            self.go_to(pipeline, state)
             self.bookmark = bookmark
         seen, self._epochs_seen = self._epochs_seen, _epochs_shown(pipeline)
         # A script may call set_epoch on its sampler or stream, and not on the loader.
@@ -116,7 +117,7 @@ class Progress:
         if epoch != self.upcoming.epoch:
             lanes = self.upcoming.origin.lanes
             self.upcoming, self.following, self._walk = Position(epoch, origin=Carry(lanes=lanes)), 0, None
-        self._tell_epoch(pipeline, epoch)
+        self.tell_epoch(pipeline, epoch)
 
     def settle(self, pipeline: Pipeline) -> None:
         """Put the last pass behind. After a peek, the next one starts where that did."""
@@ -153,7 +154,7 @@ class Progress:
             self.upcoming = Position(self.upcoming.epoch)
         walk, self._walk = self._walk, None
         if walk is None:
-            self._tell_epoch(pipeline, self.upcoming.epoch)
+            self.tell_epoch(pipeline, self.upcoming.epoch)
         start = pipeline.begin(self.upcoming)
         walk = walk or self._open_walk(pipeline, start)
         before = (
@@ -193,7 +194,7 @@ class Progress:
         self.given.clear()
         if self.run is not run:
             return
-        self.upcoming = replace(self.upcoming, origin=self._leave(pipeline, run.position, read_ahead=not ran_out))
+        self.upcoming = replace(self.upcoming, origin=self.leave(pipeline, run.position, read_ahead=not ran_out))
         run.generators_left = fingerprint(pipeline.sampler_state.generator_states())
         if not (ran_out or run.position.finished or self.step.drives(run.record)) and run.position.marks:
             # An evaluation that stops early must see the same samples each time, or its results cannot be compared.
@@ -214,76 +215,10 @@ class Progress:
             return run.start
         return run.position if self.step.was_interrupted(run.record) else self.upcoming
 
-    def has_untouched_batch(self, loader: Loader) -> bool:
-        """Whether the training loop holds a batch that it has done nothing with, as at the top of its body."""
-        run, step = self.run, self.step
-        if run is None or self.where() is not run.position or run.previous is run.position or not step.backwards:
-            return False
-        # Without marks, a dataset's state from before the batch is gone.
-        can_go_back = bool(run.position.marks) or not self._bare(loader).dataset_state.carries
-        return (self.trains or run.record.trained) and run.record.work_at_batch == step.work and can_go_back
-
-    def state(self, loader: Loader, before_batch: bool = False) -> LoaderState:
-        pipeline = self.pipeline(loader)
-        position, run = self.where(), self.run
-        if run is not None and before_batch:
-            position = run.previous
-        if run is not None and position is run.start:
-            now = Carry(position.origin.sampler, run.dataset_before)
-        else:
-            dataset = pipeline.dataset_state.get() if pipeline.dataset_state.carries else None
-            now = Carry(pipeline.sampler_state.get(), dataset)
-        following = self.following if position is self.upcoming else self.upcoming.epoch
-        between = position.finished or not (position.started or (run and position is run.start))
-        attributes = pipeline.sampler_state.attributes(loader.dataset) if between else None
-        shape = pipeline.layout.shape(loader.dataset, self.runtime)
-        return LoaderState(shape, self.seed, position, following, now, self.persistent, attributes)
-
-    def check(self, loader: Loader, state: LoaderState, seek: bool, same_on_all_ranks: bool = False) -> bool:
-        """Raise if `state` cannot be restored. Returns False if only its epoch and seed can, and need to be."""
-        if state.shape.window is not None and self.options.global_batch_size and not self.options.governed:
-            self.govern(loader)
-        try:
-            fit.check(state, self._bare(loader), same_on_all_ranks)
-        except ResumeError as error:
-            if seek or (state.position.started and not state.position.finished):
-                raise
-            warn(f"A loader gets only its epoch and seed from the checkpoint. {str(error).partition(' Use the ')[0]}")
-            return False
-        return True
-
-    def restore(self, loader: Loader, state: LoaderState, seek: bool) -> None:
-        """Go to a state that passed `check`: to its very position or, without `seek`, to the start of its epoch."""
-        pipeline = self._bare(loader)
-        position = state.position
-        if seek or not position.started:
-            self._apply(pipeline, state)
-        elif position.finished:
-            self._apply(pipeline, state)
-            epoch = max(position.epoch + 1, state.next_epoch)
-            self.upcoming, self.following = Position(epoch, origin=self._leave(pipeline, position, read_ahead=True)), 0
-            self._tell_epoch(pipeline, epoch)
-        else:
-            self.restart(loader, state, with_origin=True)
-            self.bookmark = state
-
-    def restart(self, loader: Loader, state: LoaderState, with_origin: bool) -> None:
-        """Go to the start of the state's epoch. `with_origin` puts the sampler and the dataset back there too."""
-        position = state.position
-        origin = (
-            (position.origin if position.started else replace(state.now, lanes=position.origin.lanes))
-            if with_origin
-            else Carry()
-        )
-        beginning = replace(
-            state, position=Position(position.epoch, origin=Carry(lanes=origin.lanes)), now=origin, attributes=None
-        )
-        self._apply(self._bare(loader), beginning, checks_length=False)
-
-    def _bare(self, loader: Loader) -> Pipeline:
+    def bare_pipeline(self, loader: Loader) -> Pipeline:
         return Pipeline(loader, self.options, self.runtime, self.given)
 
-    def _apply(self, pipeline: Pipeline, state: LoaderState, checks_length: bool = True) -> None:
+    def go_to(self, pipeline: Pipeline, state: LoaderState, checks_length: bool = True) -> None:
         position, dataset = state.position, pipeline.loader.dataset
         self.seed, self.persistent, self.upcoming, self.following = (
             state.seed,
@@ -292,7 +227,7 @@ class Progress:
             state.next_epoch,
         )
         self.run = self.pool = self.bookmark = self._walk = self._arrived_with = None
-        self._tell_epoch(pipeline, position.epoch)
+        self.tell_epoch(pipeline, position.epoch)
         pipeline.sampler_state.put(state.now.sampler, samplers=not position.started)
         pipeline.dataset_state.put(state.now.dataset)
         if checks_length and position.started:
@@ -319,7 +254,7 @@ class Progress:
         if saved is None or saved.position.epoch != self.upcoming.epoch or self.upcoming.started:
             self.bookmark = None
         elif skip == saved.position.steps:
-            self._apply(pipeline, saved)
+            self.go_to(pipeline, saved)
         elif not skip:
             record.caveat = (
                 f"The checkpoint was saved {saved.position.steps} batches into epoch {saved.position.epoch}, and "
@@ -327,7 +262,7 @@ class Progress:
                 "use_stateful_dataloader=True or skip_first_batches."
             )
 
-    def _leave(self, pipeline: Pipeline, position: Position, read_ahead: bool) -> Carry:
+    def leave(self, pipeline: Pipeline, position: Position, read_ahead: bool) -> Carry:
         """Leave the sampler and the dataset as they were after the last batch that the loop took."""
         pipeline.sampler_state.put(position.sampler, samplers=read_ahead)
         if not position.marks or not pipeline.dataset_state.carries:
@@ -339,7 +274,7 @@ class Progress:
         origins = position.origin.lanes or (None,) * len(position.marks)
         return Carry(lanes=tuple(mark.state or origin for mark, origin in zip(position.marks, origins, strict=True)))
 
-    def _tell_epoch(self, pipeline: Pipeline, epoch: int) -> None:
+    def tell_epoch(self, pipeline: Pipeline, epoch: int) -> None:
         for target in (*pipeline.samplers, pipeline.loader.dataset):
             if hasattr(target, "set_epoch"):
                 target.set_epoch(epoch)

@@ -16,7 +16,7 @@ from paceline.core.config import DataLoaderConfiguration
 from paceline.core.errors import ConfigurationError, ResumeError, warn
 from paceline.core.fingerprint import fingerprint
 from paceline.core.step import StepState
-from paceline.data import agreement
+from paceline.data import agreement, resuming
 from paceline.data.layout import Options
 from paceline.data.loader import PreparedLoader
 from paceline.data.position import LoaderState
@@ -98,14 +98,18 @@ class Loaders:
 
     def with_untouched_batch(self) -> list[int]:
         """The loaders whose last batch a resumed run must get again."""
-        return [ordinal for ordinal, loader in self._loaders.items() if loader._progress.has_untouched_batch(loader)]
+        return [
+            ordinal
+            for ordinal, loader in self._loaders.items()
+            if resuming.has_untouched_batch(loader._progress, loader)
+        ]
 
     def state(self) -> dict[str, Any]:
         states = {ordinal: saved.state for ordinal, saved in self._waiting.items()}
         repeated = self.with_untouched_batch()
         for ordinal, loader in self._loaders.items():
             if ordinal < self._set_up or loader._progress.where().started:
-                states[ordinal] = loader._progress.state(loader, before_batch=ordinal in repeated)
+                states[ordinal] = resuming.capture(loader._progress, loader, before_batch=ordinal in repeated)
         runs = [loader._progress.run for loader in self._loaders.values()]
         if any(
             record.trained and not any(run and run.record is record for run in runs)
@@ -131,7 +135,7 @@ class Loaders:
             chosen[ordinal] = Saved(LoaderState.from_dict(stored), seek, restart, alike)
         for ordinal, loader in self._loaders.items():
             if ordinal in chosen and not restart and (seek or _in_mid_epoch(chosen[ordinal].state)):
-                loader._progress.check(loader, chosen[ordinal].state, seek, chosen[ordinal].same_on_all_ranks)
+                resuming.check(loader._progress, loader, chosen[ordinal].state, seek, chosen[ordinal].same_on_all_ranks)
         if self._set_up > main["counts"][1] and seek:
             warn(
                 f"The checkpoint has {main['counts'][1]} loaders and this run has {self._set_up}. The rest start "
@@ -223,15 +227,15 @@ def _restore(loader: PreparedLoader, saved: Saved) -> None:
     progress, state = loader._progress, saved.state
     if saved.restart:
         try:
-            fits = progress.check(loader, state, True, saved.same_on_all_ranks)
+            fits = resuming.check(progress, loader, state, True, saved.same_on_all_ranks)
         except ResumeError:
             fits = False  # This is the case that restart_epoch is for.
-        progress.restart(loader, state, with_origin=fits)
-    elif progress.check(loader, state, saved.seek, saved.same_on_all_ranks):
-        progress.restore(loader, state, saved.seek)
+        resuming.restart(progress, loader, state, with_origin=fits)
+    elif resuming.check(progress, loader, state, saved.seek, saved.same_on_all_ranks):
+        resuming.restore(progress, loader, state, saved.seek)
     else:
         position = replace(state.position, epoch=state.position.epoch + state.position.finished)
-        progress.restart(loader, replace(state, position=position), with_origin=False)
+        resuming.restart(progress, loader, replace(state, position=position), with_origin=False)
 
 
 def _length(loader: PreparedLoader) -> int:

@@ -1,0 +1,80 @@
+"""Taking a loader's place for a checkpoint, and going back to it."""
+
+from dataclasses import replace
+
+from paceline.core.errors import ResumeError, warn
+from paceline.data import fit
+from paceline.data.position import Carry, LoaderState, Position
+from paceline.data.progress import Loader, Progress
+
+
+def has_untouched_batch(progress: Progress, loader: Loader) -> bool:
+    """Whether the training loop holds a batch that it has done nothing with, as at the top of its body."""
+    run, step = progress.run, progress.step
+    if run is None or progress.where() is not run.position or run.previous is run.position or not step.backwards:
+        return False
+    # Without marks, a dataset's state from before the batch is gone.
+    can_go_back = bool(run.position.marks) or not progress.bare_pipeline(loader).dataset_state.carries
+    return (progress.trains or run.record.trained) and run.record.work_at_batch == step.work and can_go_back
+
+
+def capture(progress: Progress, loader: Loader, before_batch: bool = False) -> LoaderState:
+    pipeline = progress.pipeline(loader)
+    position, run = progress.where(), progress.run
+    if run is not None and before_batch:
+        position = run.previous
+    if run is not None and position is run.start:
+        now = Carry(position.origin.sampler, run.dataset_before)
+    else:
+        dataset = pipeline.dataset_state.get() if pipeline.dataset_state.carries else None
+        now = Carry(pipeline.sampler_state.get(), dataset)
+    following = progress.following if position is progress.upcoming else progress.upcoming.epoch
+    between = position.finished or not (position.started or (run and position is run.start))
+    attributes = pipeline.sampler_state.attributes(loader.dataset) if between else None
+    shape = pipeline.layout.shape(loader.dataset, progress.runtime)
+    return LoaderState(shape, progress.seed, position, following, now, progress.persistent, attributes)
+
+
+def check(progress: Progress, loader: Loader, state: LoaderState, seek: bool, same_on_all_ranks: bool = False) -> bool:
+    """Raise if `state` cannot be restored. Returns False if only its epoch and seed can, and need to be."""
+    if state.shape.window is not None and progress.options.global_batch_size and not progress.options.governed:
+        progress.govern(loader)
+    try:
+        fit.check(state, progress.bare_pipeline(loader), same_on_all_ranks)
+    except ResumeError as error:
+        if seek or (state.position.started and not state.position.finished):
+            raise
+        warn(f"A loader gets only its epoch and seed from the checkpoint. {str(error).partition(' Use the ')[0]}")
+        return False
+    return True
+
+
+def restore(progress: Progress, loader: Loader, state: LoaderState, seek: bool) -> None:
+    """Go to a state that passed `check`: to its very position or, without `seek`, to the start of its epoch."""
+    pipeline = progress.bare_pipeline(loader)
+    position = state.position
+    if seek or not position.started:
+        progress.go_to(pipeline, state)
+    elif position.finished:
+        progress.go_to(pipeline, state)
+        epoch = max(position.epoch + 1, state.next_epoch)
+        origin = progress.leave(pipeline, position, read_ahead=True)
+        progress.upcoming, progress.following = Position(epoch, origin=origin), 0
+        progress.tell_epoch(pipeline, epoch)
+    else:
+        restart(progress, loader, state, with_origin=True)
+        progress.bookmark = state
+
+
+def restart(progress: Progress, loader: Loader, state: LoaderState, with_origin: bool) -> None:
+    """Go to the start of the state's epoch. `with_origin` puts the sampler and the dataset back there too."""
+    position = state.position
+    origin = (
+        (position.origin if position.started else replace(state.now, lanes=position.origin.lanes))
+        if with_origin
+        else Carry()
+    )
+    beginning = replace(
+        state, position=Position(position.epoch, origin=Carry(lanes=origin.lanes)), now=origin, attributes=None
+    )
+    progress.go_to(progress.bare_pipeline(loader), beginning, checks_length=False)
