@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from checkpoint import stall
 from harness import compare, main
-from loaders import Images, Tokens
-from torch.utils.data import DataLoader, TensorDataset
+from loaders import Images, Tokens, tensors
+from torch.utils.data import DataLoader
 from training import LIBRARIES, Loop, steps
 
 
@@ -50,10 +50,6 @@ def delivery(title: str, dataset: Callable[[], Any], device: str, **options: Any
     data = dataset()
     work = {it: epoch(it, False) for it in LIBRARIES} | {f"{it} pinned": epoch(it, True) for it in LIBRARIES[1:]}
     compare(f"{title}, onto {device}", work, 3)
-
-
-def tensors() -> TensorDataset:
-    return TensorDataset(torch.randn(100_000, 64), torch.randn(100_000))
 
 
 ROWS: dict[str, Callable[[str], None]] = {

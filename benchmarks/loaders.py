@@ -69,6 +69,10 @@ class Jpegs(Dataset[tuple[torch.Tensor, int]]):
         return torch.from_numpy(image).permute(2, 0, 1) / 255, index
 
 
+def tensors() -> TensorDataset:
+    return TensorDataset(torch.randn(100_000, 64), torch.randn(100_000))
+
+
 def epochs(dataset: Any, **options: Any) -> Work:
     def loader() -> DataLoader[Any]:
         return DataLoader(dataset, shuffle=True, **options)
@@ -118,7 +122,7 @@ def seeking() -> Work:
 ROWS: dict[str, Callable[[], None]] = {
     "tensors": lambda: compare(
         "`TensorDataset` of 100,000 x 64 with labels, batch 256, no workers",
-        epochs(TensorDataset(torch.randn(100_000, 64), torch.randn(100_000)), batch_size=256),
+        epochs(tensors(), batch_size=256),
         9,
     ),
     "tokens": lambda: compare(

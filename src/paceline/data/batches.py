@@ -160,7 +160,6 @@ class Batches(ClosedWhenDropped):
         self._is_placed = pipeline.is_copied = loader._places_batches and placing.overlaps(progress.runtime.device)
         if self._is_placed:
             workers = pipeline.workers_from(start)
-            pipeline.pins = workers > 0 and not pipeline.layout.dispatch
             copier = placing.Copier(
                 progress.runtime.device,
                 progress.runtime.rank,

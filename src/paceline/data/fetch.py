@@ -53,6 +53,18 @@ class Source:
         self.epoch: int | None = None
 
     def __getitem__(self, ticket: Any) -> Any:
+        self.look_again()
+        return self._answer_any(ticket)
+
+    def answer_unnoticed(self, ticket: Any) -> Any:
+        """For the loop's own process, whose generators must stay where they are."""
+        self.look_again()
+        if not self.uses_generators():
+            return self._answer_any(ticket)
+        with seeds.Bookmark():
+            return self._answer_any(ticket)
+
+    def _answer_any(self, ticket: Any) -> Any:
         if ticket is None:
             return None
         if type(ticket) is list:
@@ -80,6 +92,9 @@ class Source:
 
     def answer(self, ticket: Any) -> Any:
         raise NotImplementedError
+
+    def look_again(self) -> None:
+        """The loop or a `worker_init_fn` may have changed the dataset since the last ticket."""
 
     def uses_generators(self) -> bool:
         """Whether the next answer may seed the global generators."""
@@ -112,9 +127,11 @@ class Fetcher(Source):
         self._proof = self._rows or self._table or (Proof.of(dataset) if seeded else None)
         self.is_pure = self._proof is not None and not (self.collation_draws or marks_state)
 
-    def uses_generators(self) -> bool:
+    def look_again(self) -> None:
         if self._proof is not None and not self._proof.holds():
             self._proof = self._rows = self._table = None
+
+    def uses_generators(self) -> bool:
         return self.seeded and (self.collation_draws or self._proof is None)
 
     def begin(self, ticket: Begin) -> None:
@@ -126,7 +143,7 @@ class Fetcher(Source):
 
     def _fetch(self, slot: Slot) -> Any:
         indices: Sequence[Any] = slot.indices
-        draws = self.uses_generators() and self._proof is None
+        draws = self.seeded and self._proof is None
         if self._rows is not None and (batch := self._rows.read(indices)) is not None:
             return batch
         first = slot.positions[0] if indices else 0

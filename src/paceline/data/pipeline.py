@@ -43,8 +43,6 @@ class Pipeline:
         self.workers = loader.num_workers if custom is None else 0
         self.is_copied = False
         """The batches go through a `Copier`, which pins what nothing else has."""
-        self.pins = False
-        """The batches are bound for a device, so torch's thread is to pin those that come from workers."""
         self.pool: Pool | None = None
         """Persistent workers: the loader lends them to a pass, and takes them back."""
         self._running: InProcess | Pool | None = None
@@ -184,7 +182,8 @@ class Pipeline:
             # Ranks that read one stream must see one seed in their workers, and so must a persistent worker's epochs.
             rank = self.runtime.rank if self.layout.split or not self.layout.is_stream else 0
             key = seeds.derive(seed, "workers", rank, 0 if persistent else start.epoch)
-            self._running = Pool(source, self.loader, workers, key, persistent, self.pins)
+            pins = self.is_copied and not self.layout.dispatch
+            self._running = Pool(source, self.loader, workers, key, persistent, pins)
             self.pool = self._running if persistent else self.pool
         else:
             self._running = self.pool

@@ -170,10 +170,6 @@ class Receiver:
         self._arena, self._in_flight = arena, in_flight
         self._lent: dict[int, weakref.ref[Any]] = {}
         self._sent: deque[int] = deque()
-        self._counts: deque[int] = deque()
-        """How many batches were ordered for each of those slots."""
-        self.batch_bytes = 0
-        """The size of the largest batch so far."""
         _receivers.add(self)
 
     def give_up_loans(self) -> None:
@@ -183,20 +179,16 @@ class Receiver:
     def orders(self, tickets: Iterator[Any]) -> Iterator[tuple[int, Any]]:
         # torch has drained the workers of an earlier pass before it asks for this one's first ticket.
         self._sent.clear()
-        self._counts.clear()
         for ticket in tickets:
             self._lent = {slot: loan for slot, loan in self._lent.items() if loan() is not None}
             # The lowest slot has been used before, so its pages are there.
             self._sent.append(
                 next(it for it in range(self._arena.slots) if it not in self._lent and it not in self._sent)
             )
-            self._counts.append(len(ticket) if type(ticket) is list else type(ticket) is dict)
             yield self._sent[-1], ticket
 
     def open(self, parcel: Parcel | Opened) -> Any:
         slot = self._sent.popleft()
-        if count := self._counts.popleft():
-            self.batch_bytes = max(self.batch_bytes, parcel.size // count)
         if isinstance(parcel, Opened):
             return parcel.answer
         may_lend = parcel.size >= _WORTH_LENDING and len(self._lent) + self._in_flight < self._arena.slots

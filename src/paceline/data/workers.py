@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.core import seeds, torch_private
+from paceline.core import torch_private
 from paceline.core.errors import DataError
 from paceline.data import queues
 from paceline.data.fetch import Bundle, Source
@@ -32,13 +32,8 @@ class InProcess:
         self._pin = pin and torch.accelerator.is_available()
 
     def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
-        source = self._source
         for ticket in tickets:
-            if source.uses_generators():
-                with seeds.Bookmark():
-                    answer = source[ticket]
-            else:
-                answer = source[ticket]
+            answer = self._source.answer_unnoticed(ticket)
             yield torch_private.pin(answer) if self._pin else answer
 
     def close(self) -> None:
@@ -68,6 +63,7 @@ class Pool(ClosedWhenDropped):
         self._feed = _Feed()
         # A timeout is meant for one batch, and a worker_init_fn may make the workers differ.
         self._bundles = source.is_pure and not loader.timeout and loader.worker_init_fn is None
+        self._bundler = _Bundler()
         self._released = multiprocessing.RawValue(ctypes.c_bool, False)
         # At exit, multiprocessing sends its children SIGTERM, which these ignore, and then waits for them.
         self._release = multiprocessing.util.Finalize(self, setattr, (self._released, "value", True), exitpriority=0)
@@ -102,7 +98,7 @@ class Pool(ClosedWhenDropped):
         assert self._loader is not None
         receiver = self._receiver
         if receiver and self._bundles:
-            tickets = _bundled(tickets, receiver)
+            tickets = self._bundler.bundled(tickets)
         self._feed.tickets = receiver.orders(tickets) if receiver else tickets
         # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
@@ -116,7 +112,7 @@ class Pool(ClosedWhenDropped):
             starts_workers.reset(token)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         answers = _received(self._answers)
-        return _unbundled(map(receiver.open, answers)) if receiver else answers
+        return self._bundler.unbundled(answers, receiver) if receiver else answers
 
     def close(self) -> None:
         if self._answers is not None:
@@ -125,19 +121,27 @@ class Pool(ClosedWhenDropped):
         self._release()
 
 
-def _bundled(tickets: Iterator[Any], receiver: Receiver) -> Iterator[Any]:
+class _Bundler:
     """A message to a worker and back costs more than a small batch does, so such batches travel several at a time."""
-    for ticket in tickets:
-        count = min(_BUNDLE_BYTES // receiver.batch_bytes, _BUNDLE) if receiver.batch_bytes else 1
-        yield [ticket, *islice(tickets, count - 1)] if count > 1 and type(ticket) is dict else ticket
 
+    _batch_bytes = 0
+    """The size of the largest batch so far."""
 
-def _unbundled(answers: Iterator[Any]) -> Iterator[Any]:
-    for answer in answers:
-        for one in answer.answers if type(answer) is Bundle else [answer]:
-            if isinstance(one, Exception):
-                raise one
-            yield one
+    def bundled(self, tickets: Iterator[Any]) -> Iterator[Any]:
+        for ticket in tickets:
+            count = min(_BUNDLE_BYTES // self._batch_bytes, _BUNDLE) if self._batch_bytes else 1
+            yield [ticket, *islice(tickets, count - 1)] if count > 1 and type(ticket) is dict else ticket
+
+    def unbundled(self, parcels: Iterator[Any], receiver: Receiver) -> Iterator[Any]:
+        for parcel in parcels:
+            answer = receiver.open(parcel)
+            answers = answer.answers if type(answer) is Bundle else [answer]
+            if answer is not None:
+                self._batch_bytes = max(self._batch_bytes, parcel.size // len(answers))
+            for one in answers:
+                if isinstance(one, Exception):
+                    raise one
+                yield one
 
 
 def _received(answers: Iterator[Any]) -> Iterator[Any]:

@@ -127,11 +127,12 @@ class Reproducible:
         reports = messages.exchange(runtime, (list(update.partial), update.weights, update.used, update.key))
         total = math.fsum(weight for _, weights, _, _ in reports for weight in weights) or update.estimate
         self.update.estimate = total
-        used = {at for _, _, numbers, _ in reports for at in numbers}
+        means = {}
         for name, (like, length) in rows.shapes().items():
             own = [sums.pop(name) for sums in update.partial.values()]
             row = self._sum(own, [nodes for nodes, *_ in reports], window.size, like, length)
-            rows.give(name, row.mul_(update.estimate / total), used)
+            means[name] = row.mul_(update.estimate / total)
+        rows.give(means, {at for _, _, numbers, _ in reports for at in numbers})
         if update.buffers_before:
             _set_buffers(models, messages.share(runtime, update.buffers_after))
         # The optimizer may draw too, and must draw the same on every rank.

@@ -27,9 +27,8 @@ class Rows:
             raise ConfigurationError(
                 "reproducible=True cannot train a model that is spread over several GPUs. Use one."
             )
-        self._padding = {
-            name: group[0].new_zeros(-sum(map(Tensor.numel, group)) % ranks) for name, group in self._groups.items()
-        }
+        self._sizes = {name: list(map(Tensor.numel, group)) for name, group in self._groups.items()}
+        self._padding = {name: self._groups[name][0].new_zeros(-sum(it) % ranks) for name, it in self._sizes.items()}
 
     def check(self, parameters: list[Parameter]) -> None:
         trained = [it for it in parameters if it.requires_grad]
@@ -61,17 +60,15 @@ class Rows:
 
     def shapes(self) -> dict[str, tuple[Tensor, int]]:
         """For each row, a tensor of its kind, and its length."""
-        return {
-            name: (padding, len(padding) + sum(map(Tensor.numel, self._groups[name])))
-            for name, padding in self._padding.items()
-        }
+        return {name: (padding, sum(self._sizes[name]) + len(padding)) for name, padding in self._padding.items()}
 
-    def give(self, name: str, row: Tensor, used: Collection[int]) -> None:
-        """Make a row the gradients of those of its parameters whose numbers are in `used`."""
-        group = self._groups[name]
-        *parts, _ = row.split_with_sizes([*map(Tensor.numel, group), len(self._padding[name])])
+    def give(self, rows: dict[str, Tensor], used: Collection[int]) -> None:
+        """Make the rows the gradients of the parameters whose numbers are in `used`."""
         wanted = {id(self.trained[at]) for at in used}
-        for parameter, part in zip(group, parts, strict=True):
-            if id(parameter) in wanted:
-                values = part.view_as(parameter)
-                parameter.grad = values if parameter.is_contiguous() else torch.empty_like(parameter).copy_(values)
+        for name, row in rows.items():
+            *parts, _ = row.split_with_sizes([*self._sizes[name], len(self._padding[name])])
+            for parameter, part in zip(self._groups[name], parts, strict=True):
+                if id(parameter) in wanted:
+                    values = part.view_as(parameter)
+                    is_alike = parameter.is_contiguous()
+                    parameter.grad = values if is_alike else torch.empty_like(parameter).copy_(values)
