@@ -14,7 +14,7 @@ from test_loader import lists, prepare, state_after
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 from zoo import N, ids
 
-from paceline import Accelerator, DataError, PacelineWarning
+from paceline import Accelerator, DataError, DataLoaderConfiguration, PacelineWarning
 
 
 class Split(IterableDataset):
@@ -27,6 +27,57 @@ class Split(IterableDataset):
 def test_stream_that_seeds_itself_keeps_its_rows(workers):
     loader = prepare(DataLoader(Split(), 4, num_workers=workers, collate_fn=zoo.noisy_collate))
     assert ids(loader) == ids(loader) == list(Split())
+
+
+def draws():
+    return random.random(), np.random.standard_normal(), torch.rand(()).item()
+
+
+def seed(number):
+    random.seed(number), np.random.seed(number), torch.manual_seed(number)
+
+
+class Drawing(IterableDataset):
+    def __iter__(self):
+        seed(5)
+        return (torch.tensor(draws(), dtype=torch.float64) for _ in range(18))
+
+
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_stream_and_loop_each_draw_as_if_alone_on_every_rank(dispatch):
+    def work():
+        accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
+        loader = accelerator.prepare(DataLoader(Drawing(), 2))
+        seed(7)
+        return [(batch.tolist(), draws()) for batch in loader]
+
+    batches = [it.tolist() for it in DataLoader(Drawing(), 2)]
+    seed(7)
+    own = [draws() for _ in range(3)]
+    assert ranks.run(3, work) == [list(zip(batches[rank::3], own, strict=True)) for rank in range(3)]
+
+
+@pytest.mark.parametrize("bad", range(7))
+def test_error_in_a_stream_names_the_sample_and_leaves_the_loops_generators(bad):
+    class Breaking(IterableDataset):
+        def __iter__(self):
+            return (draws() and 1 / (number - bad) for number in range(7))
+
+    loader = prepare(DataLoader(Breaking(), 3))
+    before = random.getstate()
+    with pytest.raises(ZeroDivisionError, match=f"stream's sample number {bad}\\."):
+        list(loader)
+    assert random.getstate() == before
+
+
+def test_tensor_that_a_batch_holds_twice_is_one_tensor_on_every_rank():
+    def twice(samples):
+        return dict.fromkeys(("input_ids", "labels"), torch.stack(samples))
+
+    def work():
+        return [it["input_ids"] is it["labels"] for it in prepare(DataLoader(Drawing(), 3, collate_fn=twice))]
+
+    assert ranks.run(3, work) == [[True, True]] * 3
 
 
 def test_stream_with_a_generator_of_its_own_resumes_in_and_between_epochs():

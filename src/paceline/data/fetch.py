@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import Subset, get_worker_info
 
@@ -15,6 +15,8 @@ from paceline.data.owned import DatasetState
 from paceline.data.plan import Slot
 from paceline.data.position import Frozen, Mark
 from paceline.data.shortcut import TableRows, TensorRows
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,10 +61,11 @@ class Source:
     def answer_unnoticed(self, ticket: Any) -> Any:
         """For the loop's own process, whose generators must stay where they are."""
         self.look_again()
-        if not self.uses_generators():
-            return self._answer_any(ticket)
+        return self.unnoticed(self._answer_any, ticket) if self.uses_generators() else self._answer_any(ticket)
+
+    def unnoticed(self, work: Callable[..., T], *arguments: Any) -> T:
         with seeds.Bookmark():
-            return self._answer_any(ticket)
+            return work(*arguments)
 
     def _answer_any(self, ticket: Any) -> Any:
         if ticket is None:

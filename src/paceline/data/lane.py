@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from paceline.core import nested, seeds, torch_private
 from paceline.core.errors import ConfigurationError, ResumeError
 from paceline.core.fingerprint import fingerprint
 from paceline.data import hf, plan
-from paceline.data.fetch import Begin, Source, located
+from paceline.data.fetch import Begin, Source, T, located
 from paceline.data.position import RESTART, Frozen, Mark
 
 SEEK = "seek"
@@ -65,6 +66,7 @@ class Lane(Source):
         self._way: Iterator[None] | None = None
         self._caveat: str | None = None
         self._generators: seeds.Bookmark | None = None
+        self._has_generators = False
 
     def begin(self, ticket: Begin) -> None:
         worker = get_worker_info()
@@ -74,12 +76,20 @@ class Lane(Source):
         self._way, self._caveat = self._go_to(ticket), None
 
     def answer(self, ticket: str) -> Any:
-        shares_generators = self.seeded and get_worker_info() is None
-        if self._generators is not None and shares_generators:
-            self._generators.go_back()
-        answer = self._seek() if ticket == SEEK else self._read()
-        self._generators = seeds.Bookmark() if shares_generators else None
-        return answer
+        return self._seek() if ticket == SEEK else self._read()
+
+    def unnoticed(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Lend the generators to the stream. That costs as much as a small batch, so one loan may cover several."""
+        if self._has_generators or not self.seeded:
+            return work(*arguments)
+        with seeds.Bookmark():
+            if self._generators is not None:
+                self._generators.go_back()
+            self._has_generators = True
+            try:
+                return work(*arguments)
+            finally:
+                self._generators, self._has_generators = seeds.Bookmark(), False
 
     def _seek(self) -> Seeking:
         """Work towards the mark for a moment, so that those who wait hear from this lane before any timeout."""
@@ -100,7 +110,7 @@ class Lane(Source):
                 return
         self._open(ticket.origin, Mark())
         while self._count < mark.count and self._ahead is not _END:
-            self._take()
+            self._count += 1
             self._look_ahead()
             yield
         if mark.count == 0 or self._is_at(mark):
@@ -148,23 +158,28 @@ class Lane(Source):
         try:
             self._ahead = next(self._samples, _END)
         except Exception as error:
-            raise located(error, f"reading the stream's sample number {self._count:,}")  # noqa: B904
+            raise _unread(error, self._count)  # noqa: B904
 
-    def _take(self) -> Any:
-        self._count += 1
-        return self._ahead
+    def _take(self, size: int) -> list[Any]:
+        """The next samples, without looking past them."""
+        if self._ahead is _END:
+            return []
+        samples = [self._ahead]
+        try:
+            samples.extend(islice(self._samples, size - 1))
+        except Exception as error:
+            raise _unread(error, self._count + len(samples))  # noqa: B904
+        self._count += len(samples)
+        if len(samples) < size:
+            self._ahead = _END
+        return samples
 
     def _read(self) -> tuple[list[Any], Reading]:
         for _ in self._way or ():
             pass
         self._way = None
         size, first = self._batching.size or 1, self._count
-        samples: list[Any] = []
-        while self._ahead is not _END:
-            samples.append(self._take())
-            if len(samples) == size:
-                break
-            self._look_ahead()
+        samples = self._take(size)
         state = self.state.get() if self.state.seeks else None
         dropped = not samples or (self._batching.drop_last and len(samples) < size)
         draws = self.collation_draws or self._batching.slice_fn is not None
@@ -195,6 +210,10 @@ class Lane(Source):
         # The stream may fill the same memory again when it is read ahead.
         batch = nested.map_tensors(torch.clone, collated(samples[0], 0))
         return [(batch, 1)] if batching.pieces == 1 else _sliced(batch, batching)
+
+
+def _unread(error: Exception, number: int) -> Exception:
+    return located(error, f"reading the stream's sample number {number:,}")
 
 
 def _sliced(batch: Any, batching: Batching) -> list[tuple[Any, int]]:

@@ -106,6 +106,8 @@ class Pipeline:
                 ranks.arrive(runtime, lanes, start)
             deal = streams.dealt if layout.window is None else streams.dealt_in_windows
             steps = deal(layout, lanes, self.options.dropped_batches) if lanes else iter(())
+            if isinstance(self._running, InProcess):
+                steps = self._running.together(steps)
         else:
             steps = self._indexed(seed, start, skip, walk) if walk is not None else iter(())
         if layout.dispatch:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,6 +21,7 @@ from paceline.core import torch_private
 from paceline.core.errors import DataError
 from paceline.data import queues
 from paceline.data.fetch import Bundle, Source
+from paceline.data.position import Step
 from paceline.data.transport import SPARE_SLOTS, Arena, Receiver, Sender, starts_workers
 
 _BUNDLE, _BUNDLE_BYTES = 8, 1 << 20
@@ -35,6 +37,10 @@ class InProcess:
         for ticket in tickets:
             answer = self._source.answer_unnoticed(ticket)
             yield torch_private.pin(answer) if self._pin else answer
+
+    def together(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """Change generators once for all the batches of a step, unless a user's `pin_memory` runs between them."""
+        return steps if self._pin else iter(partial(self._source.unnoticed, next, steps, None), None)
 
     def close(self) -> None:
         pass

@@ -3,6 +3,7 @@
 import io
 import pickle
 import struct
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,17 +27,17 @@ class _Packer(pickle.Pickler):
         self.tensors: list[tuple[int, torch.Tensor]] = []
         self.size = 0
 
-    def persistent_id(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor:
-            return None
+            return NotImplemented
         if not memory.is_plain(value):
             if value.layout != torch.strided or value.is_quantized or value.is_nested:
-                return None
+                return NotImplemented
             value = value.detach().resolve_conj().resolve_neg().cpu().contiguous()
         start = self.size
         self.tensors.append((start, value))
         self.size += value.nbytes
-        return start, value.dtype, *value.shape
+        return _set_aside, (start, tuple(value.shape), value.dtype)
 
 
 class _Unpacker(pickle.Unpickler):
@@ -44,8 +45,12 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(header.data))
         self._values = values
 
-    def persistent_load(self, reference: Any) -> torch.Tensor:
-        return memory.read(self._values + reference[0], reference[2:], reference[1])
+    def find_class(self, module: str, name: str) -> Any:
+        return partial(_set_aside, values=self._values) if module == __name__ else super().find_class(module, name)
+
+
+def _set_aside(start: int, shape: tuple[int, ...], dtype: torch.dtype, *, values: int) -> torch.Tensor:
+    return memory.read(values + start, shape, dtype)
 
 
 def pack(value: Any, at_least: int = 0) -> Bytes:
