@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -25,6 +26,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from paceline import Accelerator, DataLoaderConfiguration
 from paceline.core import seeds
@@ -77,6 +79,20 @@ def test_shortcut_steps_aside():
     assert_same(DataLoader(TensorDataset(rows), 2, sampler=[np.int64(1), torch.tensor(2), [0, 1], [2, 3]]))
     with pytest.raises(IndexError, match="reading sample 6"):
         list(Accelerator().prepare(DataLoader(TensorDataset(rows), 2, sampler=[1, 6])))
+
+
+@pytest.mark.parametrize("patch", ["instance", "class", "subset", "collation"])
+def test_shortcut_steps_aside_for_what_the_script_has_patched(monkeypatch, patch):
+    dataset, read = TensorDataset(torch.arange(6)), TensorDataset.__getitem__
+    if patch == "instance":
+        dataset.__getitems__ = lambda indices: [(-index,) for index in indices]
+    elif patch == "class":
+        monkeypatch.setattr(TensorDataset, "__getitem__", functools.wraps(read)(lambda *it: (*read(*it), it[1])))
+    elif patch == "subset":
+        monkeypatch.setattr(Subset, "__getitems__", lambda _, indices: [(-index,) for index in indices])
+    else:
+        monkeypatch.setitem(default_collate_fn_map, tuple, lambda samples, **_: tuple(samples))
+    assert_same(DataLoader(Subset(dataset, range(6)), 4))
 
 
 COLUMNS = {
@@ -438,6 +454,7 @@ class Table:
 
 def table(source):
     scope = {"torch": torch, "np": np, "random": random, "rand": torch.rand, "SIZE": 3, "NOISE": [random.random]}
+    scope |= {"TRANSFORM": None, "STEPS": []}
     read = eval(f"lambda self, index: {source}", scope)
     return type("Reading", (Table,), {"__getitem__": read, "draw": property(lambda _: random.random())})()
 
@@ -492,11 +509,13 @@ def test_dataset_that_might_draw_is_seeded(monkeypatch, source):
         lambda dataset: setattr(dataset, "transform", random.random),
         lambda dataset: dataset.steps.append(random.random),
         lambda dataset: dataset.steps.__setitem__(0, random.random),
+        lambda dataset: dataset.__getitem__.__globals__.update(TRANSFORM=random.random),
+        lambda dataset: dataset.__getitem__.__globals__["STEPS"].append(random.random),
     ],
 )
 def test_transform_given_in_mid_epoch_is_seeded(give):
     def rows(since):
-        dataset = table("(self.transform or self.steps[-1] or float)()")
+        dataset = table("(self.transform or self.steps[-1] or TRANSFORM or (STEPS and STEPS[0]) or float)()")
         loader = Accelerator(dataloader_config=DataLoaderConfiguration(data_seed=1)).prepare(DataLoader(dataset, 3))
         batches = iter(loader)
         before = [next(batches) for _ in range(since)]
@@ -504,6 +523,26 @@ def test_transform_given_in_mid_epoch_is_seeded(give):
         return torch.cat([*before, *batches])[6:].tolist()
 
     assert rows(2) == rows(0) != [0.0] * 6
+
+
+class Noisy(dict):
+    def __getitem__(self, key):
+        return random.random()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("sample", [Noisy(x=0.0), {"x": Noisy(x=0.0)}, range(0), "registered text"], ids=repr)
+def test_draws_inside_torchs_collation_resume_exactly(monkeypatch, sample, workers):
+    if not isinstance(sample, dict):
+        monkeypatch.setitem(default_collate_fn_map, type(sample), lambda samples, **_: torch.rand(2))
+    loader, resumed = (Accelerator().prepare(DataLoader([sample] * 12, 2, num_workers=workers)) for _ in range(2))
+    before = random.getstate(), torch.get_rng_state().tolist()
+    batches = iter(loader)
+    first, state = next(batches), loader.state_dict()
+    rest = list(map(repr, batches))
+    assert (random.getstate(), torch.get_rng_state().tolist()) == before
+    resumed.load_state_dict(state)
+    assert list(map(repr, resumed)) == rest and repr(first) != rest[0]
 
 
 def test_batch_stays_valid_in_a_forked_process():

@@ -141,11 +141,31 @@ def dead_workers(iterator: Any) -> list[tuple[int, int, int]]:
 
 
 def is_stock_collation(function: Any) -> bool:
-    """Whether this is torch's `default_collate`, and nobody has changed how that treats tensors."""
+    """Whether this is torch's `default_collate`, and nobody has changed or extended how that treats a type."""
+    functions = collation.default_collate_fn_map
     return (
         function is collation.default_collate
-        and collation.default_collate_fn_map[torch.Tensor] is collation.collate_tensor_fn
+        and functions[torch.Tensor] in (collation.collate_tensor_fn, _stack_unshared)
+        and all(it is _stack_unshared or is_torchs(it) for it in functions.values())
     )
+
+
+def is_torchs(function: Any) -> bool:
+    """Whether torch's data package defines this function. A wrapper may copy `__module__`, but not this."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.utils.data.")
+
+
+def collate_without_shared_memory() -> None:
+    """In a worker, `default_collate` stacks into /dev/shm, also when a user's function calls it."""
+    if collation.default_collate_fn_map[torch.Tensor] is collation.collate_tensor_fn:
+        collation.default_collate_fn_map[torch.Tensor] = _stack_unshared
+
+
+def _stack_unshared(samples: Any, *, collate_fn_map: Any = None) -> Any:
+    first = samples[0]
+    if first.layout != torch.strided or first.is_nested or first.is_quantized:
+        return collation.collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
+    return torch.stack(samples, out=first.new_empty((len(samples), *first.shape)))
 
 
 def collation_into(stack: Callable[[list[torch.Tensor]], torch.Tensor | None]) -> Callable[[Any], Any]:
@@ -153,7 +173,7 @@ def collation_into(stack: Callable[[list[torch.Tensor]], torch.Tensor | None]) -
 
     def collate_tensors(samples: Any, *, collate_fn_map: Any = None) -> Any:
         stacked = stack(list(samples))
-        return collation.collate_tensor_fn(samples, collate_fn_map=collate_fn_map) if stacked is None else stacked
+        return _stack_unshared(samples, collate_fn_map=collate_fn_map) if stacked is None else stacked
 
     functions = {**collation.default_collate_fn_map, torch.Tensor: collate_tensors}
     return lambda samples: collation.collate(samples, collate_fn_map=functions)

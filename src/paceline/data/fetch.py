@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Subset, get_worker_info
 
-from paceline.core import seeds, torch_private
+from paceline.core import nested, seeds, torch_private
 from paceline.core.errors import DataError
 from paceline.data import hf
-from paceline.data.lookup import Proof
+from paceline.data.lookup import Proof, is_data, is_patched
 from paceline.data.owned import DatasetState
 from paceline.data.plan import Slot
 from paceline.data.position import Frozen, Mark
@@ -46,6 +46,9 @@ class Source:
 
     is_pure = False
     """Answers depend on their tickets alone, so it does not matter which worker gives them, or how early."""
+
+    copies = False
+    """A batch may be read before the last is handed over, and the user's code may fill the same memory for both."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool) -> None:
         self.dataset, self.collate, self.seeded = dataset, collate, seeded
@@ -111,9 +114,10 @@ class Source:
         if self.collation_draws:
             self.seed("collate", place)
         try:
-            return self.collate(samples)
+            batch = self.collate(samples)
         except Exception as error:
             raise located(error, f"collating {what()}")  # noqa: B904
+        return nested.with_own_memory(batch) if self.copies else batch
 
 
 class Fetcher(Source):
@@ -125,9 +129,10 @@ class Fetcher(Source):
         super().__init__(dataset, collate, seeded)
         self._marks_state, self._batched = marks_state, batched
         self._reads_batches = batched and _reads_batches(dataset)
-        self._rows = TensorRows.of(dataset, collate) if batched else None
-        self._table = TableRows.of(dataset) if batched else None
-        self._proof = self._rows or self._table or (Proof.of(dataset) if seeded else None)
+        stock = not is_patched(dataset)
+        self._rows = TensorRows.of(dataset, collate) if batched and stock else None
+        self._table = TableRows.of(dataset) if batched and stock else None
+        self._proof = self._rows or self._table or (Proof.of(dataset) if seeded and stock else None)
         self.is_pure = self._proof is not None and not (self.collation_draws or marks_state)
 
     def look_again(self) -> None:
@@ -166,7 +171,12 @@ class Fetcher(Source):
                     samples.append(dataset[reading])
         except Exception as error:
             raise located(error, f"reading sample{'s' * self._reads_batches} {reading!r}")  # noqa: B904
-        return self.collated(samples if self._batched else samples[0], first, lambda: f"samples {list(indices)!r}")
+        arguments = samples if self._batched else samples[0], first, lambda: f"samples {list(indices)!r}"
+        if type(self._proof) is Proof and self._proof.holds_anything and not (self.collation_draws or is_data(samples)):
+            with seeds.Bookmark():  # Even torch's collation runs the code of such samples.
+                self.seed("collate", first)
+                return self.collated(*arguments)
+        return self.collated(*arguments)
 
 
 def located(error: Exception, doing: str) -> Exception:
@@ -184,6 +194,6 @@ def located(error: Exception, doing: str) -> Exception:
 
 
 def _reads_batches(dataset: Any) -> bool:
-    while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+    while isinstance(dataset, Subset) and torch_private.is_torchs(dataset.__getitems__):
         dataset = dataset.dataset
     return callable(getattr(dataset, "__getitems__", None))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import torch
 from torch.utils.data import get_worker_info
 
 from paceline.core import nested, seeds, torch_private
@@ -60,6 +59,7 @@ class Lane(Source):
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, batching: Batching) -> None:
         super().__init__(dataset, collate, seeded)
         self._batching = batching
+        self.copies = self.collation_draws or batching.size is None
         self._count = 0
         self._samples: Iterator[Any] = iter(())
         self._ahead: Any = None
@@ -207,8 +207,7 @@ class Lane(Source):
             each = batching.size // batching.pieces
             parts = {at: samples[at : at + each] for at in range(0, len(samples), each)}
             return [(collated(part, at), len(part)) for at, part in parts.items()]
-        # The stream may fill the same memory again when it is read ahead.
-        batch = nested.map_tensors(torch.clone, collated(samples[0], 0))
+        batch = collated(samples[0], 0)
         return [(batch, 1)] if batching.pieces == 1 else _sliced(batch, batching)
 
 

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
+from paceline.core import torch_private
+
 _SCALARS = {type(None), bool, int, float, str, bytes, range, torch.dtype}
 _ARRAYS = {np.ndarray, np.memmap}
 _MOST_OBJECTS = 200_000
@@ -33,28 +35,35 @@ _ATTRIBUTES = {
 }
 
 
+Held = tuple[Any, str, Any]
+"""An object, one of its attributes, and the value that a proof found there."""
+
+
 class Proof:
     """That a dataset only indexes, and converts, the plain data that it holds."""
 
-    def __init__(self, held: list[tuple[Any, str, Any]], looks_inside: bool = True) -> None:
+    def __init__(self, held: list[Held], holds_anything: bool = False) -> None:
         self._held = held
-        containers = [it for *_, it in held if type(it) in (list, tuple, dict)] if looks_inside else []
-        self._small = [it for it in containers if _is_data([it], _FEW)]
+        self.holds_anything = holds_anything
+        """The dataset is a sequence of any objects, which it gives out untouched."""
+        containers = [] if holds_anything else [it for *_, it in held if type(it) in (list, tuple, dict)]
+        self._small = [it for it in containers if is_data([it], _FEW)]
         self._lengths = [(it, len(it)) for it in containers]
 
     @staticmethod
     def of(dataset: Any) -> "Proof | None":
-        held = []
+        held: list[Held] = []
         while type(dataset) is Subset:
             held.append((dataset, "dataset", dataset.dataset))
             dataset = dataset.dataset
         if type(dataset) in (list, tuple, range, torch.Tensor, *_ARRAYS):
-            return Proof(held, looks_inside=False)
-        names = ["tensors"] if type(dataset) is TensorDataset else _attributes_read(type(dataset))
-        if names is None or hasattr(dataset, "__getitems__"):
+            return Proof(held, holds_anything=not is_data([dataset], 0))
+        read = (["tensors"], []) if type(dataset) is TensorDataset else _read_by(type(dataset))
+        if read is None or hasattr(dataset, "__getitems__"):
             return None
+        names, held = read[0], held + read[1]
         values = [inspect.getattr_static(dataset, name, NotImplemented) for name in names]
-        return Proof(held + [(dataset, *it) for it in zip(names, values, strict=True)]) if _is_data(values) else None
+        return Proof(held + [(dataset, *it) for it in zip(names, values, strict=True)]) if is_data(values) else None
 
     def holds(self) -> bool:
         """The loop may give its dataset a transform in mid-epoch."""
@@ -63,11 +72,25 @@ class Proof:
                 return False
         return not self._lengths or (
             all(len(container) == length for container, length in self._lengths)
-            and _is_data(self._small, _FEW * len(self._small))
+            and is_data(self._small, _FEW * len(self._small))
         )
 
 
-def _attributes_read(kind: Any) -> Collection[str] | None:
+def is_patched(dataset: Any) -> bool:
+    """Whether the script has replaced how one of torch's own datasets reads, on the class or on the instance."""
+    if type(dataset) not in (Subset, TensorDataset):
+        return False
+    methods = [type(dataset).__getitem__, getattr(dataset, "__getitems__", type(dataset).__getitem__)]
+    return not all(map(torch_private.is_torchs, methods)) or is_patched(getattr(dataset, "dataset", None))
+
+
+class _Globals:
+    def __init__(self, function: FunctionType) -> None:
+        self.__dict__ = function.__globals__
+
+
+def _read_by(kind: Any) -> tuple[Collection[str], list[Held]] | None:
+    """The dataset's attributes that its `__getitem__` reads, and the global data."""
     function = inspect.getattr_static(kind, "__getitem__", None)
     if type(function) is not FunctionType or kind.__getattribute__ is not object.__getattribute__:
         return None
@@ -77,8 +100,9 @@ def _attributes_read(kind: Any) -> Collection[str] | None:
     if (used := _names(code, code.co_varnames[0])) is None:
         return None
     visible = {**vars(builtins), **function.__globals__}
-    meanings = [visible.get(name, NotImplemented) for name in used[1]]
-    return used[0] if _is_data([it for it in meanings if not any(it is safe for safe in _GLOBALS)], 0) else None
+    meanings = {name: visible.get(name, NotImplemented) for name in used[1]}
+    data = {name: it for name, it in meanings.items() if not any(it is safe for safe in _GLOBALS)}
+    return (used[0], [(_Globals(function), *it) for it in data.items()]) if is_data([*data.values()], 0) else None
 
 
 @lru_cache(256)
@@ -104,7 +128,7 @@ def _names(code: CodeType, itself: str) -> tuple[frozenset[str], frozenset[str]]
     return frozenset(own), frozenset(outer)
 
 
-def _is_data(values: list[Any], most: int = _MOST_OBJECTS) -> bool:
+def is_data(values: list[Any], most: int = _MOST_OBJECTS) -> bool:
     """Whether these are numbers, text, tensors and arrays, in lists, tuples and dicts of at most `most` items."""
     while values:
         kinds = {kind for kind in set(map(type, values)) - _SCALARS - {torch.Tensor} if not issubclass(kind, np.number)}

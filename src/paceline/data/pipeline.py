@@ -139,6 +139,8 @@ class Pipeline:
             bool(start.marks),
             loader.batch_sampler is not None,
         )
+        is_early = layout.dispatch or (layout.split and not self.workers_from(start))
+        fetcher.copies = fetcher.collation_draws and is_early and self.runtime.size > 1
         # Any other sampler may follow the loop, so it is read no further ahead than torch would read it.
         is_fixed = isinstance(walk, order.Lookup)
         fetcher.is_pure &= is_fixed

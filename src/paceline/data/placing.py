@@ -100,19 +100,20 @@ class Copier:
             return staged[id(value)][1].clone() if id(value) in staged else self._send(value)
         if _moves_itself(value):
             return nested.send_to_device(value, self._device, self._non_blocking)
-        return nested.map_children(partial(self._move, staged), value)
+        return nested.map_to_equals(partial(self._move, staged), value)
 
     def _send(self, tensor: Tensor) -> Tensor:
         # torch keeps a pool of pinned memory, and reuses a block only once the copies from it have ended.
         # The user's own pinned memory has no such guard, so it is copied as well unless the loader has made it.
-        pinned = tensor if self._owns_pinned and tensor.is_pinned() else _pinned_copy(tensor)
+        is_ready = self._owns_pinned and tensor.is_pinned() and tensor.is_contiguous()
+        pinned = tensor if is_ready else _pinned_copy(tensor)
         return pinned.to(self._device, non_blocking=True)
 
 
 def _with_objects_pinned(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value
-    return value.pin_memory() if hasattr(value, "pin_memory") else nested.map_children(_with_objects_pinned, value)
+    return value.pin_memory() if hasattr(value, "pin_memory") else nested.map_to_equals(_with_objects_pinned, value)
 
 
 def _moves_itself(value: Any) -> bool:

@@ -97,7 +97,8 @@ def aligned(runtime: Runtime, steps: Iterator[Step], start: Position, even: bool
             filling = None
             if even and len(shares) < runtime.size:
                 donor, share = next(iter(shares.items()))
-                repeat, filling = messages.share(runtime, batch, donor), Share(share.rows if share else 0, 0)
+                repeat = messages.share(runtime, batch, donor, keeps_form=True)
+                filling = Share(share.rows if share else 0, 0)
                 batch = batch if number < len(own) else repeat
             receipt = Receipt(
                 tuple(shares.get(rank, filling) for rank in range(runtime.size)),

@@ -14,6 +14,7 @@ import resource
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
@@ -37,6 +38,9 @@ _WORTH_LENDING = 1 << 16
 
 Region = tuple[int, tuple[int, ...], torch.dtype]
 """Where a tensor starts in its slot, with its shape and type."""
+
+Reference = int | tuple[Any, ...]
+"""A place among a parcel's others, or a region. For a tensor that is not contiguous, its shape and strides follow."""
 
 # torch's pinning thread hands a parcel nothing but the call, so the parcel has to find its arena by number.
 _arenas: weakref.WeakValueDictionary[int, "Arena"] = weakref.WeakValueDictionary()
@@ -67,6 +71,10 @@ class Arena:
     def slot(self, number: int) -> Any:
         return np.frombuffer(self._memory, np.uint8, SLOT_BYTES, number * SLOT_BYTES)
 
+    def release(self, slot: int) -> None:
+        with suppress(OSError):  # Then the memory goes with the last batch.
+            self._memory.madvise(mmap.MADV_REMOVE, slot * SLOT_BYTES, SLOT_BYTES)
+
     def address(self, slot: int, region: Region) -> int:
         return int(self._address + slot * SLOT_BYTES + region[0])
 
@@ -88,7 +96,8 @@ class Parcel:
             if isinstance(reference, int):
                 return self.others[reference]
             if reference[0] not in made:
-                made[reference[0]] = tensor(reference)
+                stored = tensor(reference[:3])
+                made[reference[0]] = stored.as_strided(*reference[3:]).detach() if reference[3:] else stored
             return made[reference[0]]
 
         return _Unpickler(self.description, load).load()
@@ -112,18 +121,22 @@ class Sender:
     def __init__(self, source: Any, arena: Arena) -> None:
         self._source, self._arena = source, arena
         self._slot = self._used = 0
-        self._placed: dict[int, tuple[torch.Tensor, Region | int]] = {}
+        self._placed: dict[int, tuple[torch.Tensor, Reference]] = {}
         self._target: Callable[[int, Region], torch.Tensor] | None = None
 
     def __getitem__(self, order: tuple[int, Any]) -> Parcel:
         self._slot, self._used, self._placed = order[0], 0, {}
         source = self._source
+        torch_private.collate_without_shared_memory()
         if torch_private.is_stock_collation(source.collate):
             # Any other function might keep a tensor after its slot has moved on.
             source.collate = torch_private.collation_into(self._stack)
         file = io.BytesIO()
         others: list[torch.Tensor] = []
         _Pickler(file, lambda tensor: self._describe(tensor, others)).dump(source[order[1]])
+        if shared := [tensor for tensor in others if tensor.is_cpu and tensor.numel()]:
+            # The queue pickles these in a thread that only prints its errors, and the loop would wait for ever.
+            pickle.loads(multiprocessing.reduction.ForkingPickler.dumps(shared))
         size = SLOT_BYTES if others else self._used + file.tell()
         return Parcel(self._arena.number, self._slot, size, file.getvalue(), others)
 
@@ -144,15 +157,22 @@ class Sender:
         self._placed[id(target)] = target, region
         return target
 
-    def _describe(self, tensor: torch.Tensor, others: list[torch.Tensor]) -> Region | int:
+    def _describe(self, tensor: torch.Tensor, others: list[torch.Tensor]) -> Reference:
         if id(tensor) not in self._placed:
-            region = self._reserve(tuple(tensor.shape), tensor.dtype) if memory.is_plain(tensor) else None
-            if region is None:
+            if (reference := self._write(tensor) if memory.is_dense(tensor) else None) is None:
                 others.append(tensor)
-            else:
-                memory.write(tensor, self._arena.address(self._slot, region))
-            self._placed[id(tensor)] = tensor, region or len(others) - 1
+            self._placed[id(tensor)] = tensor, reference or len(others) - 1
         return self._placed[id(tensor)][1]
+
+    def _write(self, tensor: torch.Tensor) -> Reference | None:
+        layout = () if tensor.is_contiguous() else (tuple(tensor.shape), tensor.stride())
+        if layout:
+            span = 1 + sum((size - 1) * stride for size, stride in zip(*layout, strict=True))
+            tensor = tensor.as_strided((span,), (1,))
+        if (region := self._reserve(tuple(tensor.shape), tensor.dtype)) is None:
+            return None
+        memory.write(tensor, self._arena.address(self._slot, region))
+        return *region, *layout
 
     def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Region | None:
         region = self._used, shape, dtype
@@ -171,6 +191,23 @@ class Receiver:
         self._lent: dict[int, weakref.ref[Any]] = {}
         self._sent: deque[int] = deque()
         _receivers.add(self)
+
+    def loans(self) -> list[Any]:
+        """To hold one of these is to hold its slot."""
+        return [lent for loan in self._lent.values() if (lent := loan()) is not None]
+
+    def close(self) -> None:
+        """The workers have ended, so a batch that is kept needs only its own slot's memory."""
+        for slot in range(self._arena.slots):
+            lent = self._lent[slot]() if slot in self._lent else None
+            if lent is None:
+                self._arena.release(slot)
+            elif lent is not self._arena:
+                weakref.finalize(lent, self._returned, slot, os.getpid()).atexit = False
+
+    def _returned(self, slot: int, process: int) -> None:
+        if process == os.getpid() and (slot not in self._lent or self._lent[slot]() is None):
+            self._arena.release(slot)
 
     def give_up_loans(self) -> None:
         """A forked child shares the lent slots, and this process cannot see when it is done with them."""
@@ -204,13 +241,16 @@ class Receiver:
 
 
 _receivers: weakref.WeakSet[Receiver] = weakref.WeakSet()
-starts_workers: ContextVar[bool] = ContextVar("starts_workers", default=False)
-"""Paceline's own workers read no batch of another loader."""
+inherited_loans: ContextVar[list[Any] | None] = ContextVar("inherited_loans", default=None)
+"""Set while Paceline starts workers. It knows when these end, and holds the batches that they inherit until then."""
 
 
 def _before_fork() -> None:
-    for receiver in () if starts_workers.get() else list(_receivers):
-        receiver.give_up_loans()
+    for receiver in list(_receivers):
+        if (held := inherited_loans.get()) is None:
+            receiver.give_up_loans()
+        else:
+            held += receiver.loans()
 
 
 os.register_at_fork(before=_before_fork)
@@ -230,7 +270,7 @@ def _size(region: Region) -> int:
 def _view(slot: Any, region: Region) -> torch.Tensor:
     """Its storage holds a slice, which holds `slot`, for as long as any view of the tensor lives."""
     start, shape, dtype = region
-    return torch.frombuffer(slot[start : start + _size(region)], dtype=dtype).view(shape)
+    return torch.frombuffer(slot[start : start + _size(region)], dtype=dtype).view(shape).detach()
 
 
 class _Pickler(multiprocessing.reduction.ForkingPickler):

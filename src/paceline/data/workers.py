@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import multiprocessing
+import multiprocessing.forkserver
 import multiprocessing.util
 import os
 import signal
@@ -22,7 +23,7 @@ from paceline.core.errors import DataError
 from paceline.data import queues
 from paceline.data.fetch import Bundle, Source
 from paceline.data.position import Step
-from paceline.data.transport import SPARE_SLOTS, Arena, Receiver, Sender, starts_workers
+from paceline.data.transport import SPARE_SLOTS, Arena, Receiver, Sender, inherited_loans
 
 _BUNDLE, _BUNDLE_BYTES = 8, 1 << 20
 _SHIELDED = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
@@ -75,6 +76,7 @@ class Pool(ClosedWhenDropped):
         self._release = multiprocessing.util.Finalize(self, setattr, (self._released, "value", True), exitpriority=0)
         self._answers: Iterator[Any] | None = None
         self._receiver: Receiver | None = None
+        self._inherited: list[Any] = []
         answerer: Any = source
         if Arena.is_possible():
             in_flight = workers * (loader.prefetch_factor or 2) + 1
@@ -96,6 +98,8 @@ class Pool(ClosedWhenDropped):
             persistent_workers=persistent,
         )
         self._process = os.getpid()
+        if (loader.multiprocessing_context or multiprocessing).get_start_method() == "forkserver":
+            multiprocessing.forkserver.ensure_running()  # Later it would pass the workers' mask on to all its children.
 
     def serves(self, source: Source, workers: int) -> bool:
         return self._job == (source.collate, workers)
@@ -108,14 +112,14 @@ class Pool(ClosedWhenDropped):
         self._feed.tickets = receiver.orders(tickets) if receiver else tickets
         # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
-        token, collects = starts_workers.set(True), gc.isenabled()
+        token, collects = inherited_loans.set(self._inherited), gc.isenabled()
         gc.disable()  # Until a worker has frozen what it inherits.
         try:
             self._answers = iter(self._loader)
         finally:
             if collects:
                 gc.enable()
-            starts_workers.reset(token)
+            inherited_loans.reset(token)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         answers = _received(self._answers)
         return self._bundler.unbundled(answers, receiver) if receiver else answers
@@ -123,7 +127,10 @@ class Pool(ClosedWhenDropped):
     def close(self) -> None:
         if self._answers is not None:
             torch_private.stop_workers(self._answers)
+        if self._receiver is not None:
+            self._receiver.close()
         self._answers = self._loader = self._receiver = None
+        self._inherited.clear()
         self._release()
 
 

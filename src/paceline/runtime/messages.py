@@ -31,12 +31,12 @@ def exchange(runtime: Runtime, value: T, ranks: Sequence[int] | None = None) -> 
     return list(map(wire.unpack, parts))
 
 
-def share(runtime: Runtime, value: T, source: int = 0) -> T:
+def share(runtime: Runtime, value: T, source: int = 0, keeps_form: bool = False) -> T:
     """The value that rank `source` passed."""
     if runtime.size == 1:
         return value
     group, sends = runtime.host_group(), runtime.rank == source
-    message = wire.pack(value if sends else None, _FRAME)
+    message = wire.pack(value if sends else None, _FRAME, keeps_form)
     dist.broadcast(torch.from_numpy(message[:_FRAME]), group=group, group_src=source)
     if wire.size(message) > _FRAME:
         message = message if sends else _lengthened(message)
@@ -53,7 +53,7 @@ class Channel:
         self._sending: list[Any] = []
 
     def pack(self, value: Any) -> Bytes:
-        return wire.pack(value, self._frame)
+        return wire.pack(value, self._frame, keeps_form=True)
 
     def send(self, message: Bytes) -> None:
         """Start to send what `pack` last gave. The next `send` or `wait` sees it finished."""

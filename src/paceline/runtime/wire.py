@@ -22,18 +22,27 @@ _SIZES = struct.Struct("<qq")
 class _Packer(pickle.Pickler):
     """Sets tensors aside. Pickle is slow for them, and would send all of a view's storage."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, keeps_form: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._keeps_form = keeps_form
         self.tensors: list[tuple[int, torch.Tensor]] = []
         self.size = 0
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor:
             return NotImplemented
-        if not memory.is_plain(value):
+        if not memory.is_plain(value) or vars(value):
             if value.layout != torch.strided or value.is_quantized or value.is_nested:
                 return NotImplemented
-            value = value.detach().resolve_conj().resolve_neg().cpu().contiguous()
+            plain = value.detach().resolve_conj().resolve_neg().cpu().contiguous()
+            if self._keeps_form:
+                return _formed, (
+                    plain,
+                    torch.empty_like(value, device="meta").stride(),
+                    value.requires_grad,
+                    vars(value),
+                )
+            value = plain
         start = self.size
         self.tensors.append((start, value))
         self.size += value.nbytes
@@ -46,17 +55,27 @@ class _Unpacker(pickle.Unpickler):
         self._values = values
 
     def find_class(self, module: str, name: str) -> Any:
-        return partial(_set_aside, values=self._values) if module == __name__ else super().find_class(module, name)
+        found = super().find_class(module, name)
+        return partial(found, values=self._values) if found is _set_aside else found
+
+
+def _formed(plain: torch.Tensor, stride: tuple[int, ...], requires_grad: bool, attributes: Any) -> torch.Tensor:
+    tensor = plain.new_empty_strided(plain.shape, stride).copy_(plain).requires_grad_(requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
 
 
 def _set_aside(start: int, shape: tuple[int, ...], dtype: torch.dtype, *, values: int) -> torch.Tensor:
     return memory.read(values + start, shape, dtype)
 
 
-def pack(value: Any, at_least: int = 0) -> Bytes:
-    """Dense tensors in `value` arrive on the CPU, detached. A shorter message is padded to `at_least` bytes."""
+def pack(value: Any, at_least: int = 0, keeps_form: bool = False) -> Bytes:
+    """Dense tensors in `value` arrive on the CPU, detached. A shorter message is padded to `at_least` bytes.
+
+    With `keeps_form` they also keep their memory format, `requires_grad` and attributes.
+    """
     file = io.BytesIO()
-    packer = _Packer(file)
+    packer = _Packer(file, keeps_form)
     packer.dump(value)
     start = _SIZES.size + file.tell()
     size = start + packer.size
