@@ -1,10 +1,13 @@
 """Whose memory a batch is, and that it arrives as its collation made it."""
 
+import collections
+import dataclasses
 import gc
 import multiprocessing
 import os
 import subprocess
 import sys
+import types
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +15,7 @@ import pytest
 import ranks
 import torch
 from test_fast_paths import Filled
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from paceline import Accelerator, DataLoaderConfiguration
@@ -70,7 +74,7 @@ def test_collation_may_fill_the_same_memory_for_all_ranks():
 def formed():
     for number in range(3):
         image = torch.full((2, 3, 4, 5), float(number)).to(memory_format=torch.channels_last)
-        image.label = f"image {number}"
+        image.unpicklable = lambda: None
         yield image, torch.full((2,), float(number), requires_grad=True)
 
 
@@ -82,9 +86,9 @@ def form(batch):
 def test_finished_batches_keep_their_layout_and_gradients_on_every_rank(workers):
     def work():
         (batch,) = Accelerator().prepare(DataLoader(Stream(formed), None, num_workers=workers))
-        return form(batch), vars(batch[0])
+        return form(batch)
 
-    assert ranks.run(3, work) == [(form(it), {} if workers else vars(it[0])) for it in formed()]
+    assert ranks.run(3, work) == list(map(form, formed()))
 
 
 class Weighted(list):
@@ -114,13 +118,80 @@ def test_users_containers_keep_their_attributes(dataset, make):
     assert [(batch[0].tolist(), batch.weight) for batch in loader] == [([0, 1], 0.25), ([2, 3], 0.25)]
 
 
-def test_container_that_cannot_be_rebuilt_is_handed_over_as_it_is():
-    class Both(list):
-        def __init__(self, first, second):
-            super().__init__([torch.tensor(first), torch.tensor(second)])
+class Halved(Named):
+    def __init__(self, rows, weight):
+        super().__init__({"half": rows / 2, "rows": rows}, weight)
 
-    loader = DataLoader(Stream(lambda: range(4)), 2, collate_fn=lambda it: Both(*it))
-    assert [list(map(int, it)) for it in Accelerator(device_placement=False).prepare(loader)] == PAIRS[:2]
+
+class Slotted(list):
+    __slots__ = ("rest", "unset")
+
+    def __init__(self, rows):
+        super().__init__([rows])
+        self.rest = rows[1:]
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Itself(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@dataclasses.dataclass
+class Node:
+    rows: torch.Tensor
+
+    def __post_init__(self):
+        self.relatives = {"itself": self, "rest": self.rows[1:]}
+
+
+def after_adding(first, second):
+    first += 100
+    return second
+
+
+CONTAINERS = {
+    "constructor that computes": (lambda it: Halved(it, 3), lambda it: (it["half"], it["rows"], it.weight)),
+    "slots": (Slotted, lambda it: (it[0], it.rest, hasattr(it, "unset"))),
+    "keys as attributes": (lambda it: Attributes(x=it), lambda it: it.x),
+    "its own attributes": (lambda it: Itself(x=it), lambda it: (it.x, it.update(y=1) or it.y)),
+    "cycle": (Node, lambda it: (it.relatives["itself"] is it, it.relatives["rest"])),
+    "views": (lambda it: (it, it[1:]), lambda it: after_adding(*it)),
+    "expanded": (lambda it: it.expand(9, 2), lambda it: (it, it.stride())),
+    "slice": (lambda it: it.repeat(9)[2:4], lambda it: it),
+    "default": (lambda it: collections.defaultdict(list, x=it), lambda it: (it["x"], it["y"])),
+    "read-only": (lambda it: types.MappingProxyType({"x": it}), lambda it: it["x"]),
+    "ordered": (lambda it: collections.OrderedDict(b=it, a=1), lambda it: list(it.items())),
+    "user's dict": (lambda it: collections.UserDict(x=it.numpy()), lambda it: it["x"]),
+    "torch's tuples": (lambda it: (it.max(0), it.shape, pack_sequence([it])), lambda it: it),
+    "parameter": (lambda it: torch.nn.Parameter(it.clone(), requires_grad=False), lambda it: it),
+}
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_copied_batch_behaves_as_torchs_own(kind):
+    (make, use), fill = CONTAINERS[kind], into(torch.arange(2))
+    loader = DataLoader(Stream(lambda: torch.arange(8)), 2, collate_fn=lambda samples: make(fill(samples)))
+    prepared = Accelerator(device_placement=False).prepare(loader)
+    assert [(type(it), repr(use(it))) for it in prepared] == [(type(it), repr(use(it))) for it in loader]
+
+
+def test_moved_batch_may_refer_to_itself():
+    loader = DataLoader(range(2), collate_fn=lambda it: Node(torch.tensor(it)))
+    assert [it.rows.item() for it in Accelerator().prepare(loader)] == [0, 1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_columns_of_a_corpus_come_without_the_rest_of_it(workers):
+    corpus = torch.arange(80_000).view(8, -1)
+    loader = DataLoader(Stream(lambda: corpus[:, :20].split(5, 1)), None, num_workers=workers)
+    got = list(Accelerator().prepare(loader))
+    assert torch.equal(torch.cat(got, 1), corpus[:, :20])
+    assert {it.untyped_storage().nbytes() for it in got} == {8 * 5 * 8}
 
 
 def laid_out(samples):
@@ -194,18 +265,22 @@ def test_batch_stays_valid_in_another_loaders_worker():
     assert [it.tolist() for it in loader] == first == [[0, 1]]
 
 
-def test_fork_server_does_not_keep_the_workers_blocked_signals(tmp_path):
+def test_fork_server_serves_a_dataset_that_reads_globals_and_keeps_no_signal_blocked(tmp_path):
     (tmp_path / "job.py").write_text("""
 import multiprocessing, signal
+FACTOR = 1000
+class Scaled:
+    __len__ = lambda self: 2
+    __getitem__ = lambda self, index: index * FACTOR
 if __name__ == "__main__":
     from torch.utils.data import DataLoader
     from paceline import Accelerator
     context = multiprocessing.get_context("forkserver")
     context.Lock()
-    list(Accelerator().prepare(DataLoader(range(2), num_workers=1, multiprocessing_context=context)))
+    print(*map(int, Accelerator().prepare(DataLoader(Scaled(), num_workers=1, multiprocessing_context=context))))
     with context.Pool(1) as pool:
         print(pool.apply(signal.pthread_sigmask, (signal.SIG_BLOCK, [])))
         pool.close()
         pool.join()
 """)
-    assert subprocess.check_output([sys.executable, tmp_path / "job.py"], text=True) == "set()\n"
+    assert subprocess.check_output([sys.executable, tmp_path / "job.py"], text=True) == "0 1000\nset()\n"

@@ -511,6 +511,7 @@ def test_dataset_that_might_draw_is_seeded(monkeypatch, source):
         lambda dataset: dataset.steps.__setitem__(0, random.random),
         lambda dataset: dataset.__getitem__.__globals__.update(TRANSFORM=random.random),
         lambda dataset: dataset.__getitem__.__globals__["STEPS"].append(random.random),
+        lambda dataset: setattr(type(dataset), "__getitem__", lambda *_: random.random()),
     ],
 )
 def test_transform_given_in_mid_epoch_is_seeded(give):
@@ -523,6 +524,18 @@ def test_transform_given_in_mid_epoch_is_seeded(give):
         return torch.cat([*before, *batches])[6:].tolist()
 
     assert rows(2) == rows(0) != [0.0] * 6
+
+
+def test_subset_whose_indices_draw_is_seeded():
+    class Drawn(list):
+        def __getitem__(self, _):
+            return random.randrange(1000)
+
+    def batches():
+        loader = DataLoader(Subset(TensorDataset(torch.arange(1000)), Drawn(range(8))), 4)
+        return described(Accelerator(dataloader_config=DataLoaderConfiguration(data_seed=1)).prepare(loader))
+
+    assert batches() == batches()
 
 
 class Noisy(dict):

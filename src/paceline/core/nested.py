@@ -5,13 +5,12 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
 
 # The built-in types come first, because a check for an abstract one is slow.
 _MAPPINGS = (dict, Mapping)
 _CONTAINERS = (list, tuple, *_MAPPINGS)
-_SCALARS = (int, float, str, type(None))
+_SCALARS = (int, float, str, torch.dtype, type(None))
 
 
 def map_children(function: Callable[[Any], Any], value: Any) -> Any:
@@ -34,13 +33,16 @@ def map_children(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def map_to_equals(function: Callable[[Any], Any], value: Any) -> Any:
-    """`map_children` for a function that only moves or copies, after which a container's attributes still hold."""
+    """`map_children` for a function that only moves tensors, after which a container's attributes still hold."""
     clone = map_children(function, value)
-    if clone is value or not hasattr(clone, "__dict__"):
+    if clone is value or not hasattr(clone, "__dict__") or _is_record(value):
         return clone
     # A constructor that got only the items has left the rest at its defaults.
     for name, attribute in vars(value).items():
-        if all(isinstance(leaf, _SCALARS) for leaf in leaves(vars(clone).get(name))) and not _is_record(value):
+        default = vars(clone).get(name)
+        if default is not attribute and (
+            isinstance(default, _SCALARS) or (type(default) in (list, tuple, dict) and not default)
+        ):
             vars(clone)[name] = attribute
     return clone
 
@@ -85,24 +87,6 @@ def with_tensors(value: Any, replacements: Collection[Any]) -> Any:
     return map_tensors(lambda _: next(remaining), value)
 
 
-def with_own_memory(value: Any) -> Any:
-    """`value` with its tensors and arrays copied. A leaf of autograd stays itself, so that its gradient reaches it."""
-    copies: dict[int, tuple[Any, Any]] = {}
-
-    def copied(item: Any) -> Any:
-        if isinstance(item, torch.Tensor | np.ndarray):
-            if id(item) not in copies:
-                copies[id(item)] = item, _copy(item)
-            return copies[id(item)][1]
-        if type(item) in _SCALARS or (type(item) is list and set(map(type, item)) <= set(_SCALARS)):
-            return copy.copy(item)
-        if hasattr(type(item), "to") and hasattr(type(item), "clone"):  # Such as a TensorDict or a graph.
-            return item.clone()
-        return map_to_equals(copied, item) if _can_be_rebuilt(item) else item
-
-    return copied(value)
-
-
 def send_to_device(
     tensor: Any,
     device: torch.device | str | int,
@@ -123,26 +107,6 @@ def send_to_device(
         return map_to_equals(move, value)
 
     return move(tensor)
-
-
-def _copy(values: Any) -> Any:
-    if isinstance(values, np.ndarray):
-        return values.copy("K")
-    if values.requires_grad and values.is_leaf:
-        return values
-    clone = values.clone()
-    vars(clone).update(vars(values) | vars(clone))
-    return clone
-
-
-def _can_be_rebuilt(value: Any) -> bool:
-    """A mapping or sequence of the user's may have a constructor that wants more than its items."""
-    if type(value) in (list, tuple, dict) or not isinstance(value, _CONTAINERS):
-        return True
-    try:
-        return len(map_children(lambda item: item, value)) == len(value)
-    except TypeError:
-        return False
 
 
 def _is_record(value: object) -> bool:

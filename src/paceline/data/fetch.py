@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Subset, get_worker_info
 
-from paceline.core import nested, seeds, torch_private
+from paceline.core import seeds, torch_private
 from paceline.core.errors import DataError
 from paceline.data import hf
-from paceline.data.lookup import Proof, is_data, is_patched
+from paceline.data.copies import with_own_memory
+from paceline.data.lookup import Proof, is_altered, is_data
 from paceline.data.owned import DatasetState
 from paceline.data.plan import Slot
 from paceline.data.position import Frozen, Mark
@@ -117,7 +118,7 @@ class Source:
             batch = self.collate(samples)
         except Exception as error:
             raise located(error, f"collating {what()}")  # noqa: B904
-        return nested.with_own_memory(batch) if self.copies else batch
+        return with_own_memory(batch) if self.copies else batch
 
 
 class Fetcher(Source):
@@ -129,7 +130,7 @@ class Fetcher(Source):
         super().__init__(dataset, collate, seeded)
         self._marks_state, self._batched = marks_state, batched
         self._reads_batches = batched and _reads_batches(dataset)
-        stock = not is_patched(dataset)
+        stock = not is_altered(dataset)
         self._rows = TensorRows.of(dataset, collate) if batched and stock else None
         self._table = TableRows.of(dataset) if batched and stock else None
         self._proof = self._rows or self._table or (Proof.of(dataset) if seeded and stock else None)

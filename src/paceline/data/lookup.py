@@ -17,6 +17,7 @@ from paceline.core import torch_private
 
 _SCALARS = {type(None), bool, int, float, str, bytes, range, torch.dtype}
 _ARRAYS = {np.ndarray, np.memmap}
+_SEQUENCES = {list, tuple, range, torch.Tensor, *_ARRAYS}
 _MOST_OBJECTS = 200_000
 """Looking through more would delay the first batch."""
 
@@ -42,8 +43,8 @@ Held = tuple[Any, str, Any]
 class Proof:
     """That a dataset only indexes, and converts, the plain data that it holds."""
 
-    def __init__(self, held: list[Held], holds_anything: bool = False) -> None:
-        self._held = held
+    def __init__(self, dataset: Any, held: list[Held], holds_anything: bool = False) -> None:
+        self._dataset, self._held = dataset, held
         self.holds_anything = holds_anything
         """The dataset is a sequence of any objects, which it gives out untouched."""
         containers = [] if holds_anything else [it for *_, it in held if type(it) in (list, tuple, dict)]
@@ -52,18 +53,23 @@ class Proof:
 
     @staticmethod
     def of(dataset: Any) -> "Proof | None":
+        outer = dataset
         held: list[Held] = []
         while type(dataset) is Subset:
             held.append((dataset, "dataset", dataset.dataset))
             dataset = dataset.dataset
-        if type(dataset) in (list, tuple, range, torch.Tensor, *_ARRAYS):
-            return Proof(held, holds_anything=not is_data([dataset], 0))
+        if type(dataset) in _SEQUENCES:
+            return Proof(outer, held, holds_anything=not is_data([dataset], 0))
         read = (["tensors"], []) if type(dataset) is TensorDataset else _read_by(type(dataset))
         if read is None or hasattr(dataset, "__getitems__"):
             return None
         names, held = read[0], held + read[1]
         values = [inspect.getattr_static(dataset, name, NotImplemented) for name in names]
-        return Proof(held + [(dataset, *it) for it in zip(names, values, strict=True)]) if is_data(values) else None
+        held += [(dataset, *it) for it in zip(names, values, strict=True)]
+        return Proof(outer, held) if is_data(values) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Proof.of, (self._dataset,)  # A spawned worker has globals of its own.
 
     def holds(self) -> bool:
         """The loop may give its dataset a transform in mid-epoch."""
@@ -76,12 +82,14 @@ class Proof:
         )
 
 
-def is_patched(dataset: Any) -> bool:
-    """Whether the script has replaced how one of torch's own datasets reads, on the class or on the instance."""
+def is_altered(dataset: Any) -> bool:
+    """Whether one of torch's own datasets runs the script's code: in a patched method, or in a subset's indices."""
     if type(dataset) not in (Subset, TensorDataset):
         return False
+    if type(dataset) is Subset and type(dataset.indices) not in _SEQUENCES:
+        return True
     methods = [type(dataset).__getitem__, getattr(dataset, "__getitems__", type(dataset).__getitem__)]
-    return not all(map(torch_private.is_torchs, methods)) or is_patched(getattr(dataset, "dataset", None))
+    return not all(map(torch_private.is_torchs, methods)) or is_altered(getattr(dataset, "dataset", None))
 
 
 class _Globals:
@@ -90,7 +98,7 @@ class _Globals:
 
 
 def _read_by(kind: Any) -> tuple[Collection[str], list[Held]] | None:
-    """The dataset's attributes that its `__getitem__` reads, and the global data."""
+    """The dataset's attributes that its `__getitem__` reads, and what else has to stay as it is."""
     function = inspect.getattr_static(kind, "__getitem__", None)
     if type(function) is not FunctionType or kind.__getattribute__ is not object.__getattribute__:
         return None
@@ -102,7 +110,8 @@ def _read_by(kind: Any) -> tuple[Collection[str], list[Held]] | None:
     visible = {**vars(builtins), **function.__globals__}
     meanings = {name: visible.get(name, NotImplemented) for name in used[1]}
     data = {name: it for name, it in meanings.items() if not any(it is safe for safe in _GLOBALS)}
-    return (used[0], [(_Globals(function), *it) for it in data.items()]) if is_data([*data.values()], 0) else None
+    held: list[Held] = [(kind, "__getitem__", function), *((_Globals(function), *it) for it in data.items())]
+    return (used[0], held) if is_data([*data.values()], 0) else None
 
 
 @lru_cache(256)

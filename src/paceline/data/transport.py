@@ -35,6 +35,8 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 _CLOSE_ON_EXEC = 1
 _KIND = attrgetter("dtype", "shape", "requires_grad")
 _WORTH_LENDING = 1 << 16
+_MOST_SPAN = 4
+"""A view that is spread over more than this many times its own size travels without its gaps."""
 
 Region = tuple[int, tuple[int, ...], torch.dtype]
 """Where a tensor starts in its slot, with its shape and type."""
@@ -168,6 +170,8 @@ class Sender:
         layout = () if tensor.is_contiguous() else (tuple(tensor.shape), tensor.stride())
         if layout:
             span = 1 + sum((size - 1) * stride for size, stride in zip(*layout, strict=True))
+            if span > _MOST_SPAN * tensor.numel():
+                return self._write(tensor.clone())
             tensor = tensor.as_strided((span,), (1,))
         if (region := self._reserve(tuple(tensor.shape), tensor.dtype)) is None:
             return None

@@ -31,17 +31,12 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor:
             return NotImplemented
-        if not memory.is_plain(value) or vars(value):
+        if not memory.is_plain(value):
             if value.layout != torch.strided or value.is_quantized or value.is_nested:
                 return NotImplemented
             plain = value.detach().resolve_conj().resolve_neg().cpu().contiguous()
             if self._keeps_form:
-                return _formed, (
-                    plain,
-                    torch.empty_like(value, device="meta").stride(),
-                    value.requires_grad,
-                    vars(value),
-                )
+                return _formed, (plain, torch.empty_like(value, device="meta").stride(), value.requires_grad)
             value = plain
         start = self.size
         self.tensors.append((start, value))
@@ -59,10 +54,8 @@ class _Unpacker(pickle.Unpickler):
         return partial(found, values=self._values) if found is _set_aside else found
 
 
-def _formed(plain: torch.Tensor, stride: tuple[int, ...], requires_grad: bool, attributes: Any) -> torch.Tensor:
-    tensor = plain.new_empty_strided(plain.shape, stride).copy_(plain).requires_grad_(requires_grad)
-    vars(tensor).update(attributes)
-    return tensor
+def _formed(plain: torch.Tensor, stride: tuple[int, ...], requires_grad: bool) -> torch.Tensor:
+    return plain.new_empty_strided(plain.shape, stride).copy_(plain).requires_grad_(requires_grad)
 
 
 def _set_aside(start: int, shape: tuple[int, ...], dtype: torch.dtype, *, values: int) -> torch.Tensor:
@@ -72,7 +65,7 @@ def _set_aside(start: int, shape: tuple[int, ...], dtype: torch.dtype, *, values
 def pack(value: Any, at_least: int = 0, keeps_form: bool = False) -> Bytes:
     """Dense tensors in `value` arrive on the CPU, detached. A shorter message is padded to `at_least` bytes.
 
-    With `keeps_form` they also keep their memory format, `requires_grad` and attributes.
+    With `keeps_form` they also keep their memory format and `requires_grad`.
     """
     file = io.BytesIO()
     packer = _Packer(file, keeps_form)
