@@ -37,7 +37,7 @@ _ATTRIBUTES = {
 
 
 Held = tuple[Any, str, Any]
-"""An object, one of its attributes, and the value that a proof found there."""
+"""An object or a module's globals, a name in it, and the value that a proof found there."""
 
 
 class Proof:
@@ -74,7 +74,8 @@ class Proof:
     def holds(self) -> bool:
         """The loop may give its dataset a transform in mid-epoch."""
         for owner, name, value in self._held:
-            if getattr(owner, name, NotImplemented) is not value:
+            now = owner.get(name, NotImplemented) if type(owner) is dict else getattr(owner, name, NotImplemented)
+            if now is not value:
                 return False
         return not self._lengths or (
             all(len(container) == length for container, length in self._lengths)
@@ -92,11 +93,6 @@ def is_altered(dataset: Any) -> bool:
     return not all(map(torch_private.is_torchs, methods)) or is_altered(getattr(dataset, "dataset", None))
 
 
-class _Globals:
-    def __init__(self, function: FunctionType) -> None:
-        self.__dict__ = function.__globals__
-
-
 def _read_by(kind: Any) -> tuple[Collection[str], list[Held]] | None:
     """The dataset's attributes that its `__getitem__` reads, and what else has to stay as it is."""
     function = inspect.getattr_static(kind, "__getitem__", None)
@@ -110,7 +106,7 @@ def _read_by(kind: Any) -> tuple[Collection[str], list[Held]] | None:
     visible = {**vars(builtins), **function.__globals__}
     meanings = {name: visible.get(name, NotImplemented) for name in used[1]}
     data = {name: it for name, it in meanings.items() if not any(it is safe for safe in _GLOBALS)}
-    held: list[Held] = [(kind, "__getitem__", function), *((_Globals(function), *it) for it in data.items())]
+    held: list[Held] = [(kind, "__getitem__", function), *((function.__globals__, *it) for it in data.items())]
     return (used[0], held) if is_data([*data.values()], 0) else None
 
 
