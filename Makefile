@@ -20,6 +20,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_code.py
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet '$(TORCH)' -e '.[bench]'

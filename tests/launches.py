@@ -24,7 +24,7 @@ import ranks
 import torch
 
 from paceline.cli.main import main
-from paceline.runtime.elastic.startup import sitecustomize
+from paceline.launch.startup import sitecustomize
 
 
 class Command:

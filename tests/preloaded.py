@@ -4,7 +4,13 @@ import gc
 import importlib
 
 for name in (
-    *("paceline._api", "paceline.training.fsdp", "torch._dynamo", "torchdata.stateful_dataloader", "datasets"),
+    *(
+        "paceline._api",
+        "paceline.training.strategies.fsdp_wrap",
+        "torch._dynamo",
+        "torchdata.stateful_dataloader",
+        "datasets",
+    ),
     *("pytest", "hypothesis", "cloudpickle", "loops", "zoo"),
 ):
     importlib.import_module(name)

@@ -3,18 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from paceline import _old_paths
 from paceline._version import __version__
+
+_old_paths.install()
 
 __all__ = [
     "Accelerator",
     "AutocastKwargs",
     "CheckpointError",
+    "CheckpointWarning",
     "ConfigurationError",
+    "ConfigurationWarning",
     "CustomDtype",
     "DDPCommunicationHookType",
     "DamagedCheckpointError",
     "DataError",
     "DataLoaderConfiguration",
+    "DataWarning",
     "DistributedDataParallelKwargs",
     "DistributedType",
     "FullyShardedDataParallelPlugin",
@@ -31,7 +37,10 @@ __all__ = [
     "ProfileKwargs",
     "ProjectConfiguration",
     "ResumeError",
+    "ResumeWarning",
     "TorchDynamoPlugin",
+    "TrackingWarning",
+    "TrainingWarning",
     "UnsupportedError",
     "__version__",
     "align_module_device",

@@ -2,6 +2,8 @@
 
 from paceline.accelerator import Accelerator
 from paceline.bigmodel.align import align_module_device, has_offloaded_params
+from paceline.bigmodel.budgets import get_balanced_memory, get_max_memory
+from paceline.bigmodel.device_map import check_device_map
 from paceline.bigmodel.dispatch import (
     cpu_offload,
     cpu_offload_with_hook,
@@ -11,9 +13,7 @@ from paceline.bigmodel.dispatch import (
 )
 from paceline.bigmodel.empty import init_empty_weights, init_on_device
 from paceline.bigmodel.formats import load_state_dict
-from paceline.bigmodel.loading import load_checkpoint_in_model
-from paceline.bigmodel.maps import check_device_map
-from paceline.bigmodel.memory import get_balanced_memory, get_max_memory
+from paceline.bigmodel.load_checkpoint import load_checkpoint_in_model
 from paceline.bigmodel.offload import (
     OffloadedWeightsLoader,
     PrefixedDataset,
@@ -40,7 +40,8 @@ from paceline.bigmodel.ties import (
     find_tied_parameters,
     retie_parameters,
 )
-from paceline.core.config import (
+from paceline.config.fsdp import FullyShardedDataParallelPlugin
+from paceline.config.options import (
     AutocastKwargs,
     DataLoaderConfiguration,
     DDPCommunicationHookType,
@@ -52,24 +53,26 @@ from paceline.core.config import (
     ProjectConfiguration,
     TorchDynamoPlugin,
 )
+from paceline.config.parallelism import ParallelismConfig
 from paceline.core.errors import (
     CheckpointError,
+    CheckpointWarning,
     ConfigurationError,
+    ConfigurationWarning,
     DamagedCheckpointError,
     DataError,
+    DataWarning,
     PacelineError,
     PacelineWarning,
     ResumeError,
+    ResumeWarning,
+    TrackingWarning,
+    TrainingWarning,
     UnsupportedError,
 )
-from paceline.core.fsdp_plugin import FullyShardedDataParallelPlugin
 from paceline.core.nested import send_to_device
-from paceline.core.parallelism import ParallelismConfig
 from paceline.data.skip import skip_first_batches
-from paceline.launchers import debug_launcher, notebook_launcher
-from paceline.logging import get_logger
-from paceline.runtime.control import PartialState
-from paceline.runtime.functions import (
+from paceline.distributed.functions import (
     broadcast,
     broadcast_object_list,
     find_executable_batch_size,
@@ -82,20 +85,26 @@ from paceline.runtime.functions import (
     tqdm,
     wait_for_everyone,
 )
+from paceline.distributed.partial_state import PartialState
+from paceline.launchers import debug_launcher, notebook_launcher
+from paceline.logging import get_logger
 from paceline.tracking import LoggerType
 from paceline.tracking.profiler import ProfileKwargs
-from paceline.training.models import extract_model_from_parallel
+from paceline.training.wrappers import extract_model_from_parallel
 
 __all__ = [
     "Accelerator",
     "AutocastKwargs",
     "CheckpointError",
+    "CheckpointWarning",
     "ConfigurationError",
+    "ConfigurationWarning",
     "CustomDtype",
     "DDPCommunicationHookType",
     "DamagedCheckpointError",
     "DataError",
     "DataLoaderConfiguration",
+    "DataWarning",
     "DistributedDataParallelKwargs",
     "DistributedType",
     "FullyShardedDataParallelPlugin",
@@ -112,7 +121,10 @@ __all__ = [
     "ProfileKwargs",
     "ProjectConfiguration",
     "ResumeError",
+    "ResumeWarning",
     "TorchDynamoPlugin",
+    "TrackingWarning",
+    "TrainingWarning",
     "UnsupportedError",
     "align_module_device",
     "broadcast",

@@ -13,9 +13,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from paceline import _setup
 from paceline.bigmodel.dispatch import why_not_wrappable
-from paceline.core import checks, environment
-from paceline.core.config import (
+from paceline.checkpoint.save import Run
+from paceline.checkpoint.schedule import Saver
+from paceline.config import environment
+from paceline.config.fsdp import FullyShardedDataParallelPlugin
+from paceline.config.options import (
     AutocastKwargs,
     DataLoaderConfiguration,
     DistributedDataParallelKwargs,
@@ -28,34 +32,33 @@ from paceline.core.config import (
     StrPath,
     TorchDynamoPlugin,
 )
-from paceline.core.errors import ConfigurationError, warn
-from paceline.core.fsdp_plugin import FullyShardedDataParallelPlugin
-from paceline.core.parallelism import ParallelismConfig
-from paceline.core.step import StepState
+from paceline.config.parallelism import ParallelismConfig
+from paceline.core import checks
+from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
 from paceline.data import loader as loaders
-from paceline.data.layout import Options
 from paceline.data.loader import PreparedLoader
 from paceline.data.registry import Loaders
 from paceline.data.skip import skip_first_batches
+from paceline.data.spec import LoaderOptions
+from paceline.distributed import functions
+from paceline.distributed.partial_state import AcceleratorState
+from paceline.distributed.process import Runtime
+from paceline.distributed.topology import make_newest
 from paceline.facade.collectives import Collectives
 from paceline.facade.saving import Saving
 from paceline.facade.tracking import Tracking
-from paceline.run import setup
-from paceline.run.contents import Run
-from paceline.run.saver import Saver
-from paceline.runtime import functions
-from paceline.runtime.control import AcceleratorState
-from paceline.runtime.process import Runtime
-from paceline.tracking.choose import LogWith, filter_trackers
-from paceline.training import join, models
+from paceline.loop.state import Loop
+from paceline.tracking.registry import LogWith, filter_trackers
+from paceline.training import join, wrappers
 from paceline.training.accumulation import MicroBatch
 from paceline.training.engine import Engine
 from paceline.training.gradient_state import GradientState
-from paceline.training.models import ModelSettings
+from paceline.training.loss_scaling import LossScaling
 from paceline.training.optimizer import PreparedOptimizer
 from paceline.training.precision import Precision
 from paceline.training.scheduler import PreparedScheduler
-from paceline.training.sharded import Sharding
+from paceline.training.strategies.fsdp import Sharding
+from paceline.training.wrappers import ModelSettings
 
 
 def _loader_setting(name: str) -> Any:
@@ -120,23 +123,25 @@ class Accelerator(Collectives, Tracking, Saving):
             self.dataloader_config.split_batches = checks.flag("split_batches", split_batches)
         self.device_placement = checks.flag("device_placement", device_placement)
         self.step_scheduler_with_optimizer = checks.flag("step_scheduler_with_optimizer", step_scheduler_with_optimizer)
-        self._handlers = handlers = setup.handlers(kwargs_handlers)
-        precision = Precision(setup.precision_mode(mixed_precision), handlers[AutocastKwargs])
-        plugin = setup.accumulation(gradient_accumulation_steps, gradient_accumulation_plugin, global_batch_size)
+        self._handlers = handlers = _setup.handlers(kwargs_handlers)
+        precision = Precision(_setup.precision_mode(mixed_precision), handlers[AutocastKwargs])
+        plugin = _setup.accumulation(gradient_accumulation_steps, gradient_accumulation_plugin, global_batch_size)
         ddp = None if reproducible else handlers[DistributedDataParallelKwargs]
-        settings = ModelSettings(precision, ddp, setup.dynamo(dynamo_backend, dynamo_plugin))
-        project = setup.project(project_dir, project_config)
-        fsdp_plugin, self.parallelism_config = setup.sharding_settings(fsdp_plugin, parallelism_config, reproducible)
+        settings = ModelSettings(precision, ddp, _setup.dynamo(dynamo_backend, dynamo_plugin))
+        project = _setup.project(project_dir, project_config)
+        fsdp_plugin, self.parallelism_config = _setup.sharding_settings(fsdp_plugin, parallelism_config, reproducible)
         self._runtime = runtime = Runtime(checks.flag("cpu", cpu), handlers[InitProcessGroupKwargs])
-        self.rng_types = setup.rng_types(rng_types, runtime.device)
+        self.rng_types = _setup.rng_types(rng_types, runtime.device)
         runtime.start()
-        self._step = StepState(plugin, setup.scaler(precision.mode, handlers[GradScalerKwargs], runtime.device))
+        scaler = _setup.scaler(precision.mode, handlers[GradScalerKwargs], runtime.device)
+        self._step = Loop(plugin, LossScaling(scaler) if scaler else None)
         self._step.owner = weakref.ref(self)
-        grid = setup.grid(runtime, fsdp_plugin, self.parallelism_config)
+        grid = _setup.grid(runtime, fsdp_plugin, self.parallelism_config)
         self._engine = Engine(
             self._step, Sharding(grid, fsdp_plugin, self._step), settings, global_batch_size, reproducible
         )
-        self._run = Run(runtime, self._step, self._engine, Loaders(self._step, grid.data))
+        self._run = Run(runtime, self._step, self._engine, Loaders(self._step, grid))
+        make_newest(grid)
         self._run.trackers.chosen = filter_trackers(log_with, project.logging_dir)
         self._saver = Saver(self._run, project)
         self._saver.watch()
@@ -223,11 +228,11 @@ class Accelerator(Collectives, Tracking, Saving):
 
     @property
     def data_parallel_shard_rank(self) -> int:
-        return self.data_parallel_rank % self._engine.sharding.grid.shard
+        return self.data_parallel_rank % self._engine.sharding.grid.axes["dp_shard"]
 
     @property
     def tensor_parallel_rank(self) -> int:
-        return self.process_index % self._engine.sharding.grid.tensor
+        return self.process_index % self._engine.sharding.grid.axes["tp"]
 
     @property
     def mixed_precision(self) -> str:
@@ -264,7 +269,7 @@ class Accelerator(Collectives, Tracking, Saving):
                 prepare_one(it, at) if isinstance(it, kind) else it for it, at in zip(prepared, places, strict=True)
             ]
         if self.global_batch_size and any(isinstance(it, Optimizer) for it in args):
-            self._run.loaders.designate_driver([it for it in prepared if isinstance(it, PreparedLoader)])
+            self._run.loaders.designate_training_loader([it for it in prepared if isinstance(it, PreparedLoader)])
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def prepare_model(
@@ -297,7 +302,7 @@ class Accelerator(Collectives, Tracking, Saving):
         presharded: bool = False,
     ) -> PreparedLoader:
         """A loader of this process's batches. Pass `presharded=True` if each process already has its own data."""
-        options = Options(
+        options = LoaderOptions(
             self.dataloader_config,
             checks.flag("presharded", presharded),
             slice_fn=slice_fn_for_dispatch,
@@ -317,7 +322,7 @@ class Accelerator(Collectives, Tracking, Saving):
 
     def unwrap_model(self, model: Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Module:
         """The model without DDP."""
-        return models.extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
+        return wrappers.extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
 
     def free_memory(self, *objects: Any) -> list[None]:
         """Forget all prepared objects and the loop's counts. Returns a None for each of `objects`."""
@@ -363,7 +368,6 @@ class Accelerator(Collectives, Tracking, Saving):
     @property
     def updates(self) -> int:
         """Accumulation windows completed, those that fp16 skipped included. Checkpoints hold it."""
-        self._step.epochs.is_ignored = False
         return self._step.updates
 
     @property
@@ -391,12 +395,12 @@ class Accelerator(Collectives, Tracking, Saving):
 
     def no_sync(self, model: Module) -> AbstractContextManager[None]:
         """Forward and backward passes inside leave their gradients on this process."""
-        return models.unsynced([model])
+        return wrappers.unsynced([model])
 
     @staticmethod
     def trigger_sync_in_backward(model: Module) -> AbstractContextManager[None]:
         """A backward pass inside averages the gradients, although its forward pass ran under `no_sync`."""
-        return models.synced(model)
+        return wrappers.synced(model)
 
     def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, with loss scaling, as one part of the update's mean.
@@ -438,5 +442,6 @@ class Accelerator(Collectives, Tracking, Saving):
         yield
         if before < min(len(getattr(self._engine, kind)), self._run.unclaimed.get(kind, 0)):
             warn(
-                f"One of the checkpoint's {kind} was prepared after load_state, and so starts afresh. Prepare it first."
+                f"One of the checkpoint's {kind} was prepared after load_state, and so starts afresh. Prepare it first.",
+                ConfigurationWarning,
             )

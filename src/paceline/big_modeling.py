@@ -9,7 +9,7 @@ from paceline.bigmodel.dispatch import (
     load_checkpoint_and_dispatch,
 )
 from paceline.bigmodel.empty import init_empty_weights, init_on_device
-from paceline.bigmodel.loading import load_checkpoint_in_model
+from paceline.bigmodel.load_checkpoint import load_checkpoint_in_model
 
 __all__ = [
     "attach_layerwise_casting_hooks",

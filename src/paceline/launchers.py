@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from paceline.core import checks, environment
+from paceline.config import environment
+from paceline.core import checks
 from paceline.core.errors import ConfigurationError, PacelineError
-from paceline.runtime.elastic.job import Job
+from paceline.launch.job import Job
 
 _USED_A_GPU = (
     "This process has used a GPU, so processes forked from it cannot. Restart the notebook, and leave everything that "
@@ -92,7 +93,7 @@ def _bound(function: Callable[..., object], args: Sequence[Any]) -> Callable[[],
 
 
 def _launch(job: Job) -> None:
-    from paceline.runtime.elastic import agent
+    from paceline.launch import agent
 
     if dist.is_initialized():
         raise ConfigurationError(

@@ -3,9 +3,10 @@
 import logging
 from typing import Any
 
-from paceline.core import checks, environment
-from paceline.runtime.functions import wait_for_everyone
-from paceline.runtime.process import placement
+from paceline.config import environment
+from paceline.core import checks
+from paceline.distributed.functions import wait_for_everyone
+from paceline.distributed.process import placement
 
 __all__ = ["MultiProcessAdapter", "get_logger"]
 

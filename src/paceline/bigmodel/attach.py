@@ -12,11 +12,11 @@ from torch.nn import Module
 
 from paceline.bigmodel import hooks
 from paceline.bigmodel.align import AlignDevicesHook, move, offloading_hooks
+from paceline.bigmodel.cpu_fast_path import HOST, Shortcut
+from paceline.bigmodel.device_map import is_within, lookup, some
 from paceline.bigmodel.hooks import Inputs, ModelHook, add_hook_to_module, hooks_of
-from paceline.bigmodel.maps import is_within, lookup, some
 from paceline.bigmodel.offload import OffloadedWeightsLoader, PrefixedDataset
 from paceline.bigmodel.prefetch import Prefetcher
-from paceline.bigmodel.shortcut import HOST, Shortcut
 from paceline.bigmodel.sizes import Classes, class_names, lineage
 from paceline.bigmodel.tensors import META, Device, TiedParamsMap, join, normalize_device, slots
 from paceline.bigmodel.ties import aliases

@@ -11,22 +11,23 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from paceline.bigmodel import mapped, maps, offload
+from paceline.bigmodel import device_map as maps
+from paceline.bigmodel import mapped, offload
 from paceline.bigmodel.align import move, offloaded_sources
 from paceline.bigmodel.attach import Layout, SkipKeys, attach, attach_layerwise_casting_hooks
+from paceline.bigmodel.budgets import get_balanced_memory, get_max_memory, host_memory
+from paceline.bigmodel.cpu_fast_path import keep_pages
+from paceline.bigmodel.device_map import DISK, DeviceMap, check_device_map, lookup, some
 from paceline.bigmodel.empty import init_empty_weights, init_on_device
 from paceline.bigmodel.hooks import CpuOffload, MoveGuard, UserCpuOffloadHook, add_hook_to_module, hooks_of
-from paceline.bigmodel.loading import Plan, load_checkpoint_in_model
-from paceline.bigmodel.maps import DISK, DeviceMap, check_device_map, lookup, some
-from paceline.bigmodel.memory import get_balanced_memory, get_max_memory, host_memory
+from paceline.bigmodel.load_checkpoint import Plan, load_checkpoint_in_model
 from paceline.bigmodel.offload import Index, OffloadedWeightsLoader
 from paceline.bigmodel.placement import infer_auto_device_map, overflow
-from paceline.bigmodel.shortcut import keep_pages
 from paceline.bigmodel.sizes import Classes, class_names, compute_module_sizes, dtype_name, torch_dtype
 from paceline.bigmodel.tensors import CPU, Device, Slot, every_name, like, normalize_device, slots
 from paceline.bigmodel.ties import aliases
+from paceline.config.options import StrPath
 from paceline.core import checks
-from paceline.core.config import StrPath
 from paceline.core.errors import ConfigurationError, ResumeError
 
 __all__ = [

@@ -12,7 +12,8 @@ from torch.nn.modules import module as registration
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from paceline.bigmodel.tensors import META, Device, like, normalize_device
-from paceline.core import checks, environment
+from paceline.config import environment
+from paceline.core import checks
 
 # torch's registration hooks reach every thread and every enclosing block, and this tells them apart.
 _INNERMOST: ContextVar[object] = ContextVar("init_on_device", default=None)

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from paceline.bigmodel import mapped
+from paceline.bigmodel.device_map import DISK, DeviceMap, lookup, some
 from paceline.bigmodel.mapped import File, Stored
-from paceline.bigmodel.maps import DISK, DeviceMap, lookup, some
 from paceline.bigmodel.tensors import CPU, normalize_device
+from paceline.config.options import StrPath
 from paceline.core import torch_private
-from paceline.core.config import StrPath
 from paceline.core.errors import CheckpointError, ConfigurationError, DamagedCheckpointError
 
 Contents = dict[str, Any]

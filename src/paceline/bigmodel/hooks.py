@@ -12,7 +12,7 @@ from torch.nn import Module
 from paceline.bigmodel.tensors import CPU, Device, normalize_device
 from paceline.bigmodel.ties import find_tied_parameters, retie_parameters
 from paceline.core import checks, nested
-from paceline.core.errors import ConfigurationError, warn
+from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -158,7 +158,10 @@ class MoveGuard:
                     f"This model has offloaded weights, so {self.method}() cannot move it. Leave the call out: "
                     "its hooks move the weights and the inputs."
                 )
-            warn("This model is dispatched, and its hooks still send the inputs where its device map says.")
+            warn(
+                "This model is dispatched, and its hooks still send the inputs where its device map says.",
+                ConfigurationWarning,
+            )
         return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
 
 

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from paceline.bigmodel import formats, mapped
+from paceline.bigmodel.device_map import is_within
 from paceline.bigmodel.mapped import File, Source, Stored
-from paceline.bigmodel.maps import is_within
 from paceline.bigmodel.sizes import dtype_name, torch_dtype
 from paceline.bigmodel.tensors import CPU, Device, normalize_device, set_module_tensor_to_device
-from paceline.core.config import StrPath
+from paceline.config.options import StrPath
 from paceline.core.errors import CheckpointError, ConfigurationError, DamagedCheckpointError
 
 Index = dict[str, dict[str, Any]]

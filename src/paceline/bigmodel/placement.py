@@ -7,9 +7,10 @@ from typing import Any
 
 from torch.nn import Module
 
-from paceline.bigmodel import maps, sizes
-from paceline.bigmodel.maps import DISK, DeviceMap, is_within
-from paceline.bigmodel.memory import Budgets, get_max_memory
+from paceline.bigmodel import device_map as maps
+from paceline.bigmodel import sizes
+from paceline.bigmodel.budgets import Budgets, get_max_memory
+from paceline.bigmodel.device_map import DISK, DeviceMap, is_within
 from paceline.bigmodel.sizes import Classes, Dtype, can_split
 from paceline.bigmodel.ties import find_tied_parameters
 from paceline.core import checks

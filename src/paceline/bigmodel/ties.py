@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from paceline.bigmodel import maps
+from paceline.bigmodel import device_map as maps
 from paceline.bigmodel.tensors import every_name, slot_at
-from paceline.core.errors import warn
+from paceline.core.errors import ConfigurationWarning, warn
 
 
 def find_tied_parameters(model: Module, **kwargs: Any) -> list[list[str]]:
@@ -64,5 +64,6 @@ def check_tied_parameters_on_same_device(tied_params: Iterable[Iterable[str]], d
         if len({maps.place(it) for it in places.values() if it is not None}) > 1:
             warn(
                 f"The device map separates tied parameters, so each device gets its own copy: {places}. "
-                "Give them one device, or use device_map='auto'."
+                "Give them one device, or use device_map='auto'.",
+                ConfigurationWarning,
             )

@@ -1,1 +1,1 @@
-"""Checkpoints: their encoding, their commit, and the ranks that write them together."""
+"""What a checkpoint holds, when one is saved, and how it is loaded."""

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from paceline.core.errors import warn
-from paceline.runtime.process import Runtime
+from paceline.core.errors import ResumeWarning, warn
+from paceline.distributed.process import Runtime
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -63,7 +63,10 @@ class SignalTrap:
         self._caught: list[int] = []
         self._handler = _Handler(self._caught)
         if threading.current_thread() is not threading.main_thread():
-            warn("checkpoint() runs outside the main thread, where it cannot catch SIGTERM and save before the exit.")
+            warn(
+                "checkpoint() runs outside the main thread, where it cannot catch SIGTERM and save before the exit.",
+                ResumeWarning,
+            )
         else:
             self._handler.previous = {number: signal.signal(number, self._handler) for number in _SIGNALS}
         self._release = weakref.finalize(self, self._handler.release)

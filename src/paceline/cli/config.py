@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from paceline.cli import values
+from paceline.cli import parsers
 from paceline.cli.arguments import add, at_least
 from paceline.cli.settings import SETTINGS
-from paceline.core import environment
+from paceline.config import environment
 from paceline.core.errors import ConfigurationError
 
-_PRECISION = values.one_of("no", "fp16", "bf16")
+_PRECISION = parsers.one_of("no", "fp16", "bf16")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +75,7 @@ def _basic(cpu: bool, processes: int, precision: str) -> dict[str, Any]:
 
 def _interview(precision: str) -> dict[str, Any]:
     gpus = _gpus()
-    cpu = not _ask("Use GPUs?", values.boolean, "yes" if gpus else "no")
+    cpu = not _ask("Use GPUs?", parsers.boolean, "yes" if gpus else "no")
     machines = _ask("How many machines?", at_least(1), "1")
     network = {}
     if machines > 1:
@@ -87,9 +87,9 @@ def _interview(precision: str) -> dict[str, Any]:
         }
     processes = machines * _ask("How many processes on each machine?", at_least(1), "1" if cpu else str(gpus or 1))
     contents = _basic(cpu, processes, _ask("Mixed precision: no, fp16 or bf16?", _PRECISION, precision)) | network
-    if processes > 1 and _ask("Shard the model with FSDP?", values.boolean, "no"):
+    if processes > 1 and _ask("Shard the model with FSDP?", parsers.boolean, "no"):
         contents |= {"distributed_type": "FSDP", "fsdp_config": _sharding()}
-    if (backend := _ask("Compile the model? Name a back end, such as inductor.", values.backend, "no")) != "no":
+    if (backend := _ask("Compile the model? Name a back end, such as inductor.", parsers.backend, "no")) != "no":
         contents["dynamo_config"] = {"dynamo_backend": backend}
     return contents
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.cli import values
+from paceline.cli import parsers
 from paceline.cli.arguments import at_least, nearest
+from paceline.cli.parsers import boolean, one_of
 from paceline.cli.settings import SETTINGS
-from paceline.cli.values import boolean, one_of
-from paceline.core import environment
+from paceline.config import environment
 from paceline.core.errors import ConfigurationError
 
 Keys = dict[str, Any]
@@ -156,9 +156,9 @@ def _text(node: Any, key: str) -> str:
     if node.id == "scalar":
         return str(node.value)
     parse = SETTINGS[key].parse if key in SETTINGS else None
-    if node.id == "sequence" and parse in (values.devices, values.names):
+    if node.id == "sequence" and parse in (parsers.devices, parsers.names):
         return ",".join(_text(item, "") for item in node.value)
-    if node.id == "mapping" and parse is values.rendezvous_settings:
+    if node.id == "mapping" and parse is parsers.rendezvous_settings:
         return ",".join(f"{_text(name, '')}={_text(value, '')}" for name, value in node.value)
     raise argparse.ArgumentTypeError("it takes one value, on the same line.")
 

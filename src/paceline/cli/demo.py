@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from paceline.checkpoint import catalog
-from paceline.checkpoint.store import Store
 from paceline.cli import jobs
 from paceline.core.errors import ConfigurationError, PacelineError
+from paceline.storage import catalog
+from paceline.storage.local import Store
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "train_language_model.py"
 SMALLEST, LARGEST = 1_000, 256 << 20

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline._version import __version__
 from paceline.cli.arguments import add
-from paceline.core import environment
+from paceline.config import environment
 from paceline.core.errors import ConfigurationError
 
 _PACKAGES = ("numpy", "safetensors", "transformers", "datasets", "torchdata")

@@ -6,9 +6,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from paceline.checkpoint import catalog
-from paceline.checkpoint.store import Store
 from paceline.core.errors import CheckpointError, DamagedCheckpointError
+from paceline.storage import catalog
+from paceline.storage.local import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from paceline.cli import arguments, settings
 from paceline.cli.arguments import Parser, add
-from paceline.core import environment
+from paceline.config import environment
 from paceline.core.errors import PREEMPTED, ConfigurationError
 
 _SHORT = {"tee": ["-t"], "quiet": ["-q"]}
@@ -31,7 +31,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from paceline.cli import config_file, plan
+    from paceline.cli import config_file, launch_job
 
     flags = {name: value for name in settings.SETTINGS if (value := getattr(options, name)) is not None}
 
@@ -45,9 +45,9 @@ def run(options: argparse.Namespace) -> int:
     elif not options.no_config and environment.default_config_file().exists():
         config = config_file.load_config_from_file()
         note(f"using {config.path}.")
-    job = plan.job(plan.merge(flags, config, note), command)
+    job = launch_job.job(launch_job.merge(flags, config, note), command)
 
-    from paceline.runtime.elastic import agent
+    from paceline.launch import agent
 
     verdict, received = agent.run(job, _say)
     if verdict is None:

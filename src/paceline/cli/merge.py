@@ -15,10 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from paceline.checkpoint import merge, weights
+    from paceline.storage import export, merge
 
     source, target = options.checkpoint_directory.expanduser(), options.output_path.expanduser()
-    limit = weights.size_in_bytes(options.max_shard_size)
+    limit = export.size_in_bytes(options.max_shard_size)
     read = merge.merge(source, target, limit, not options.unsafe_serialization, options.model)
     print(f"Wrote the weights of {read} to {target}.")
     return 0

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from paceline.cli import values
+from paceline.cli import parsers
 from paceline.cli.arguments import at_least
-from paceline.cli.values import boolean, one_of
-from paceline.core import environment
+from paceline.cli.parsers import boolean, one_of
+from paceline.config import environment
 
 
 class Setting(NamedTuple):
@@ -37,28 +37,28 @@ GROUPS = {
         Setting("num_processes", at_least(1), "on all machines together (default: one for each GPU, or 1)", None, "N"),
         Setting("cpu", None, "use no GPU"),
         Setting("multi_gpu", None, "fail if there is no GPU"),
-        Setting("gpu_ids", values.devices, "which of this machine's GPUs to use", None, "0,1,..."),
+        Setting("gpu_ids", parsers.devices, "which of this machine's GPUs to use", None, "0,1,..."),
         Setting("num_cpu_threads_per_process", at_least(1), "default: 1, with several", "OMP_NUM_THREADS", "N"),
         Setting("enable_cpu_affinity", None),
     ),
     "training": (
         Setting("mixed_precision", _PRECISIONS, f"no, fp16 or bf16, {_UNLESS}", environment.MIXED_PRECISION, "TYPE"),
         Setting("gradient_accumulation_steps", at_least(1), _UNLESS, environment.ACCUMULATION_STEPS, "N"),
-        Setting("dynamo_backend", values.backend, f"compile models, {_UNLESS}", environment.DYNAMO_BACKEND, "NAME"),
+        Setting("dynamo_backend", parsers.backend, f"compile models, {_UNLESS}", environment.DYNAMO_BACKEND, "NAME"),
         Setting("dynamo_mode", _MODES, "torch.compile's mode", environment.DYNAMO_MODE, "MODE"),
         Setting("dynamo_use_fullgraph", None, "torch.compile's fullgraph", environment.DYNAMO_FULLGRAPH),
         Setting("dynamo_use_dynamic", None, "torch.compile's dynamic", environment.DYNAMO_DYNAMIC),
         Setting("dynamo_use_regional_compilation", None),
     ),
     "several machines": (
-        Setting("num_machines", values.machines, "a number, or a range to go on with fewer", None, "N[:M]"),
+        Setting("num_machines", parsers.machines, "a number, or a range to go on with fewer", None, "N[:M]"),
         Setting("machine_rank", at_least(0), "this machine's number, from 0", None, "N"),
         Setting("main_process_ip", str.strip, "of machine 0", None, "ADDRESS"),
         Setting("main_process_port", at_least(0, 65535), "default: 29500, or a free one on one machine", None, "PORT"),
         Setting("rdzv_backend", one_of("static", "c10d", "etcd", "etcd-v2"), "static or c10d", None, "NAME"),
         Setting("rdzv_endpoint", str.strip, "where to meet: HOST:PORT, or a file that all see", None, "PLACE"),
         Setting("rdzv_id", str.strip, "tells jobs apart that meet in one place", None, "NAME"),
-        Setting("rdzv_conf", values.rendezvous_settings, "torch's rendezvous settings", None, "KEY=VALUE,..."),
+        Setting("rdzv_conf", parsers.rendezvous_settings, "torch's rendezvous settings", None, "KEY=VALUE,..."),
         Setting("local_addr", str.strip, "where the other machines reach this one", None, "ADDRESS"),
         Setting("same_network", None),
     ),
@@ -73,10 +73,10 @@ GROUPS = {
             "SECONDS",
         ),
         Setting("debug", None, "stop at the first collective call that the processes do not share"),
-        Setting("monitor_interval", values.seconds, "how often the agent looks at the job", None, "SECONDS"),
+        Setting("monitor_interval", parsers.seconds, "how often the agent looks at the job", None, "SECONDS"),
     ),
     "output": (
-        Setting("tee", values.tee, "also write stdout (1), stderr (2) or both (3) to files", None, "N"),
+        Setting("tee", parsers.tee, "also write stdout (1), stderr (2) or both (3) to files", None, "N"),
         Setting("log_dir", str, "where --tee writes", None, "DIR"),
         Setting("role", str.strip, "the name before each line under --tee", None, "NAME"),
         Setting("quiet", None, "leave out the launcher's notes"),
@@ -85,16 +85,16 @@ GROUPS = {
         Setting("use_fsdp", None, "shard the model; any --fsdp_ option implies it"),
         _fsdp("version", at_least(1, 2), "the version that the other options are meant for", "1|2"),
         _fsdp("auto_wrap_policy", _POLICIES, "TRANSFORMER_BASED_WRAP, SIZE_BASED_WRAP or NO_WRAP", "POLICY"),
-        _fsdp("transformer_layer_cls_to_wrap", values.names, "class names", "A,B", "FSDP_TRANSFORMER_CLS_TO_WRAP"),
-        _fsdp("min_num_params", values.count, "the size from which SIZE_BASED_WRAP wraps", "N"),
-        _fsdp("reshard_after_forward", values.resharding, "free the whole parameters until the backward pass"),
+        _fsdp("transformer_layer_cls_to_wrap", parsers.names, "class names", "A,B", "FSDP_TRANSFORMER_CLS_TO_WRAP"),
+        _fsdp("min_num_params", parsers.count, "the size from which SIZE_BASED_WRAP wraps", "N"),
+        _fsdp("reshard_after_forward", parsers.resharding, "free the whole parameters until the backward pass"),
         _fsdp("offload_params", boolean, "keep the shards on the CPU"),
         _fsdp("activation_checkpointing", boolean, "compute activations again in the backward pass"),
         _fsdp("cpu_ram_efficient_loading", boolean, "only process 0 loads the weights"),
         _fsdp("state_dict_type", _STATE_DICTS, "FULL_STATE_DICT or SHARDED_STATE_DICT", "TYPE"),
         _fsdp("ignored_modules", str.strip, "modules that stay whole", "REGEX"),
         _fsdp("activation_checkpointing_offload", boolean, ""),
-        _fsdp("sharding_strategy", values.sharding, ""),
+        _fsdp("sharding_strategy", parsers.sharding, ""),
         _fsdp("backward_prefetch", one_of("BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"), ""),
         _fsdp("forward_prefetch", boolean, ""),
         _fsdp("use_orig_params", boolean, ""),

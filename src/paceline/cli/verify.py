@@ -7,11 +7,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from paceline.cli import arguments, jobs, traces
+from paceline.cli import arguments, jobs
 from paceline.cli.arguments import add, at_least
-from paceline.cli.traces import Trace
-from paceline.core import environment
+from paceline.config import environment
 from paceline.core.errors import PacelineError
+from paceline.verify import compare
+from paceline.verify.compare import Trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,15 +51,15 @@ def run(options: argparse.Namespace) -> int:
         killed = trial(
             "killed", f"Running again, to be killed after update {save_at + 1},", first, save_at + 1, save_at
         )
-        finding = traces.compare(reference, killed, range(1, save_at + 2))
+        finding = compare.compare(reference, killed, range(1, save_at + 2))
         for processes in [first, *others]:
             if finding is None and processes != first:
                 other = trial(f"on-{processes}", "Running from the start", processes, last)
-                finding = traces.compare(reference, other, range(1, last + 1))
+                finding = compare.compare(reference, other, range(1, last + 1))
             if finding is None:
                 shutil.copytree(Path(scratch, "killed", "project"), Path(scratch, f"resumed-{processes}", "project"))
                 resumed = trial(f"resumed-{processes}", "Resuming", processes, last)
-                finding = traces.compare(reference, resumed, range(killed.saved_at + 1, last + 1), resumed=True)
+                finding = compare.compare(reference, resumed, range(killed.saved_at + 1, last + 1), resumed=True)
     if finding is not None:
         print(f"not exact: {finding}")
         return 1
@@ -83,7 +84,7 @@ def _trial(plan: dict[str, object], processes: int, command: list[str], flags: l
         jobs.launched(processes, command, flags, env=variables, stdout=output, stderr=subprocess.STDOUT) as job,
     ):
         code = job.wait()
-    trace = traces.read(folder, processes)
+    trace = compare.read(folder, processes)
     if code and not trace.was_stopped:
         tail = "\n".join((folder / "output").read_text(errors="replace").splitlines()[-30:])
         raise PacelineError(f"The script failed with exit code {code}. Its last output:\n{tail}")

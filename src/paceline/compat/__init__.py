@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from paceline.core import environment
+from paceline.config import environment
 from paceline.core.errors import ConfigurationError
 
 __all__ = ["activate", "path"]

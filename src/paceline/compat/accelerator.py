@@ -93,8 +93,10 @@ class Accelerator(accelerator.Accelerator):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False, *, loader: Any = None) -> Any:
         """`Trainer` repeats a batch's loss once for each sample of a full batch, and expects a short one cut."""
-        current, runtime = self._step.current_pass(), self._engine.runtime
-        share = current.receipt.shares[runtime.rank] if current and current.receipt and loader is None else None
+        current, runtime = self._step.current_iteration(), self._engine.runtime
+        share = (
+            current.batch_info.row_counts[runtime.rank] if current and current.batch_info and loader is None else None
+        )
         if current and share and isinstance(input_data, torch.Tensor):
             full = [(size,) for size in (current.batch_size, current.batch_size // runtime.size) if size > share.rows]
             if input_data.shape in full and input_data.is_floating_point() and not input_data.diff().nan_to_num().any():

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from paceline.checkpoint import merge, weights
+from paceline.checkpoint import fit, reshard
 from paceline.compat.machine import is_peft_model
 from paceline.compat.state import PartialState
-from paceline.core import environment
-from paceline.core.config import StrPath
-from paceline.run import fit, layouts
-from paceline.training import models
+from paceline.config import environment
+from paceline.config.options import StrPath
+from paceline.storage import export, merge
+from paceline.training import wrappers
 
 MODEL_NAME = "pytorch_model_fsdp"
 
@@ -42,11 +42,11 @@ def load_fsdp_model(
     adapter_only: bool = False,
     use_dcp: bool = True,
 ) -> Any:
-    state, module = _weights(model, adapter_only), models.bare(model)
+    state, module = _weights(model, adapter_only), wrappers.bare(model)
     whole, folder = _places(Path(input_dir, MODEL_NAME), model_index)
     accelerator.wait_for_everyone()
     if whole.exists():
-        state = layouts.Fitter().like(torch.load(whole, "cpu", weights_only=True, mmap=True), state)
+        state = reshard.Resharder().like(torch.load(whole, "cpu", weights_only=True, mmap=True), state)
     else:
         _dcp().load({"model": state}, checkpoint_id=folder)
     if adapter_only and is_peft_model(module):
@@ -88,10 +88,10 @@ def load_fsdp_optimizer(
     if whole.exists():
         saved = torch.load(whole, "cpu", weights_only=True, mmap=True)
         fit.check_optimizer(optimizer_index, optimizer, saved, None)
-        optimizer.load_state_dict(layouts.Fitter().optimizer_state(saved, optimizer))
+        optimizer.load_state_dict(reshard.Resharder().optimizer_state(saved, optimizer))
         return
     # torch loads into tensors that exist, and a new optimizer has none. The folder says which there were.
-    state, parameters = {**_by_name(optimizer, model), "state": {}}, dict(models.bare(model).named_parameters())
+    state, parameters = {**_by_name(optimizer, model), "state": {}}, dict(wrappers.bare(model).named_parameters())
     metadata = _dcp().FileSystemReader(folder).read_metadata()
     for key, entry in metadata.state_dict_metadata.items():
         if (place := metadata.planner_data[key])[1] == "state":
@@ -109,7 +109,7 @@ def merge_fsdp_weights(
 ) -> None:
     source, target, state = Path(checkpoint_dir), Path(output_path), PartialState()
     if state.is_main_process:
-        merge.merge(source, target, weights.size_in_bytes("1000TB"), safe_serialization)
+        merge.merge(source, target, export.size_in_bytes("1000TB"), safe_serialization)
         if remove_checkpoint_dir and not target.resolve().is_relative_to(source.resolve()):
             shutil.rmtree(source)
     state.wait_for_everyone()
@@ -136,7 +136,7 @@ def get_module_class_from_name(module: Module, name: str) -> type | None:
 
 
 def _weights(model: Module, adapter_only: bool) -> dict[str, Any]:
-    module = models.bare(model)
+    module = wrappers.bare(model)
     if adapter_only and is_peft_model(module):
         return dict(_peft().get_peft_model_state_dict(module, adapter_name=module.active_adapter))
     return module.state_dict()
@@ -144,7 +144,7 @@ def _weights(model: Module, adapter_only: bool) -> dict[str, Any]:
 
 def _by_name(optimizer: Any, model: Module) -> dict[str, Any]:
     """The optimizer's state as torch.distributed.checkpoint has it. torch's own function steps a new optimizer."""
-    names = {id(parameter): name for name, parameter in models.bare(model).named_parameters()}
+    names = {id(parameter): name for name, parameter in wrappers.bare(model).named_parameters()}
     numbered = [names[id(it)] for group in optimizer.param_groups for it in group["params"]]
     state = optimizer.state_dict()
     groups = [{**group, "params": [numbered[at] for at in group["params"]]} for group in state["param_groups"]]
@@ -159,7 +159,7 @@ def _save(plugin: Any, accelerator: Any, name: str, state: dict[str, Any], stem:
     whole, folder = _places(stem, index)
     stem.parent.mkdir(parents=True, exist_ok=True)
     if plugin.state_dict_type.name == "FULL_STATE_DICT":
-        weights.save(layouts.gathered(state, accelerator.is_main_process), whole)
+        export.save(reshard.gathered(state, accelerator.is_main_process), whole)
     else:
         _dcp().save({name: state}, checkpoint_id=folder)
         whole.unlink(missing_ok=True)  # Loading would prefer it.

@@ -9,17 +9,18 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from paceline.compat.samplers import BatchSamplerShard, IterableDatasetShard, SeedableRandomSampler
 from paceline.compat.state import PartialState
+from paceline.config.options import DataLoaderConfiguration, GradientAccumulationPlugin
 from paceline.core import checks, torch_private
-from paceline.core.config import DataLoaderConfiguration, GradientAccumulationPlugin
 from paceline.core.errors import ConfigurationError
-from paceline.core.step import StepState
-from paceline.data import layout
-from paceline.data.layout import Options
+from paceline.data import spec
+from paceline.data.cursor import Cursor
 from paceline.data.loader import PreparedLoader
-from paceline.data.progress import Progress
 from paceline.data.registry import Loaders
-from paceline.runtime import messages
-from paceline.runtime.process import Runtime, placement
+from paceline.data.spec import LoaderOptions
+from paceline.distributed import objects
+from paceline.distributed.process import Runtime, placement
+from paceline.distributed.topology import flat
+from paceline.loop.state import Loop
 
 
 class StandsFor(type):
@@ -189,10 +190,10 @@ def get_sampler(dataloader: DataLoader[Any]) -> Any:
     return getattr(sampler, "sampler", sampler)
 
 
-class _ShownShard(BatchSamplerShard, layout.Shown):
+class _ShownShard(BatchSamplerShard, spec.Shown):
     """A prepared loader's `batch_sampler`. `Trainer` sets its `num_processes` to 1 to keep its own split by rank."""
 
-    def __init__(self, batch_sampler: Any, progress: Progress) -> None:
+    def __init__(self, batch_sampler: Any, progress: Cursor) -> None:
         config, runtime = progress.options.config, progress.runtime
         super().__init__(batch_sampler, runtime.size, runtime.rank, False, config.even_batches)
         self.split_batches, self._progress = config.split_batches, progress
@@ -205,7 +206,7 @@ class _ShownShard(BatchSamplerShard, layout.Shown):
                 )
             progress = self._progress
             progress.options = replace(progress.options, presharded=True)
-            progress.longest = max(messages.exchange(progress.runtime, len(self.batch_sampler)))
+            progress.longest = max(objects.exchange(progress.runtime, len(self.batch_sampler)))
         super().__setattr__(name, value)
 
 
@@ -235,18 +236,18 @@ def _prepared(
 ) -> PreparedLoader:
     if mesh is not None and "tp" in (mesh.mesh_dim_names or ()) and not alone:
         raise ConfigurationError("For tensor parallelism, prepare the loader with an Accelerator's parallelism_config.")
-    step = StepState(GradientAccumulationPlugin())
+    step = Loop(GradientAccumulationPlugin())
     # An accelerator follows a pass that has no owner, and this one's receipts are not about its processes.
     step.is_private = alone and placement().size > 1
     if not alone:
         PartialState()
-    options = Options(config, slice_fn=slice_fn)
-    return Loaders(step, _Placed(device, alone)).prepare(loader, options, device is not None, rng_types or ())
+    options = LoaderOptions(config, slice_fn=slice_fn)
+    return Loaders(step, flat(_Placed(device, alone))).prepare(loader, options, device is not None, rng_types or ())
 
 
 def _one_part(loader: DataLoader[Any], config: DataLoaderConfiguration, rank: int, size: int) -> DataLoader[Any]:
     part = torch_private.without_workers(loader)
-    sampler, batch_size, drop_last = layout.index_source(loader)
+    sampler, batch_size, drop_last = spec.index_source(loader)
     if isinstance(loader.dataset, IterableDataset):
         whole = loader.batch_size or 1
         dataset = IterableDatasetShard(loader.dataset, whole, loader.drop_last, size, rank, config.split_batches)
@@ -255,7 +256,7 @@ def _one_part(loader: DataLoader[Any], config: DataLoaderConfiguration, rank: in
     if loader.batch_sampler is None:
         raise ConfigurationError("A loader with batch_size=None can be divided only among this job's processes.")
     batches: Any = loader.batch_sampler
-    if config.use_seedable_sampler and layout.behaves_like(sampler, torch.utils.data.RandomSampler):
+    if config.use_seedable_sampler and spec.behaves_like(sampler, torch.utils.data.RandomSampler):
         seedable = SeedableRandomSampler(
             sampler.data_source, sampler.replacement, len(sampler), data_seed=config.data_seed
         )

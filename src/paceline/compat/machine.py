@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from paceline.core import checks
-from paceline.training import models
+from paceline.training import wrappers
 
 _COMPARISONS = {
     ">": operator.gt,
@@ -44,7 +44,7 @@ def is_bf16_available(ignore_tpu: bool = False) -> bool:
 
 
 def is_peft_model(model: torch.nn.Module) -> bool:
-    return isinstance(models.bare(model), getattr(sys.modules.get("peft"), "PeftModel", ()))
+    return isinstance(wrappers.bare(model), getattr(sys.modules.get("peft"), "PeftModel", ()))
 
 
 def compare_versions(library_or_version: Any, operation: str, requirement_version: str) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from paceline.checkpoint import weights
+from paceline.checkpoint import from_accelerate
 from paceline.compat import state
+from paceline.config.options import AutocastKwargs
 from paceline.core import checks, nested, torch_private
-from paceline.core.config import AutocastKwargs
-from paceline.run import foreign
-from paceline.runtime import functions, messages
+from paceline.distributed import functions, objects
+from paceline.storage import export
 from paceline.training.precision import Precision, convert_to_fp32
 
 
@@ -108,10 +108,10 @@ def synchronize_rng_state(rng_type: Any = None, generator: torch.Generator | Non
     )
     if kind == "generator":
         generator = checks.instance("generator", generator, torch.Generator)
-        generator.set_state(messages.share(runtime, generator.get_state()))
+        generator.set_state(objects.share(runtime, generator.get_state()))
     else:
         module = torch if kind in ("torch", "cpu") else torch.get_device_module(kind)
-        module.set_rng_state(messages.share(runtime, module.get_rng_state()))
+        module.set_rng_state(objects.share(runtime, module.get_rng_state()))
 
 
 def synchronize_rng_states(rng_types: list[Any], generator: torch.Generator | None = None) -> None:
@@ -132,7 +132,7 @@ def is_compiled_module(module: Any) -> bool:
 
 def load(f: Any, map_location: Any = None, **kwargs: Any) -> Any:
     """`torch.load`, which also takes numpy's arrays without running code."""
-    with torch.serialization.safe_globals(foreign.NUMPY):
+    with torch.serialization.safe_globals(from_accelerate.NUMPY):
         return torch.load(f, map_location, **{"weights_only": True, **kwargs})
 
 
@@ -158,7 +158,7 @@ def merge_dicts(source: dict[Any, Any], destination: dict[Any, Any]) -> dict[Any
 
 def clean_state_dict_for_safetensors(state_dict: dict[str, Any]) -> dict[str, Any]:
     """Contiguous tensors, a tied one under its first name only."""
-    return {name: tensor.contiguous() for name, tensor in weights.flat_tensors(state_dict).items()}
+    return {name: tensor.contiguous() for name, tensor in export.flat_tensors(state_dict).items()}
 
 
 def GatheredParameters(*args: Any, **kwargs: Any) -> AbstractContextManager[None]:

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from paceline.core.errors import ConfigurationError
-from paceline.data import plan
+from paceline.data import partition
 
 
 class SeedableRandomSampler(RandomSampler):
@@ -73,9 +73,9 @@ class BatchSamplerShard(BatchSampler):
                 continue
             filling = first if self.even_batches else []
             deal = (
-                plan.deal_samples(samples, 0, ranks, size, _joined(filling))
+                partition.deal_samples(samples, 0, ranks, size, _joined(filling))
                 if regular
-                else plan.deal_batches(step, 0, ranks, filling)
+                else partition.deal_batches(step, 0, ranks, filling)
             )
             if (slot := deal[self.process_index]) is not None:
                 yield list(slot.indices)
@@ -83,7 +83,7 @@ class BatchSamplerShard(BatchSampler):
     def __len__(self) -> int:
         if self.split_batches:
             return self.total_length
-        return plan.count_steps(
+        return partition.count_steps(
             self.total_length, self.num_processes, 1, self.drop_last, self.even_batches, self.process_index
         )
 
@@ -123,11 +123,14 @@ class IterableDatasetShard(IterableDataset[Any]):
         while step := list(islice(samples, size * self.num_processes)):
             first = first or step
             if len(step) == size * self.num_processes or not self.drop_last:
-                slot = plan.deal_samples(step, 0, self.num_processes, size, first)[self.process_index]
+                slot = partition.deal_samples(step, 0, self.num_processes, size, first)[self.process_index]
                 yield from slot.indices if slot else ()
 
     def __len__(self) -> int:
-        return plan.count_steps(len(self.dataset), self.num_processes, self._size, self.drop_last, True, 0) * self._size
+        return (
+            partition.count_steps(len(self.dataset), self.num_processes, self._size, self.drop_last, True, 0)
+            * self._size
+        )
 
     @property
     def _size(self) -> int:

@@ -3,20 +3,21 @@
 import weakref
 from typing import Any, ClassVar
 
+from paceline import _setup
 from paceline.compat.refusals import refused
-from paceline.core import environment, passes
-from paceline.core.config import GradientAccumulationPlugin, InitProcessGroupKwargs
+from paceline.config import environment
+from paceline.config.options import GradientAccumulationPlugin, InitProcessGroupKwargs
 from paceline.core.errors import ConfigurationError, UnsupportedError
-from paceline.core.step import StepState
-from paceline.run import setup
-from paceline.runtime import control
-from paceline.runtime.process import Runtime
+from paceline.distributed import partial_state
+from paceline.distributed.process import Runtime
+from paceline.loop import iteration
+from paceline.loop.state import Loop
 from paceline.training import gradient_state
 
 _DECIDED = ("mixed_precision", "fsdp_plugin", "deepspeed_plugin", "dynamo_plugin", "parallelism_config")
 
 
-class PartialState(control.PartialState):
+class PartialState(partial_state.PartialState):
     """All instances are alike: the first one's settings hold until `_reset_state`."""
 
     _shared_state: ClassVar[dict[str, Any]] = {}
@@ -43,7 +44,7 @@ class PartialState(control.PartialState):
         self._runtime.start()
 
 
-class AcceleratorState(control.AcceleratorState, PartialState):
+class AcceleratorState(partial_state.AcceleratorState, PartialState):
     """Without arguments, the state of the newest `Accelerator`."""
 
     _shared_state: ClassVar[dict[str, Any]] = {}
@@ -70,8 +71,8 @@ class AcceleratorState(control.AcceleratorState, PartialState):
             raise ConfigurationError("AcceleratorState shows an accelerator's state. Create an Accelerator first.")
         if not shared:
             runtime = PartialState(cpu, **kwargs)._runtime
-            precision = setup.precision_mode(mixed_precision)
-            shared.update(vars(control.AcceleratorState(runtime, precision, fsdp_plugin, parallelism_config)))
+            precision = _setup.precision_mode(mixed_precision)
+            shared.update(vars(partial_state.AcceleratorState(runtime, precision, fsdp_plugin, parallelism_config)))
         vars(self).update(shared)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -103,20 +104,20 @@ class GradientState(gradient_state.GradientState):
             )
 
     @property
-    def _step(self) -> StepState:  # type: ignore[override]
+    def _step(self) -> Loop:  # type: ignore[override]
         shared = GradientState._shared_state
-        newest: StepState | None = shared["newest"]() if "newest" in shared else None
-        return newest or shared.setdefault("own", StepState(GradientAccumulationPlugin()))
+        newest: Loop | None = shared["newest"]() if "newest" in shared else None
+        return newest or shared.setdefault("own", Loop(GradientAccumulationPlugin()))
 
-    def _pass(self) -> passes.Pass | None:
-        return next((it for it in reversed(passes.live()) if it.receipt), None)
+    def _pass(self) -> iteration.Iteration | None:
+        return next((it for it in reversed(iteration.all_live()) if it.batch_info), None)
 
     @staticmethod
     def _reset_state() -> None:
         GradientState._shared_state.clear()
 
 
-def publish(state: control.AcceleratorState, step: StepState) -> None:
+def publish(state: partial_state.AcceleratorState, step: Loop) -> None:
     """Make an accelerator the newest."""
     AcceleratorState._shared_state.update(vars(state))
     GradientState._shared_state["newest"] = weakref.ref(step)

@@ -1,1 +1,1 @@
-"""Errors, configuration, nested batches, seeds and the shared step state."""
+"""Errors, checks, nested batches, random generators and pickling. Nothing here knows of a job."""

@@ -2,6 +2,8 @@
 
 import warnings
 
+from paceline.core import call_site
+
 PREEMPTED = 75
 """The exit code after `checkpoint()` has saved on a signal: EX_TEMPFAIL, which asks for the job to be run again."""
 
@@ -31,13 +33,40 @@ class DamagedCheckpointError(CheckpointError):
 
 
 class ResumeError(CheckpointError, ValueError):
-    """A whole checkpoint or loader state does not fit the run that loads it."""
+    """An intact checkpoint or loader state does not fit the run that loads it."""
 
 
 class PacelineWarning(UserWarning):
-    """The run goes on, but not exactly as its author may expect."""
+    """The root of Paceline's warnings: the run goes on, but not exactly as its author may expect."""
 
 
-def warn(message: str) -> None:
-    # One location for all, so that Python's default filter shows each text once, whichever call led here.
-    warnings.warn(message, PacelineWarning, stacklevel=1)
+class ConfigurationWarning(PacelineWarning):
+    """A setting has no effect, or not the one that it suggests."""
+
+
+class DataWarning(PacelineWarning):
+    """Samples may be lost or repeated, in batches or in metrics."""
+
+
+class TrainingWarning(PacelineWarning):
+    """Gradients or updates may not be the ones that the script means."""
+
+
+class CheckpointWarning(PacelineWarning):
+    """A save lacks something, or has met a file that it did not expect."""
+
+
+class ResumeWarning(PacelineWarning):
+    """A resumed run may differ from the one that was not interrupted."""
+
+
+class TrackingWarning(PacelineWarning):
+    """Logged values may not reach a tracker."""
+
+
+def warn(message: str, category: type[PacelineWarning]) -> None:
+    """Warn at the line of the user's script that led here. By default Python shows each text once for each line."""
+    site = call_site.find()
+    module = str(site.module_globals.get("__name__"))
+    already_shown = site.module_globals.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, site.file, site.line, module, already_shown)

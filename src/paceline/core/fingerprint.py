@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from paceline.core import memory, nested, shards
+from paceline.core import dtensor, nested, raw_memory
 
 
 def fingerprint(value: Any) -> int:
@@ -28,11 +28,11 @@ def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _feed(digest: Any, value: Any) -> None:
-    if memory.is_plain(value):
-        digest.update(memory.view(value))
+    if raw_memory.is_plain(value):
+        digest.update(raw_memory.view(value))
     elif isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not value.is_nested:
-            digest.update(tensor_bytes(shards.local(value)).cpu().numpy())
+            digest.update(tensor_bytes(dtensor.local(value)).cpu().numpy())
     elif isinstance(value, np.ndarray):
         if value.dtype.hasobject:
             _feed(digest, value.tolist())

@@ -6,11 +6,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from paceline.core import checks, torch_private
-from paceline.data import layout as kinds
-from paceline.data import resuming
-from paceline.data.batches import Batches, steps_taken
-from paceline.data.position import LoaderState
-from paceline.data.progress import Progress
+from paceline.data import resuming, spec
+from paceline.data.cursor import Cursor
+from paceline.data.iterator import Batches, steps_taken
+from paceline.data.state import LoaderState
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -20,7 +19,7 @@ class PreparedLoader(DataLoader[Any]):
     """Where the loader's own sampler has divided the data among processes."""
 
     def __init__(
-        self, loader: DataLoader[Any], progress: Progress, places_batches: bool, rng_types: Sequence[str]
+        self, loader: DataLoader[Any], progress: Cursor, places_batches: bool, rng_types: Sequence[str]
     ) -> None:
         DataLoader.__init__(
             self,
@@ -61,7 +60,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def __len__(self) -> int:
         progress = self._progress
-        layout = kinds.describe(self, progress.options, progress.runtime)
+        layout = spec.describe(self, progress.options, progress.runtime)
         if not (layout.split and layout.even):
             return max(layout.count_steps(self, progress.options) - self._skip, 0)
         if progress.longest is None:
@@ -75,7 +74,7 @@ class PreparedLoader(DataLoader[Any]):
             return self._total_batch_size
         progress = self._progress
         size = self.batch_size or getattr(self.batch_sampler, "batch_size", None)
-        layout = kinds.describe(self, progress.options, progress.runtime)
+        layout = spec.describe(self, progress.options, progress.runtime)
         return size if size is None or layout.split_batches else size * progress.runtime.size
 
     @property
@@ -87,7 +86,7 @@ class PreparedLoader(DataLoader[Any]):
     def end_of_dataloader(self) -> bool:
         """Whether the batch that was last handed over ends its pass."""
         record = self._progress.last_pass
-        return bool(record and record.receipt and record.receipt.last)
+        return bool(record and record.batch_info and record.batch_info.last)
 
     @property
     def remainder(self) -> int:
@@ -95,8 +94,8 @@ class PreparedLoader(DataLoader[Any]):
         record, size = self._progress.last_pass, self.total_batch_size
         if self.drop_last or not size:
             return -1
-        if record and record.receipt and record.receipt.last:
-            return sum(share.real for share in record.receipt.shares if share) % size
+        if record and record.batch_info and record.batch_info.last:
+            return sum(share.real for share in record.batch_info.row_counts if share) % size
         return self.total_dataset_length % size if hasattr(self.dataset, "__len__") else -1
 
     def set_epoch(self, epoch: int) -> None:

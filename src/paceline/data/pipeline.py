@@ -9,31 +9,33 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from paceline.core import seeds
-from paceline.core.errors import DataError, warn
+from paceline.core import rng
+from paceline.core.errors import DataError, DataWarning, warn
 from paceline.core.fingerprint import fingerprint
-from paceline.data import indexed, order, ranks, streams
-from paceline.data import layout as kinds
-from paceline.data.fetch import Begin, Fetcher, Source
-from paceline.data.lane import Batching, Lane
-from paceline.data.layout import Options
-from paceline.data.owned import DatasetState, Given, SamplerState, has_state
-from paceline.data.position import Frozen, Mark, Position, Step
-from paceline.data.workers import InProcess, Pool, unchanged
-from paceline.runtime import mesh, messages
-from paceline.runtime.process import Runtime, first_to_say
+from paceline.data import distribution, spec
+from paceline.data.map_style import order
+from paceline.data.map_style import source as indexed
+from paceline.data.spec import LoaderOptions
+from paceline.data.state import Frozen, Mark, Position, Step
+from paceline.data.stream import source as streams
+from paceline.data.stream.worker_stream import Batching, Lane
+from paceline.data.user_state import DatasetState, Given, SamplerState, has_state
+from paceline.data.workers.pool import InProcess, Pool, unchanged
+from paceline.data.workers.task import Begin, Fetcher, Source
+from paceline.distributed import objects, topology
+from paceline.distributed.process import Runtime, first_to_say
 
 
 class Pipeline:
     """A loader as it is set up at this moment. Users may change `collate_fn` or `num_workers` between passes."""
 
-    def __init__(self, loader: DataLoader[Any], options: Options, runtime: Runtime, given: Given) -> None:
+    def __init__(self, loader: DataLoader[Any], options: LoaderOptions, runtime: Runtime, given: Given) -> None:
         self.loader, self.options, self.runtime = loader, options, runtime
-        self.layout = kinds.describe(loader, options, runtime)
-        self.samplers = kinds.all_samplers(loader)
+        self.layout = spec.describe(loader, options, runtime)
+        self.samplers = spec.all_samplers(loader)
         custom = options.custom_iter
         # torchdata's DistributedSampler has a state, but its order is computed without it.
-        holders = [] if self.layout.order in (kinds.DISTRIBUTED, kinds.SEEDABLE) else self.samplers
+        holders = [] if self.layout.order in (spec.DISTRIBUTED, spec.SEEDABLE) else self.samplers
         if custom is not None:
             holders = [*holders, _Holder(custom.generator)]
         elif self.layout.is_stream and not has_state(loader.dataset):
@@ -53,18 +55,23 @@ class Pipeline:
             if position.workers != self.workers and not position.finished:
                 warn(
                     f"The loader was saved with num_workers={position.workers}, and its dataset has a state in each "
-                    f"worker. This epoch is finished with that many; the next one uses {self.workers}."
+                    f"worker. This epoch is finished with that many; the next one uses {self.workers}.",
+                    DataWarning,
                 )
             return position
         if position.started:
             if self.workers and not self.options.config.seed_samples:
-                warn("With seed_samples=False, random draws in loader workers are not those of the uninterrupted run.")
+                warn(
+                    "With seed_samples=False, random draws in loader workers are not those of the uninterrupted run.",
+                    DataWarning,
+                )
             return position
         lanes = position.origin.lanes
         if lanes and (len(lanes) != self.workers or not self.loader.persistent_workers):
             warn(
                 f"The states that {len(lanes)} persistent workers had built up in their datasets cannot pass to "
-                f"num_workers={self.workers}. The workers start from the state of the main process's dataset."
+                f"num_workers={self.workers}. The workers start from the state of the main process's dataset.",
+                DataWarning,
             )
             lanes = ()
         dataset = self.dataset_state.get() if self.dataset_state.carries else None
@@ -83,8 +90,8 @@ class Pipeline:
         """Workers have done so in any case. Without them, an early read might miss what the loop changes."""
         has_workers = self.workers_from(start) > 0
         if self.layout.dispatch:  # Ranks that talk during a pass have to do so at the same steps.
-            return messages.share(self.runtime, has_workers)
-        return all(messages.exchange(self.runtime, has_workers)) if self.layout.split else has_workers
+            return objects.share(self.runtime, has_workers)
+        return all(objects.exchange(self.runtime, has_workers)) if self.layout.split else has_workers
 
     def walk(self, seed: int, start: Position, draws_first: bool) -> order.Walk:
         generator = self.loader.generator
@@ -103,7 +110,7 @@ class Pipeline:
         if layout.is_stream:
             lanes = self._lanes(seed, start) if reads else None
             if start.started:
-                ranks.arrive(runtime, lanes, start)
+                distribution.arrive(runtime, lanes, start)
             deal = streams.dealt if layout.window is None else streams.dealt_in_windows
             steps = deal(layout, lanes, self.options.dropped_batches) if lanes else iter(())
             if isinstance(self._running, InProcess):
@@ -111,13 +118,13 @@ class Pipeline:
         else:
             steps = self._indexed(seed, start, skip, walk) if walk is not None else iter(())
         if layout.dispatch:
-            steps = ranks.sent(runtime, steps) if reads else ranks.received(runtime, start)
+            steps = distribution.sent(runtime, steps) if reads else distribution.received(runtime, start)
         elif layout.split:
-            steps = ranks.aligned(runtime, steps, start, layout.even)
-        elif runtime.size > 1 and layout.order not in (kinds.SEQUENTIAL, kinds.SHUFFLED):
+            steps = distribution.aligned(runtime, steps, start, layout.even)
+        elif runtime.size > 1 and layout.order not in (spec.SEQUENTIAL, spec.SHUFFLED):
             steps = self._compared(steps, name)
-        if (row := mesh.row_of(runtime)) is not None:
-            steps = ranks.alike(row, runtime.rank, steps, name)
+        if (row := topology.row_of(runtime)) is not None:
+            steps = distribution.alike(row, runtime.rank, steps, name)
         if layout.is_stream and skip:
             quiet = runtime.rank > 0
             for _ in tqdm(islice(steps, skip), "Skipping batches", skip, leave=False, delay=1, disable=quiet):
@@ -168,7 +175,9 @@ class Pipeline:
             dataset = dataset.shard(self.runtime.size, self.runtime.rank, contiguous=False)
             dataset.set_epoch(start.epoch)
         if start.started and not options.config.seed_samples:
-            warn("With seed_samples=False, a stream's random draws are not those of the uninterrupted run.")
+            warn(
+                "With seed_samples=False, a stream's random draws are not those of the uninterrupted run.", DataWarning
+            )
         batching = Batching(
             layout.batch_size, layout.drop_last, layout.ranks if layout.split_batches else 1, options.slice_fn
         )
@@ -185,14 +194,14 @@ class Pipeline:
         elif new:
             # Ranks that read one stream must see one seed in their workers, and so must a persistent worker's epochs.
             rank = self.runtime.rank if self.layout.split or not self.layout.is_stream else 0
-            key = seeds.derive(seed, "workers", rank, 0 if persistent else start.epoch)
+            key = rng.derive(seed, "workers", rank, 0 if persistent else start.epoch)
             pins = self.is_copied and not self.layout.dispatch
             self._running = Pool(source, self.loader, workers, key, persistent, pins)
             self.pool = self._running if persistent else self.pool
         else:
             self._running = self.pool
         assert self._running is not None
-        key = seeds.derive(seed, start.epoch, self.runtime.rank if self.layout.split else 0)
+        key = rng.derive(seed, start.epoch, self.runtime.rank if self.layout.split else 0)
         marks = start.marks or (Mark(),) * (workers or 1)
         origins: tuple[Frozen, ...] = (None,) * len(marks)
         if start.marks and source.state.carries and (new or start.started):
@@ -220,7 +229,8 @@ class Pipeline:
             )
         warn(
             "The processes read different samples from a stream that each of them takes to be the whole. If its order "
-            f"differs, samples are lost and repeated: seed it alike on each, or use dispatch_batches=True. {remedy}"
+            f"differs, samples are lost and repeated: seed it alike on each, or use dispatch_batches=True. {remedy}",
+            DataWarning,
         )
 
 

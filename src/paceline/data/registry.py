@@ -4,26 +4,26 @@ import importlib.util
 import operator
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from paceline.config.options import DataLoaderConfiguration
 from paceline.core import checks, torch_private
-from paceline.core.config import DataLoaderConfiguration
-from paceline.core.errors import ConfigurationError, ResumeError, warn
+from paceline.core.errors import ConfigurationError, DataWarning, ResumeError, warn
 from paceline.core.fingerprint import fingerprint
-from paceline.core.step import StepState
-from paceline.data import agreement, resuming
-from paceline.data.layout import Options
+from paceline.data import prepare as agreement
+from paceline.data import resuming
+from paceline.data.cursor import Cursor
 from paceline.data.loader import PreparedLoader
-from paceline.data.position import LoaderState
-from paceline.data.progress import Progress
 from paceline.data.skip import SkippedLoader
-from paceline.runtime import mesh
-from paceline.runtime.process import Runtime
+from paceline.data.spec import LoaderOptions
+from paceline.data.state import LoaderState
+from paceline.distributed import topology
+from paceline.loop.state import Loop
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +36,28 @@ class Saved:
     same_on_all_ranks: bool
 
 
+@dataclass(frozen=True)
+class LoadersRestore:
+    """A checked plan to restore an accelerator's loaders. Making it has changed nothing."""
+
+    states: dict[int, LoaderState]
+    """The saved state of each loader, by its number."""
+    may_refuse: bool
+    """`apply` runs a check that needs the user's code, such as the replay of a sampler, and so may still raise."""
+    warnings: list[str]
+    """For the caller to give as `ResumeWarning`s, once all plans are made."""
+    back_up: Callable[[], Callable[[], None]]
+    """Call it before `apply`. Its result undoes `apply`, also one that raised halfway."""
+    apply: Callable[[], None]
+    apply_again_if_used: Callable[[], None]
+    """Restores those loaders again that have been through an iteration since."""
+
+
 class Loaders:
     """Holds loaders weakly, by the order in which they were prepared."""
 
-    def __init__(self, step: StepState, runtime: Runtime) -> None:
-        self._step, self._runtime = step, runtime
+    def __init__(self, step: Loop, ranks: topology.Topology) -> None:
+        self._step, self._runtime = step, ranks.data
         self._loaders: weakref.WeakValueDictionary[int, PreparedLoader] = weakref.WeakValueDictionary()
         self._kept: dict[int, PreparedLoader] = {}
         self._count = 0
@@ -59,7 +76,7 @@ class Loaders:
     def prepare(
         self,
         loader: DataLoader[Any],
-        options: Options,
+        options: LoaderOptions,
         places_batches: bool,
         rng_types: Sequence[str],
     ) -> PreparedLoader:
@@ -82,9 +99,9 @@ class Loaders:
         options = agreement.recognise(torch_private.without_workers(loader), options, self._runtime)
         ordinal = self._next_ordinal()
         seed, longest = agreement.agree(loader, options, self._runtime, ordinal)
-        progress = Progress(self._step, self._runtime, options, ordinal, seed, loader.persistent_workers)
+        progress = Cursor(self._step, self._runtime, options, ordinal, seed, loader.persistent_workers)
         progress.longest = longest
-        if self._runtime.size > 1 or mesh.row_of(self._runtime):
+        if self._runtime.size > 1 or topology.row_of(self._runtime):
             progress.name = str(self._runtime.store("loaders").add(str(self._runtime.rank), 1))
         prepared = _loader_class(loader, config)(loader, progress, places_batches, rng_types)
         progress.pipeline(prepared)
@@ -113,13 +130,27 @@ class Loaders:
         runs = [loader._progress.run for loader in self._loaders.values()]
         if any(
             record.trained and not any(run and run.record is record for run in runs)
-            for record in self._step.live_passes()
+            for record in self._step.live_iterations()
         ):
             warn(
-                "The loop runs on a copy of a prepared loader, whose position is not saved. Pass the copy to prepare()."
+                "The loop runs on a copy of a prepared loader, whose position is not saved. Pass the copy to prepare().",
+                DataWarning,
             )
         counts = max(self._set_up, self._saved_counts[0]), max(self._count, self._saved_counts[1])
         return {"counts": counts, "states": {ordinal: state.to_dict() for ordinal, state in states.items()}}
+
+    def plan_restore(self, by_rank: Sequence[dict[str, Any] | None], seek: bool, restart: bool) -> LoadersRestore:
+        """`by_rank` has what `state` gave on each data rank of the saving job, as far as it is known."""
+        chosen, counts = self.read(by_rank, seek, restart)
+        states = {ordinal: saved.state for ordinal, saved in chosen.items()}
+        return LoadersRestore(
+            states,
+            False,
+            [],
+            lambda: lambda: None,
+            lambda: self.restore(chosen, counts),
+            lambda: self.restore_if_used(chosen),
+        )
 
     def read(self, by_rank: Sequence[dict[str, Any] | None], seek: bool, restart: bool) -> tuple[dict[int, Saved], Any]:
         """Choose this rank's states from those of all ranks, and check them. Nothing changes yet."""
@@ -139,7 +170,8 @@ class Loaders:
         if self._set_up > main["counts"][1] and seek:
             warn(
                 f"The checkpoint has {main['counts'][1]} loaders and this run has {self._set_up}. The rest start "
-                "afresh."
+                "afresh.",
+                DataWarning,
             )
         return chosen, main["counts"]
 
@@ -173,7 +205,7 @@ class Loaders:
         self._kept, self._waiting, self._driver_is_designated = {}, {}, False
         self._count, self._set_up, self._saved_counts = 0, 0, (0, 0)
 
-    def designate_driver(self, loaders: Sequence[PreparedLoader]) -> None:
+    def designate_training_loader(self, loaders: Sequence[PreparedLoader]) -> None:
         """These came with an optimizer, so the longest of them is the training loader."""
         if loaders:
             self._expect_driver(max(loaders, key=_length))
@@ -191,7 +223,7 @@ class Loaders:
 
     def _expect_driver(self, loader: PreparedLoader) -> None:
         loader._progress.govern(loader)
-        self._step.guessed_driver = weakref.ref(loader._progress)
+        self._step.guessed_training_loader = weakref.ref(loader._progress)
 
     def _adopt(self, loader: PreparedLoader) -> None:
         """Take on a copy of a prepared loader, or one that another accelerator prepared."""
@@ -199,7 +231,10 @@ class Loaders:
             return
         progress = loader._progress
         if progress.step is not self._step and not progress.step.is_orphan:
-            warn("A loader that another Accelerator prepared now belongs to this one. Prepare the original for each.")
+            warn(
+                "A loader that another Accelerator prepared now belongs to this one. Prepare the original for each.",
+                DataWarning,
+            )
         progress.step, progress.ordinal = self._step, self._next_ordinal()
         self._register(loader, progress.ordinal)
 

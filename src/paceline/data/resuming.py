@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from paceline.core.errors import ResumeError, warn
-from paceline.data import fit
-from paceline.data.position import Carry, LoaderState, Position
-from paceline.data.progress import Loader, Progress
+from paceline.core.errors import DataWarning, ResumeError, warn
+from paceline.data import validate
+from paceline.data.cursor import Cursor, Loader
+from paceline.data.state import Carry, LoaderState, Position
 
 
-def has_untouched_batch(progress: Progress, loader: Loader) -> bool:
+def has_untouched_batch(progress: Cursor, loader: Loader) -> bool:
     """Whether the training loop holds a batch that it has done nothing with, as at the top of its body."""
     run, step = progress.run, progress.step
     if run is None or progress.where() is not run.position or run.previous is run.position or not step.backwards:
@@ -18,7 +18,7 @@ def has_untouched_batch(progress: Progress, loader: Loader) -> bool:
     return (progress.trains or run.record.trained) and run.record.work_at_batch == step.work and can_go_back
 
 
-def capture(progress: Progress, loader: Loader, before_batch: bool = False) -> LoaderState:
+def capture(progress: Cursor, loader: Loader, before_batch: bool = False) -> LoaderState:
     pipeline = progress.pipeline(loader)
     position, run = progress.where(), progress.run
     if run is not None and before_batch:
@@ -35,21 +35,24 @@ def capture(progress: Progress, loader: Loader, before_batch: bool = False) -> L
     return LoaderState(shape, progress.seed, position, following, now, progress.persistent, attributes)
 
 
-def check(progress: Progress, loader: Loader, state: LoaderState, seek: bool, same_on_all_ranks: bool = False) -> bool:
+def check(progress: Cursor, loader: Loader, state: LoaderState, seek: bool, same_on_all_ranks: bool = False) -> bool:
     """Raise if `state` cannot be restored. Returns False if only its epoch and seed can, and need to be."""
     if state.shape.window is not None and progress.options.global_batch_size and not progress.options.governed:
         progress.govern(loader)
     try:
-        fit.check(state, progress.bare_pipeline(loader), same_on_all_ranks)
+        validate.check(state, progress.bare_pipeline(loader), same_on_all_ranks)
     except ResumeError as error:
         if seek or (state.position.started and not state.position.finished):
             raise
-        warn(f"A loader gets only its epoch and seed from the checkpoint. {str(error).partition(' Use the ')[0]}")
+        warn(
+            f"A loader gets only its epoch and seed from the checkpoint. {str(error).partition(' Use the ')[0]}",
+            DataWarning,
+        )
         return False
     return True
 
 
-def restore(progress: Progress, loader: Loader, state: LoaderState, seek: bool) -> None:
+def restore(progress: Cursor, loader: Loader, state: LoaderState, seek: bool) -> None:
     """Go to a state that passed `check`: to its very position or, without `seek`, to the start of its epoch."""
     pipeline = progress.bare_pipeline(loader)
     position = state.position
@@ -66,7 +69,7 @@ def restore(progress: Progress, loader: Loader, state: LoaderState, seek: bool) 
         progress.bookmark = state
 
 
-def restart(progress: Progress, loader: Loader, state: LoaderState, with_origin: bool) -> None:
+def restart(progress: Cursor, loader: Loader, state: LoaderState, with_origin: bool) -> None:
     """Go to the start of the state's epoch. `with_origin` puts the sampler and the dataset back there too."""
     position = state.position
     origin = (

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from paceline.core import checks, torch_private
-from paceline.data import layout as kinds
+from paceline.data import spec
 from paceline.data.loader import PreparedLoader, skipping
 
 
@@ -21,7 +21,7 @@ class SkippedLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         loader: DataLoader[Any] = torch_private.without_workers(self.unskipped)
-        if isinstance(loader.dataset, IterableDataset) or not kinds.behaves_like(loader, DataLoader):
+        if isinstance(loader.dataset, IterableDataset) or not spec.behaves_like(loader, DataLoader):
             return islice(loader, self.skipped, None)
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         vars(loader)[name] = _Tail(getattr(loader, name), self.skipped)

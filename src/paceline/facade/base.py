@@ -2,22 +2,18 @@
 
 from typing import Any
 
-from paceline.core.config import (
-    DataLoaderConfiguration,
-    ProjectConfiguration,
-    StrPath,
-)
-from paceline.core.step import StepState
-from paceline.run.contents import Run
-from paceline.run.saver import Saver
-from paceline.runtime.control import ProcessControl
+from paceline.checkpoint.save import Run
+from paceline.checkpoint.schedule import Saver
+from paceline.config.options import DataLoaderConfiguration, ProjectConfiguration, StrPath
+from paceline.distributed.partial_state import ProcessControl
+from paceline.loop.state import Loop
 from paceline.training.engine import Engine
 
 
 class Base(ProcessControl):
     dataloader_config: DataLoaderConfiguration
     _handlers: dict[type, Any]
-    _step: StepState
+    _step: Loop
     _engine: Engine
     _run: Run
     _saver: Saver

@@ -3,10 +3,10 @@
 from typing import Any
 
 from paceline.core.errors import DataError
+from paceline.data import metrics
+from paceline.distributed import collectives, debug, objects
+from paceline.distributed.process import Runtime
 from paceline.facade.base import Base
-from paceline.run import metrics
-from paceline.runtime import collectives, messages, mismatch
-from paceline.runtime.process import Runtime
 
 
 class Collectives(Base):
@@ -57,14 +57,14 @@ class Collectives(Base):
         """Whether any process has called `set_trigger` since the last check. All must call this together."""
         self._need_all_ranks("check_trigger")
         triggered, self._trigger = self._trigger, False
-        return any(messages.exchange(self._runtime, triggered))
+        return any(objects.exchange(self._runtime, triggered))
 
     def _ranks_in_step(self) -> list[int] | None:
-        current = self._step.current_pass()
-        if not (current and current.receipt and current.receipt.uneven):
+        current = self._step.current_iteration()
+        if not (current and current.batch_info and current.batch_info.uneven):
             return None
-        width = self._engine.sharding.grid.tensor
-        return [rank * width + place for rank in current.receipt.ranks for place in range(width)]
+        width = self._engine.sharding.grid.axes["tp"]
+        return [rank * width + place for rank in current.batch_info.ranks for place in range(width)]
 
     def _need_all_ranks(self, name: str) -> None:
         if self._ranks_in_step() is not None:
@@ -72,4 +72,4 @@ class Collectives(Base):
         self._checked(name)
 
     def _checked(self, name: str) -> Runtime:
-        return mismatch.check(self._runtime, name, self._ranks_in_step()) if self._runtime.debug else self._runtime
+        return debug.check(self._runtime, name, self._ranks_in_step()) if self._runtime.debug else self._runtime

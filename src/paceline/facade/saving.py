@@ -7,18 +7,16 @@ from typing import Any
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from paceline.checkpoint import weights
+from paceline.checkpoint import load, reshard
+from paceline.checkpoint.restore import Request
+from paceline.checkpoint.save import Hooks
+from paceline.config.options import StrPath
 from paceline.core import checks
-from paceline.core.config import (
-    StrPath,
-)
 from paceline.core.errors import ConfigurationError
-from paceline.data.owned import has_state
+from paceline.data.user_state import has_state
 from paceline.facade.base import Base
-from paceline.run import layouts, loading
-from paceline.run.contents import Hooks
-from paceline.run.restore import Request
-from paceline.training import models
+from paceline.storage import export
+from paceline.training import wrappers
 
 
 class Saving(Base):
@@ -34,7 +32,7 @@ class Saving(Base):
 
     def resume(self, *, restart_epoch: bool = False, weights_only: bool = True) -> str | None:
         """Go on from the newest whole checkpoint under `project_dir`. Returns its path, or None if there is none."""
-        found = loading.resume(self._saver, Request(True, True, restart_epoch, weights_only))
+        found = load.resume(self._saver, Request(True, True, restart_epoch, weights_only))
         return None if found is None else str(found)
 
     def save_state(
@@ -69,7 +67,7 @@ class Saving(Base):
             options.pop("strict"),
         )
         checks.unsupported(**{f"load_state({name}=...)": True for name in options})
-        loading.load_state(self._saver, input_dir, request)
+        load.load_state(self._saver, input_dir, request)
 
     def wait_for_checkpoint(self) -> None:
         """Return once the save in flight is on disk, or raise its error."""
@@ -103,7 +101,7 @@ class Saving(Base):
 
         For a sharded model every process calls this. The main one gets all of them on the CPU, and the others `{}`.
         """
-        return layouts.whole_weights(models.bare(model) if unwrap else model, self.is_main_process)
+        return reshard.whole_weights(wrappers.bare(model) if unwrap else model, self.is_main_process)
 
     def save_model(
         self,
@@ -113,17 +111,17 @@ class Saving(Base):
         safe_serialization: bool = True,
     ) -> None:
         """Write the weights alone, in the files that transformers loads."""
-        directory, limit = self._saver.output("save_directory", save_directory), weights.size_in_bytes(max_shard_size)
+        directory, limit = self._saver.output("save_directory", save_directory), export.size_in_bytes(max_shard_size)
         self._saver.wait()
         writes = self.is_main_process or (self.project_configuration.save_on_each_node and self.is_local_main_process)
-        state = layouts.whole_weights(models.bare(model), writes)
+        state = reshard.whole_weights(wrappers.bare(model), writes)
         if writes:
-            weights.save_model(state, directory, limit, safe_serialization)
+            export.save_model(state, directory, limit, safe_serialization)
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
         """Like `torch.save`, on the main process only."""
         if not self._saver.probe:
-            weights.save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
+            export.save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
 
 
 def _add_hook(hooks: Hooks, hook: Callable[..., None]) -> RemovableHandle:

@@ -4,11 +4,11 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from paceline import _setup
 from paceline.facade.base import Base
-from paceline.run import setup
-from paceline.tracking.choose import LoggerType
 from paceline.tracking.general import GeneralTracker
 from paceline.tracking.profiler import ProfileKwargs, profiling
+from paceline.tracking.registry import LoggerType
 from paceline.tracking.session import Options as TrackerOptions
 
 
@@ -26,7 +26,7 @@ class Tracking(Base):
         self, project_name: str, config: dict[str, Any] | None = None, init_kwargs: TrackerOptions = None
     ) -> None:
         """Start the trackers of `log_with`, and store `config`. A job that resumes goes on with the same runs."""
-        newest = partial(setup.expected_trackers, self.project_dir)
+        newest = partial(_setup.expected_trackers, self.project_dir)
         self._run.trackers.start(project_name, config, init_kwargs, self.logging_dir, newest)
 
     def log(self, values: dict[str, Any], step: int | None = None, log_kwargs: TrackerOptions = None) -> None:

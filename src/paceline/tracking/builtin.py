@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from paceline.core import seeds
+from paceline.core import rng
 from paceline.core.errors import ConfigurationError
 from paceline.tracking.general import GeneralTracker, on_main_process, runs_here
 from paceline.tracking.values import checked, checked_step
@@ -47,7 +47,7 @@ class BuiltIn(GeneralTracker):
         """The library's own object. It is None on processes that do not log."""
         if self._handle is None and runs_here(self):
             self._require()
-            with seeds.Bookmark():  # MLflow, for one, draws a run's name from `random`.
+            with rng.RngSnapshot():  # MLflow, for one, draws a run's name from `random`.
                 self._handle = self._open()
         return self._handle
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.core.config import StrPath
+from paceline.config.options import StrPath
 from paceline.core.errors import ConfigurationError
 from paceline.tracking.builtin import BuiltIn, Position
 from paceline.tracking.values import to_json

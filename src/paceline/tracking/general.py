@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from paceline.core.errors import ConfigurationError
-from paceline.runtime.process import placement
+from paceline.distributed.process import placement
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.core.errors import ConfigurationError, warn
+from paceline.core.errors import ConfigurationError, TrackingWarning, warn
 from paceline.tracking.files import FileTracker, Record
 from paceline.tracking.values import flat, to_json
 
@@ -50,7 +50,10 @@ class JSONLinesTracker(FileTracker):
                     if when > self._since:
                         yield Record(path, start, len(line), when, step or 0, tuple(flat(entry)))
                 elif line.strip():
-                    warn(f"{path} has lines that the jsonl tracker did not write. They stay as they are.")
+                    warn(
+                        f"{path} has lines that the jsonl tracker did not write. They stay as they are.",
+                        TrackingWarning,
+                    )
                 start += len(line)
 
     def _close(self, discard: bool) -> None:

@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from paceline.core import environment
-from paceline.core.config import StrPath
-from paceline.core.errors import ConfigurationError, warn
+from paceline.config import environment
+from paceline.config.options import StrPath
+from paceline.core.errors import ConfigurationError, TrackingWarning, warn
+from paceline.tracking.already_logged import Held
 from paceline.tracking.builtin import BuiltIn, Position
 from paceline.tracking.general import on_main_process
-from paceline.tracking.held import Held
 from paceline.tracking.values import flat, left_out
 
 
@@ -88,7 +88,8 @@ class MLflowTracker(BuiltIn):
         if self._run_id and not self._pinned and not self._exists():
             warn(
                 f"The checkpoint's MLflow run {self._run_id} is not at {mlflow.get_tracking_uri()}, so a new one "
-                "begins. To go on with it, restore it, or set MLFLOW_TRACKING_URI to its store."
+                "begins. To go on with it, restore it, or set MLFLOW_TRACKING_URI to its store.",
+                TrackingWarning,
             )
             self._run_id = None
         self._new = self._run_id is None
@@ -121,7 +122,10 @@ class MLflowTracker(BuiltIn):
         limit = _mlflow().utils.validation.MAX_PARAM_VAL_LENGTH
         for key, value in flat(values).items():
             if len(str(value)) > limit:
-                warn(f"MLflow takes parameters of up to {limit} characters, so {key!r} is left out. Shorten it.")
+                warn(
+                    f"MLflow takes parameters of up to {limit} characters, so {key!r} is left out. Shorten it.",
+                    TrackingWarning,
+                )
             elif key not in stored:
                 new[key] = value
             elif stored[key] != str(value):  # A parameter cannot change, and `resume_from` and the like do.

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from paceline.config.options import KwargsHandler, StrPath
 from paceline.core import checks
-from paceline.core.config import KwargsHandler, StrPath
-from paceline.core.errors import ConfigurationError, warn
+from paceline.core.errors import ConfigurationError, TrackingWarning, warn
 
 _FLAGS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 _SCHEDULE = ("wait", "warmup", "active", "repeat", "skip_first", "skip_first_wait")
@@ -83,4 +83,7 @@ def profiling(options: ProfileKwargs, rank: int, output: Callable[[str, object],
     with replace(options, on_trace_ready=export).build() as profiler:
         yield profiler
     if not next(cycles):
-        warn("The profiler's schedule reached no active step, so there is no trace. Call step() on it in the loop.")
+        warn(
+            "The profiler's schedule reached no active step, so there is no trace. Call step() on it in the loop.",
+            TrackingWarning,
+        )

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.core import checks, seeds
-from paceline.core.config import StrPath
-from paceline.core.errors import ConfigurationError, warn
-from paceline.core.step import StepState
-from paceline.tracking import choose
+from paceline.config.options import StrPath
+from paceline.core import checks, rng
+from paceline.core.errors import ConfigurationError, TrackingWarning, warn
+from paceline.loop.state import Loop
+from paceline.tracking import registry
 from paceline.tracking.builtin import BuiltIn
-from paceline.tracking.choose import LoggerType
 from paceline.tracking.general import Blank, GeneralTracker, runs_here
+from paceline.tracking.registry import LoggerType
 from paceline.tracking.steps import Steps
 from paceline.tracking.values import checked, checked_step
 from paceline.tracking.wandb import WandBTracker
@@ -22,7 +22,7 @@ Options = Mapping[str, Mapping[str, Any]] | None
 
 
 class Trackers:
-    def __init__(self, step: StepState) -> None:
+    def __init__(self, step: Loop) -> None:
         self.chosen: list[LoggerType | GeneralTracker] = []
         self.active: list[GeneralTracker] = []
         """The trackers that run on this process."""
@@ -62,24 +62,24 @@ class Trackers:
         checks.instance("project_name", project_name, str)
         config = vars(config) if isinstance(config, Namespace) else config
         plain = None if config is None else checked("config", config)
-        options, probe = self._options("init_kwargs", options), self._step.probe
+        options, observer = self._options("init_kwargs", options), self._step.observer
         built = [
-            choose.build(it, project_name, logging_dir, dict(options.get(it, {}))) if isinstance(it, str) else it
+            registry.build(it, project_name, logging_dir, dict(options.get(it, {}))) if isinstance(it, str) else it
             for it in self.chosen
         ]
         if self._project is not None:
             self.finish()
         # Nothing can keep a tracker of the user's own out of the real runs, so `paceline verify` does without.
-        self.active = [it for it in built if runs_here(it) and (not probe or isinstance(it, BuiltIn))]
+        self.active = [it for it in built if runs_here(it) and (not observer.is_rehearsal or isinstance(it, BuiltIn))]
         self._project, self._config, self._finished, self._steps = project_name, plain, False, Steps()
         if self._loaded is None:
             self._work = self._step.work
-        text = newest() if self._built_in() and self._loaded is None and not probe else None
+        text = newest() if self._built_in() and self._loaded is None and not observer.is_rehearsal else None
         expected = self._ours(json.loads(text) if text else {})
-        with seeds.Bookmark():
+        with rng.RngSnapshot():
             for tracker in self._built_in():
                 tracker._has_trained = self._has_trained
-                tracker._scratch = probe and probe.redirect(Path(tracker.name))
+                tracker._scratch = Path(observer.output_path(tracker.name)) if observer.is_rehearsal else None
                 position = expected.get("positions", {}).get(tracker.name, {})
                 if tracker._handle is None:
                     tracker._switch(position.get("run"))
@@ -95,15 +95,21 @@ class Trackers:
 
     def log(self, values: Mapping[str, Any], step: int | None, options: Options) -> None:
         if self._left_behind:
-            warn(f"This copy of an accelerator lacks the trackers {self._left_behind}. Log with the original.")
+            warn(
+                f"This copy of an accelerator lacks the trackers {self._left_behind}. Log with the original.",
+                TrackingWarning,
+            )
         if not (self.chosen or self.active):
             return
         if self._project is None and not self.active:
-            warn("log() comes before init_trackers(), so its values go nowhere. Call init_trackers first.")
+            warn(
+                "log() comes before init_trackers(), so its values go nowhere. Call init_trackers first.",
+                TrackingWarning,
+            )
         step, options = checked_step(step), self._options("log_kwargs", options)
         if not self.active:
             return
-        with seeds.Bookmark():
+        with rng.RngSnapshot():
             if self._built_in():
                 self._log_built_in(checked("values", values), step, options)
             for tracker in self.active:
@@ -117,11 +123,14 @@ class Trackers:
         if self.chosen and name not in self._names():
             raise ConfigurationError(f"There is no tracker {name!r}. log_with has: {', '.join(self._names())}.")
         if self.chosen and self._project is None:
-            warn("get_tracker() comes before init_trackers(), so its tracker does nothing. Call init_trackers first.")
+            warn(
+                "get_tracker() comes before init_trackers(), so its tracker does nothing. Call init_trackers first.",
+                TrackingWarning,
+            )
         return Blank(_blank=True)
 
     def finish(self) -> None:
-        with seeds.Bookmark():
+        with rng.RngSnapshot():
             for tracker in self.active:
                 if isinstance(tracker, BuiltIn) or not self._finished:
                     tracker.finish()
@@ -132,7 +141,7 @@ class Trackers:
         """JSON for a checkpoint. A job without some tracker passes on what it loaded for it."""
         if not self._built_in():
             return json.dumps(self._loaded) if self._loaded and "project" in self._loaded else None
-        with seeds.Bookmark():
+        with rng.RngSnapshot():
             self._begin_anew()
             positions = {it.name: it._position() for it in self._built_in()}
         positions = self._ours(self._loaded or {}).get("positions", {}) | positions
@@ -142,7 +151,7 @@ class Trackers:
         """Go on from a checkpoint. If there is none, `saved_at` is 0."""
         self._loaded, self._work = {**json.loads(state or "{}"), "saved_at": saved_at}, self._step.work
         if self._project is not None and not self._finished:
-            with seeds.Bookmark():
+            with rng.RngSnapshot():
                 self._join(self._loaded)
 
     def _join(self, loaded: dict[str, Any]) -> None:
@@ -152,7 +161,7 @@ class Trackers:
             self._steps.load(saved["steps"])
         else:
             self._begin_anew()
-        for tracker in () if self._step.probe else self._built_in():
+        for tracker in () if self._step.observer.is_rehearsal else self._built_in():
             run, position = tracker._run_id, saved.get("positions", {}).get(tracker.name)
             tracker._join(position or {"since": loaded["saved_at"]}, repeats and position is not None)
             if self._config is not None and (self._expected is not None or run not in (None, tracker._run_id)):
@@ -205,5 +214,8 @@ class Trackers:
                     f"{name}[{key!r}] is not a dict. Use {name}={{tracker name: {{{key!r}: ...}}}}."
                 )
             if key not in (*self._names(), *self._left_behind, *LoggerType.list()):
-                warn(f"{name} has options for {key!r}, which is no tracker's name. Use: {', '.join(self._names())}.")
+                warn(
+                    f"{name} has options for {key!r}, which is no tracker's name. Use: {', '.join(self._names())}.",
+                    TrackingWarning,
+                )
         return options or {}

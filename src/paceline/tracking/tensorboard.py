@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.core.config import StrPath
+from paceline.config.options import StrPath
 from paceline.tracking.files import FileTracker, Record
 from paceline.tracking.general import on_main_process
 from paceline.tracking.values import checked_step, flat, left_out

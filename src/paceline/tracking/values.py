@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from paceline.core import checks
-from paceline.core.errors import ConfigurationError, warn
+from paceline.core.errors import ConfigurationError, TrackingWarning, warn
 
 
 def checked(name: str, values: Any) -> dict[str, Any]:
@@ -55,12 +55,14 @@ def to_json(value: Any, **options: Any) -> str:
 def left_out(tracker: str, key: str, value: object) -> None:
     warn(
         f"{tracker} cannot store {key!r}, a {type(value).__name__}, and leaves it out. Log a number, or give the "
-        "value to one tracker through get_tracker."
+        "value to one tracker through get_tracker.",
+        TrackingWarning,
     )
 
 
 def kept_first(where: str, key: str) -> None:
     warn(
         f"{key!r} is logged again for a step that {where} holds already, with another value. The first value stays. "
-        "To record a different run, give init_trackers another project name."
+        "To record a different run, give init_trackers another project name.",
+        TrackingWarning,
     )

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.core import environment
+from paceline.config import environment
+from paceline.tracking.already_logged import Held
 from paceline.tracking.builtin import BuiltIn, Position
 from paceline.tracking.general import on_main_process
-from paceline.tracking.held import Held
 
 # A run's file is a LevelDB log: a header, and blocks of chunks that each have a header too.
 _BLOCK, _HEADER, _WHOLE, _LAST = 32768, 7, 1, 4

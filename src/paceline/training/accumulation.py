@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ContextDecorator
 from contextvars import Token
 from typing import Any
 
-from paceline.training import models
+from paceline.training import wrappers
 from paceline.training.engine import Engine
 from paceline.training.optimizer import accumulating
 
@@ -26,7 +26,7 @@ class MicroBatch(ContextDecorator):
             engine.enter(self._given)
             self._token = accumulating.set(step)
         if not step.sync_gradients and not step.plugin.sync_each_batch and engine.runtime.size > 1:
-            self._unsynced = models.unsynced(self._given)
+            self._unsynced = wrappers.unsynced(self._given)
             self._unsynced.__enter__()
 
     def __exit__(self, kind: Any, *_: Any) -> None:
@@ -36,6 +36,5 @@ class MicroBatch(ContextDecorator):
         if token is not None:
             accumulating.reset(token)
             step = self._engine.step
-            self._engine.accumulated, step.accumulating = (), False
-            if kind is None:
-                step.end_micro_step()
+            self._engine.accumulated = ()
+            step.end_micro_batch(kind is None)

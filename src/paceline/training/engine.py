@@ -9,17 +9,19 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from paceline.core import checks, torch_private
-from paceline.core.errors import ConfigurationError, warn
-from paceline.core.passes import Pass
-from paceline.core.step import StepState
-from paceline.runtime import mesh
-from paceline.training import ddp, models, sharded, weighting
-from paceline.training.models import ModelSettings
+from paceline.core.errors import ConfigurationError, TrainingWarning, warn
+from paceline.distributed import topology
+from paceline.loop.iteration import Iteration
+from paceline.loop.state import Loop
+from paceline.training import loss_weighting
+from paceline.training import wrappers as models
+from paceline.training.loss_weighting import WeightedMean
 from paceline.training.optimizer import PreparedOptimizer
-from paceline.training.reproducible import Reproducible
 from paceline.training.scheduler import PreparedScheduler
-from paceline.training.sharded import Sharding
-from paceline.training.weighting import WeightedMean
+from paceline.training.strategies import ddp, fsdp
+from paceline.training.strategies.fsdp import Sharding
+from paceline.training.strategies.reproducible import Reproducible
+from paceline.training.wrappers import ModelSettings
 
 _ONE_LOADER = "Train on one loader, over a StackDataset for instance."
 
@@ -27,7 +29,7 @@ _ONE_LOADER = "Train on one loader, over a StackDataset for instance."
 class Engine:
     def __init__(
         self,
-        step: StepState,
+        step: Loop,
         sharding: Sharding,
         settings: ModelSettings,
         global_batch_size: int | None,
@@ -52,7 +54,7 @@ class Engine:
         self.joining = False
         self.prepared_alone: list[Module] = []
         """Trained models that have no DDP because there was one process. A pickle may bring them to several."""
-        self.driver: Pass | None = None
+        self.driver: Iteration | None = None
         self._entered = 0
         """The driver's batch that last entered `accumulate()`."""
         self._strays_checked = False
@@ -63,9 +65,7 @@ class Engine:
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "driver": None, "accumulated": ()}
         if self.sharding.models:
-            state["models"] = [
-                sharded.LeftOut() if models.bare(it) in self.sharding.models else it for it in self.models
-            ]
+            state["models"] = [fsdp.LeftOut() if models.bare(it) in self.sharding.models else it for it in self.models]
             state["optimizers"] = kept = [it for it in self.optimizers if not self.sharding.owns(it)]
             state["schedulers"] = [it for it in self.schedulers if all(own in kept for own in it.optimizers)]
         return state
@@ -73,7 +73,7 @@ class Engine:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "sharding" not in state:  # Stored pickles may lack it.
-            self.sharding = Sharding(mesh.flat(self.runtime), None, self.step)
+            self.sharding = Sharding(topology.flat(self.runtime), None, self.step)
 
     def prepare_model(self, model: Module, place: bool, evaluation_mode: bool) -> Module:
         module = models.bare(checks.instance("model", model, Module))
@@ -109,7 +109,8 @@ class Engine:
             if optimizer._step_state is not self.step and not optimizer._step_state.is_orphan:
                 warn(
                     "An optimizer that another Accelerator prepared now belongs to this one, and follows its "
-                    "accumulation."
+                    "accumulation.",
+                    TrainingWarning,
                 )
             optimizer.join(self.step)
         else:
@@ -165,9 +166,9 @@ class Engine:
         """Begin a micro-batch of these models."""
         step = self.step
         if self.sharding.models:
-            mesh.level_generators(self.runtime)
-        driver = self._governed_pass() if self.global_batch_size else step.current_pass()
-        receipt = driver.receipt if driver else None
+            self.sharding.grid.level_rngs()
+        driver = self._governed_pass() if self.global_batch_size else step.current_iteration()
+        receipt = driver.batch_info if driver else None
         again = driver is not None and bool(self.global_batch_size) and self._is_same_batch(driver)
         if self.reproducible:
             assert driver is not None and receipt is not None and receipt.window is not None
@@ -175,27 +176,27 @@ class Engine:
         if again:  # One block for each model, in turn, is one micro-batch.
             step.accumulating = True
         else:
-            step.begin_micro_step(receipt)
+            step.begin_micro_batch(receipt)
         if self.runtime.size > 1 and not again:
             for wrapper in map(models.replicated, self.models):
                 if isinstance(wrapper, ddp.Replicated):
                     wrapper.has_run = False
-        self.driver, self._entered, self.accumulated = driver, driver.handed if driver else 0, given
+        self.driver, self._entered, self.accumulated = driver, driver.delivered if driver else 0, given
 
     def backward(self, loss: torch.Tensor, weight: Any, options: dict[str, Any]) -> None:
         step = self.step
-        step.note_work()
-        step.backwards += 1
+        step.note_backward()
         if (
             self.runtime.size > 1
             and not self.joining
-            and (current := step.current_pass())
-            and current.receipt
-            and current.receipt.uneven
+            and (current := step.current_iteration())
+            and current.batch_info
+            and current.batch_info.uneven
         ):
             warn(
                 "Some processes have no batch in this step, so DDP will wait for their gradients. Use "
-                "even_batches=True, or run the loop inside accelerator.join_uneven_inputs."
+                "even_batches=True, or run the loop inside accelerator.join_uneven_inputs.",
+                TrainingWarning,
             )
         if weight is None and not self.global_batch_size:
             self._note_weighting(False)
@@ -220,7 +221,7 @@ class Engine:
         if self.sharding.models:
             norm = self.sharding.norm(parameters, norm_type)
             if step.sync_gradients:
-                sharded.clip(parameters, norm, max_norm)
+                fsdp.clip(parameters, norm, max_norm)
                 return norm
         elif step.sync_gradients:
             return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
@@ -231,7 +232,7 @@ class Engine:
     def clip_grad_value(self, parameters: Any, clip_value: float) -> None:
         parameters = self._unscaled(parameters)
         if self.step.sync_gradients and self.sharding.models:
-            sharded.clamp(parameters, clip_value)
+            fsdp.clamp(parameters, clip_value)
         elif self.step.sync_gradients and any(parameter.grad is not None for parameter in parameters):
             torch.nn.utils.clip_grad_value_(parameters, clip_value)
 
@@ -257,16 +258,17 @@ class Engine:
                 "With global_batch_size, or with weights and accumulation, backward() must be called inside "
                 "`with accelerator.accumulate(model):`, which knows where an update ends."
             )
-        current = self.driver if step.accumulating else step.current_pass()
-        receipt = current.receipt if current else None
-        share = receipt.shares[self.runtime.rank] if receipt else None
+        current = self.driver if step.accumulating else step.current_iteration()
+        receipt = current.batch_info if current else None
+        share = receipt.row_counts[self.runtime.rank] if receipt else None
         self._note_weighting(given is not None)
-        weight = share.rows if given is None and share else weighting.checked(given)
+        weight = share.rows if given is None and share else loss_weighting.checked(given)
         if share and share.real < share.rows:
             if share.real:
                 warn(
                     "A weighted batch is filled up with repeated samples, and they count in its loss. "
-                    "Use global_batch_size, which leaves a short batch short."
+                    "Use global_batch_size, which leaves a short batch short.",
+                    TrainingWarning,
                 )
             weight *= bool(share.real)
         if self.reproducible:
@@ -278,7 +280,7 @@ class Engine:
         with (
             nullcontext()
             if weight
-            else weighting.gradients_discarded({*self.parameters(), *self.sharding.gathered().values()})
+            else loss_weighting.gradients_discarded({*self.parameters(), *self.sharding.gathered().values()})
         ):
             self._backward(loss * factor, options)
 
@@ -289,42 +291,43 @@ class Engine:
             )
         self.weighted = None if self.step.sync_gradients else weighted
 
-    def _governed_pass(self) -> Pass:
-        live = self.step.live_passes()
-        laid_out = [it for it in live if it.governed or (it.receipt and it.receipt.window)]
+    def _governed_pass(self) -> Iteration:
+        live = self.step.live_iterations()
+        laid_out = [it for it in live if it.is_training_loader or (it.batch_info and it.batch_info.window)]
         if not live:
             raise ConfigurationError(
                 "global_batch_size needs accumulate() to run inside a loop over a prepared loader."
             )
         driver = (laid_out or live)[-1]
-        if not driver.governed and driver.govern and (govern := driver.govern()):
+        if not driver.is_training_loader and driver.make_training_loader and (govern := driver.make_training_loader()):
             govern()
         return driver
 
-    def _is_same_batch(self, driver: Pass) -> bool:
+    def _is_same_batch(self, driver: Iteration) -> bool:
         """Raise unless this entry is for the batch after the last one's, or for that batch again."""
         entered = self._entered if driver is self.driver else 0
-        if driver.handed == entered:
+        if driver.delivered == entered:
             return True
-        if driver.handed != entered + 1:
+        if driver.delivered != entered + 1:
             raise ConfigurationError(
                 "With global_batch_size every batch must enter accumulate() before the next is taken. Do not read "
                 "ahead. To leave a batch out, call backward(loss, weight=0), or use skip_first_batches."
             )
-        window = driver.receipt.window if driver.receipt else None
+        window = driver.batch_info.window if driver.batch_info else None
         if window is not None and window.step != self.step.micro_step:
             raise ConfigurationError(
                 f"This batch is number {window.step} of its update, but {self.step.micro_step} are accumulated. With "
                 "global_batch_size, leave or enter a loop only between updates, when sync_gradients is true."
             )
-        for other in self.step.live_passes():
+        for other in self.step.live_iterations():
             if other is not driver and other.work_at_batch == self.step.work:
-                if other in driver.companions and other.handed == driver.handed:
+                if other in driver.companions and other.delivered == driver.delivered:
                     raise ConfigurationError(f"global_batch_size cannot govern zipped loaders. {_ONE_LOADER}")
-                if other.handed > 1:  # Otherwise it is an iterator that was kept after a look.
+                if other.delivered > 1:  # Otherwise it is an iterator that was kept after a look.
                     warn(
                         "A second loader feeds the loop, with samples that depend on the number of processes. "
-                        f"{_ONE_LOADER}"
+                        f"{_ONE_LOADER}",
+                        TrainingWarning,
                     )
         return False
 
@@ -348,7 +351,8 @@ class Engine:
         if strays and averaged and not self.prepared_alone:
             warn(
                 f"{strays} trained parameters belong to no prepared model, so their gradients are not averaged over "
-                "the processes. Put them in a module, and pass that to prepare()."
+                "the processes. Put them in a module, and pass that to prepare().",
+                TrainingWarning,
             )
 
     def _optimizers_of(self, scheduler: Any) -> list[PreparedOptimizer]:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from paceline.core.passes import Pass
-from paceline.core.step import StepState
+from paceline.loop.iteration import Iteration
+from paceline.loop.state import Loop
 
 
 class GradientState:
     initialized = True
 
-    def __init__(self, step: StepState) -> None:
+    def __init__(self, step: Loop) -> None:
         self._step = step
 
     @property
@@ -52,5 +52,5 @@ class GradientState:
     def remainder(self) -> int:
         return int(getattr(self.active_dataloader, "remainder", -1))
 
-    def _pass(self) -> Pass | None:
-        return self._step.private_pass() or self._step.current_pass()
+    def _pass(self) -> Iteration | None:
+        return self._step.private_iteration() or self._step.current_iteration()

@@ -7,8 +7,8 @@ from typing import Any
 from torch.distributed.algorithms.join import Join, Joinable
 
 from paceline.core.errors import ConfigurationError
-from paceline.runtime import messages
-from paceline.training import models
+from paceline.distributed import objects
+from paceline.training import wrappers
 from paceline.training.engine import Engine
 
 
@@ -19,7 +19,7 @@ def joined(engine: Engine, joinables: Sequence[Any]) -> Iterator[None]:
         return
     if engine.sharding.models:
         raise ConfigurationError("A sharded model needs every process in every step. Use even_batches=True.")
-    members = [models.replicated(joinable) or joinable for joinable in joinables]
+    members = [wrappers.replicated(joinable) or joinable for joinable in joinables]
     if not members or not all(isinstance(member, Joinable) for member in members):
         raise ConfigurationError(
             f"joinables must be prepared models or other Joinables, but are {[type(it).__name__ for it in joinables]}."
@@ -36,7 +36,7 @@ def joined(engine: Engine, joinables: Sequence[Any]) -> Iterator[None]:
 def _catch_up(engine: Engine) -> None:
     """torch's Join hands on the weights alone. Ranks that missed steps would go on with older moments and rates."""
     runtime, step = engine.runtime, engine.step
-    updates = messages.exchange(runtime, step.updates)
+    updates = objects.exchange(runtime, step.updates)
     if min(updates) == max(updates):
         return
     source = updates.index(max(updates))
@@ -46,7 +46,7 @@ def _catch_up(engine: Engine) -> None:
     if step.scaling:
         step.scaling.settle()
         holders.append(step.scaling.scaler)
-    states = messages.share(runtime, [it.state_dict() for it in holders] if runtime.rank == source else [], source)
+    states = objects.share(runtime, [it.state_dict() for it in holders] if runtime.rank == source else [], source)
     if runtime.rank != source:
         for holder, state in zip(holders, states, strict=True):
             holder.load_state_dict(state)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from paceline.core.errors import ConfigurationError, warn
-from paceline.core.scaling import has_gradients
-from paceline.core.step import StepState
-from paceline.runtime.process import placement
+from paceline.core.errors import ConfigurationError, TrainingWarning, warn
+from paceline.distributed.process import placement
+from paceline.loop.state import Loop
+from paceline.training.loss_scaling import has_gradients
 
-accumulating: ContextVar[StepState | None] = ContextVar("accumulating", default=None)
+accumulating: ContextVar[Loop | None] = ContextVar("accumulating", default=None)
 """Set inside `accumulate()`, for an optimizer that was pickled apart from its accelerator to join it again."""
 
 _ZERO_GRAD = Optimizer.zero_grad
@@ -22,12 +22,12 @@ _OWN = frozenset({"optimizer", "step_was_skipped", "_step_state", "_round", "_ba
 class PreparedOptimizer(Optimizer):
     """Steps, and drops gradients, only at the end of an accumulation window."""
 
-    def __init__(self, optimizer: Optimizer, step: StepState) -> None:
+    def __init__(self, optimizer: Optimizer, step: Loop) -> None:
         self.optimizer = optimizer
         self.step_was_skipped = False
         self.join(step)
 
-    def join(self, step: StepState) -> None:
+    def join(self, step: Loop) -> None:
         self._step_state, self._round, self._backwards = step, -1, step.backwards
         step.has_optimizer = True
         if step.scaling:
@@ -60,7 +60,8 @@ class PreparedOptimizer(Optimizer):
         if waiting and self._step_state.micro_step and made_on != placement():
             warn(
                 "This optimizer was pickled inside an accumulation window by another process, whose gradients are not "
-                "this one's share, so its next update is not exact. Pickle between updates."
+                "this one's share, so its next update is not exact. Pickle between updates.",
+                TrainingWarning,
             )
         if self._step_state.scaling:
             self._step_state.scaling.add(self.optimizer)
@@ -96,7 +97,8 @@ class PreparedOptimizer(Optimizer):
         if step.accumulating and has_window and has_gradients(self.optimizer):
             warn(
                 "zero_grad() came before backward() in the last micro-batch of a window, and dropped the gradients of "
-                "the earlier ones. Call it after optimizer.step()."
+                "the earlier ones. Call it after optimizer.step().",
+                TrainingWarning,
             )
         if set_to_none is not False and _zeroes_as_torch_does(self.optimizer):
             # torch's method spends longer in its compiler's and its profiler's wrappers than on this.
@@ -123,8 +125,7 @@ class PreparedOptimizer(Optimizer):
                 "With global_batch_size each loss must be weighted. Call accelerator.backward(loss), not "
                 "loss.backward()."
             )
-        if step.probe:
-            step.probe.before_step()
+        step.observer.before_step()
         result = None
         if step.scaling is None:
             result = self.optimizer.step() if closure is None else self.optimizer.step(closure)
@@ -135,13 +136,11 @@ class PreparedOptimizer(Optimizer):
                 with torch.enable_grad():
                     result = closure()
             self.step_was_skipped = step.scaling.step(self.optimizer)
-        vars(self).update(_round=step.note_optimizer_step(self._round), _backwards=step.backwards)
-        step.stepped_optimizers.add(self)
-        if step.probe:
-            step.probe.after_step()
+        vars(self).update(_round=step.note_optimizer_step(self, self._round), _backwards=step.backwards)
+        step.observer.on_step()
         return result
 
-    def _state(self) -> StepState:
+    def _state(self) -> Loop:
         current = accumulating.get()
         if current is not self._step_state and current is not None and self._step_state.is_orphan:
             self.join(current)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from paceline.config.options import AutocastKwargs
 from paceline.core import nested
-from paceline.core.config import AutocastKwargs
 
 DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 

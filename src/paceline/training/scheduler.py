@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from paceline.core.errors import warn
-from paceline.core.step import StepState
-from paceline.runtime.process import Runtime
-from paceline.training import curve
+from paceline.core.errors import TrainingWarning, warn
+from paceline.distributed.process import Runtime
+from paceline.loop.state import Loop
+from paceline.training import lr_curve
 from paceline.training.optimizer import PreparedOptimizer
 
 _OWN = frozenset(
@@ -35,7 +35,7 @@ class PreparedScheduler:
         self,
         scheduler: Any,
         optimizers: Sequence[PreparedOptimizer],
-        step: StepState,
+        step: Loop,
         runtime: Runtime,
         follows_optimizer: bool,
         per_process: bool,
@@ -103,7 +103,7 @@ class PreparedScheduler:
             "stride": stride.as_integer_ratio(),
             "owed": self._owed.as_integer_ratio(),
             "global_batch": self._state().global_batch,
-            "curve": curve.sample(self.scheduler, stride) if self._per_process else [],
+            "curve": lr_curve.sample(self.scheduler, stride) if self._per_process else [],
         }
 
     def load_saved_state(self, saved: dict[str, Any]) -> None:
@@ -113,22 +113,23 @@ class PreparedScheduler:
         if not self._per_process or saved["processes"] == stride == size:
             return
         self._pace = stride, saved["global_batch"]
-        if curve.agreement(self.scheduler, saved["curve"], Fraction(1)) == curve.WHOLE:
+        if lr_curve.agreement(self.scheduler, saved["curve"], Fraction(1)) == lr_curve.WHOLE:
             return
         # The script may size its schedule by the number of processes.
         factor = size / stride
-        kept, rescaled = (curve.agreement(self.scheduler, saved["curve"], scale) for scale in (Fraction(1), factor))
-        if rescaled > kept and curve.move(self.scheduler, factor):
+        kept, rescaled = (lr_curve.agreement(self.scheduler, saved["curve"], scale) for scale in (Fraction(1), factor))
+        if rescaled > kept and lr_curve.move(self.scheduler, factor):
             self._pace, kept = None, rescaled
-        if kept != curve.WHOLE and saved["processes"] != size:
+        if kept != lr_curve.WHOLE and saved["processes"] != size:
             warn(
                 f"The learning-rate schedule was saved on {saved['processes']} processes, and on {size} it gives "
                 f"{'the saved rate but another curve' if kept else 'another rate'}, from its saved position and from "
                 "the rescaled one. Give the schedule a length that is fixed, or proportional to the number of "
-                "processes."
+                "processes.",
+                TrainingWarning,
             )
 
-    def _state(self) -> StepState:
+    def _state(self) -> Loop:
         return self.optimizers[0]._step_state if self.optimizers else self._step_state
 
     def _stride(self) -> Fraction:

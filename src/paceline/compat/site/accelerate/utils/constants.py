@@ -1,6 +1,6 @@
 """Paceline's counterparts of this module's names."""
 
-from paceline.core.fsdp_plugin import SHARDING_STRATEGIES, WRAP_POLICIES
+from paceline.config.fsdp import SHARDING_STRATEGIES, WRAP_POLICIES
 
 FSDP_SHARDING_STRATEGY, FSDP_AUTO_WRAP_POLICY = SHARDING_STRATEGIES, WRAP_POLICIES
 FSDP_BACKWARD_PREFETCH = ["BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"]

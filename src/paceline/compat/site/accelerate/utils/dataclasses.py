@@ -3,8 +3,8 @@
 from paceline.compat.enums import ComputeEnvironment, DynamoBackend, PrecisionType, RNGType
 from paceline.compat.fsdp import get_module_class_from_name
 from paceline.compat.refusals import Refused
-from paceline.core.config import KwargsHandler
-from paceline.core.parallelism import TorchTensorParallelConfig
+from paceline.config.options import KwargsHandler
+from paceline.config.parallelism import TorchTensorParallelConfig
 from paceline.utils import (
     AutocastKwargs,
     CustomDtype,

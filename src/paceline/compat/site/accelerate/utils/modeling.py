@@ -1,7 +1,7 @@
 """Paceline's counterparts of this module's names."""
 
 from paceline.bigmodel.align import get_state_dict_offloaded_model
-from paceline.bigmodel.maps import clean_device_map
+from paceline.bigmodel.device_map import clean_device_map
 from paceline.compat.machine import is_peft_model
 from paceline.compat.operations import get_grad_scaler, get_mixed_precision_context_manager
 from paceline.utils import (

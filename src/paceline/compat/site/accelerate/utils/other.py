@@ -1,6 +1,5 @@
 """Paceline's counterparts of this module's names."""
 
-from paceline.checkpoint.weights import save
 from paceline.compat.machine import get_free_port, is_port_in_use
 from paceline.compat.operations import (
     clean_state_dict_for_safetensors,
@@ -12,6 +11,7 @@ from paceline.compat.operations import (
     recursive_getattr,
 )
 from paceline.compat.refusals import refused
+from paceline.storage.export import save
 from paceline.utils import extract_model_from_parallel, wait_for_everyone
 
 compile_regions = refused("compile_regions")

@@ -1,0 +1,78 @@
+"""Whether saved weights and optimizer states fit the run's objects. These checks change nothing."""
+
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from paceline.core.dtensor import local
+from paceline.core.errors import ResumeError
+from paceline.storage.codec import identity
+
+
+def check_count(what: str, saved: int, here: int, fewer_is_fine: bool) -> None:
+    if here > saved or (here < saved and not fewer_is_fine):
+        call = "register_for_checkpointing" if what == "registered objects" else "prepare"
+        raise ResumeError(
+            f"The checkpoint has {saved} {what}, but this run has {here}. Pass the same ones to {call}, in the same "
+            "order, before loading."
+        )
+
+
+def check_kind(what: str, saved: str, value: object) -> None:
+    if saved != type(value).__name__:
+        raise ResumeError(f"{what} was saved as {saved}, but is {type(value).__name__}. Use the same kind.")
+
+
+def check_registered(saved: list[str], objects: list[Any]) -> None:
+    check_count("registered objects", len(saved), len(objects), fewer_is_fine=False)
+    here = [type(it).__name__ for it in objects]
+    # A class may have been renamed, but a name in another's place is a mix-up.
+    if any(then != now and (then in here or now in saved) for then, now in zip(saved, here, strict=True)):
+        raise ResumeError(
+            f"The registered objects were {saved} at the save, but are {here}. Register them in the same order."
+        )
+
+
+def check_model(number: int, module: Module, saved: dict[str, Any], strict: bool) -> None:
+    own = module.state_dict(keep_vars=True)
+    missing, extra = [key for key in own if key not in saved], [key for key in saved if key not in own]
+    if strict and (missing or extra):
+        raise ResumeError(
+            f"Model {number} is not the saved one: the checkpoint lacks {_some(missing)} and has {_some(extra)} "
+            "besides. Build the same model, or pass strict=False."
+        )
+    first_names: dict[Any, str] = {}
+    for key, value in own.items():
+        # A buffer may be resized by its module as it loads.
+        if not isinstance(value, torch.nn.Parameter) or is_lazy(value) or key not in saved:
+            continue
+        if saved[key].shape != value.shape:
+            raise ResumeError(
+                f"{key} of model {number} was saved with shape {tuple(saved[key].shape)}, but has "
+                f"{tuple(value.shape)}. Build the same model."
+            )
+        first = first_names.setdefault(identity(value), key)
+        if identity(saved[first]) != identity(saved[key]) and not torch.equal(local(saved[first]), local(saved[key])):
+            raise ResumeError(
+                f"{first} and {key} of model {number} are tied, but differ in the checkpoint. Untie them."
+            )
+
+
+def check_optimizer(number: int, optimizer: Optimizer, saved: dict[str, Any], kind: str | None) -> None:
+    if kind is not None:
+        check_kind(f"Optimizer {number}", kind, optimizer)
+    then, now = (
+        [len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)
+    )
+    if then != now:
+        raise ResumeError(
+            f"Optimizer {number} was saved with groups of {then} parameters, but has {now}. Build it with the same "
+            "groups."
+        )
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "") if keys else "nothing"

@@ -1,0 +1,98 @@
+"""Bringing tensors from one layout into another: whole, or in this run's shards."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from paceline.bigmodel.align import get_state_dict_offloaded_model, offloaded_sources
+from paceline.core import dtensor, nested
+from paceline.storage import codec
+from paceline.storage.sharded_tensors import Stored
+
+
+class Resharder:
+    """Reads from saved tensors only the part that this rank is to hold."""
+
+    def __init__(self) -> None:
+        self._locator = dtensor.Locator()
+
+    def like(self, saved: Any, present: Any) -> Any:
+        """`saved`, with each tensor laid out as the one in its place in `present`. Tied tensors stay one."""
+        made: dict[Any, Any] = {}
+
+        def fitted(value: Any, model: Any) -> Any:
+            if isinstance(value, Stored | torch.Tensor):
+                fits = dtensor.is_sharded(model) and model.shape == value.shape
+                key = id(value), fits and (model.device_mesh, model.placements)
+                if key not in made:
+                    made[key] = self._cut(value, model, model.placements) if fits else _whole(value)
+                return made[key]
+            if isinstance(value, dict):
+                result = copy.copy(value)
+                for name, item in value.items():
+                    result[name] = fitted(item, model.get(name) if isinstance(model, Mapping) else None)
+                return result
+            others = iter(model if isinstance(model, list | tuple) else ())
+            is_sequence = type(value) in (list, tuple)
+            return type(value)(fitted(item, next(others, None)) for item in value) if is_sequence else value
+
+        result = fitted(saved, present)
+        # `fitted` refers to itself. torch 2.9 loses a DTensor's parts when such a cycle around it is collected.
+        made.clear()
+        return result
+
+    def optimizer_state(self, saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+        """Each state is cut as its parameter is, along the dimensions that it has in full."""
+        numbers = [number for group in saved["param_groups"] for number in group["params"]]
+        parameters = dict(zip(numbers, (it for group in optimizer.param_groups for it in group["params"]), strict=True))
+
+        def fitted(value: Any, parameter: Any) -> Any:
+            if not isinstance(value, Stored | torch.Tensor):
+                return nested.map_children(lambda item: fitted(item, parameter), value)
+            if not dtensor.is_sharded(parameter) or len(value.shape) != parameter.ndim:
+                return _whole(value).clone()
+            from torch.distributed.tensor import Replicate
+
+            along = [dtensor.cuts_along(it, parameter.ndim) for it in parameter.placements]
+            kept = [at is not None and value.shape[at] == parameter.shape[at] for at in along]
+            placements = [it if keep else Replicate() for it, keep in zip(parameter.placements, kept, strict=True)]
+            return self._cut(value, parameter, placements)
+
+        state = {number: fitted(it, parameters.get(number)) for number, it in saved["state"].items()}
+        return {**saved, "state": state, "param_groups": fitted(saved["param_groups"], None)}
+
+    def _cut(self, value: Stored | torch.Tensor, model: Any, placements: Any) -> torch.Tensor:
+        from torch.distributed.tensor import DTensor
+
+        stored = value if isinstance(value, Stored) else Stored.of(value)
+        part = stored.read(self._locator.runs(stored.shape, model.device_mesh, placements))
+        strides = torch.empty(stored.shape, device="meta").stride()
+        cut = DTensor.from_local(part, model.device_mesh, placements, shape=stored.shape, stride=strides)
+        return cut.to(model.device)
+
+
+def gathered(state: Any, keeps: bool) -> Any:
+    """`state` with whole tensors in host memory, if this rank `keeps` it. All ranks take part, one tensor at a time."""
+    made: dict[Any, Any] = {}
+
+    def gather(tensor: Any) -> Any:
+        if not dtensor.is_sharded(tensor):
+            return tensor.cpu() if keeps else None
+        # A rank with an empty shard cannot see that two are tied, so all gather both.
+        whole = tensor.to(tensor.device_mesh.device_type).full_tensor()
+        return made.setdefault(codec.identity(tensor), whole.cpu()) if keeps else None
+
+    result = nested.map_tensors(gather, state)
+    return result if keeps else {}
+
+
+def whole_weights(model: torch.nn.Module, keeps: bool) -> dict[str, Any]:
+    state = get_state_dict_offloaded_model(model) if offloaded_sources(model) else model.state_dict()
+    return gathered(state, keeps) if any(map(dtensor.is_sharded, state.values())) else state
+
+
+def _whole(value: Stored | torch.Tensor) -> torch.Tensor:
+    return value.read() if isinstance(value, Stored) else value

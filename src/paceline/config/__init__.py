@@ -1,0 +1,1 @@
+"""The settings that an `Accelerator` takes, and the environment's variables."""

@@ -1,0 +1,72 @@
+"""What Paceline's objects put into a pickle: a version, and the fields that their class lists.
+
+A listed name is part of the stored format. To rename or drop one, raise `VERSION` and translate the older states in
+`paceline._old_pickles`, which does that for the states without a version.
+"""
+
+import importlib
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from paceline.core.errors import CheckpointError
+
+VERSION = 1
+_VERSION_KEY = "__paceline__"
+_ADDED_KEY = "__added__"
+
+T = TypeVar("T", bound=type)
+
+
+def pack(value: object, fields: Collection[str], **computed: Any) -> dict[str, Any]:
+    """The result of a `__getstate__`: the attributes in `fields`, and the `computed` entries beside or for them."""
+    return {_VERSION_KEY: VERSION, **{name: getattr(value, name) for name in fields}, **computed}
+
+
+def pack_with_added(
+    value: object, fields: Collection[str], own: Collection[str] = (), **computed: Any
+) -> dict[str, Any]:
+    """`pack` for an object that users subclass or add attributes to. Those are kept: all but `fields` and `own`."""
+    added = {name: item for name, item in vars(value).items() if name not in fields and name not in own}
+    return pack(value, fields, **computed) | {_ADDED_KEY: added}
+
+
+def unpack(value: object, state: Any, fields: Collection[str]) -> dict[str, Any]:
+    """In a `__setstate__`: set `fields`, and what users had added. Returns the state, in today's form.
+
+    Objects in the state may be half built, because a user's model or dataset can refer back to `value`.
+    """
+    if not (isinstance(state, dict) and _VERSION_KEY in state):
+        # By name, because that package knows every layer, and this one is the lowest.
+        state = importlib.import_module("paceline._old_pickles").upgrade(type(value), state)
+    elif state[_VERSION_KEY] > VERSION:
+        raise CheckpointError(
+            f"This {type(value).__name__} was pickled in format version {state[_VERSION_KEY]}, and this release reads "
+            f"up to {VERSION}. Upgrade Paceline."
+        )
+    for name in fields:
+        object.__setattr__(value, name, state[name])
+    if _ADDED_KEY in state:
+        vars(value).update(state[_ADDED_KEY])
+    return dict(state)
+
+
+def with_added(state: dict[str, Any], own: Collection[str]) -> dict[str, Any]:
+    """For an upgrade: a state that was `vars(value)`, with all but the `own` attributes marked as the user's."""
+    return state | {_ADDED_KEY: {name: item for name, item in state.items() if name not in own}}
+
+
+def pickled(*fields: str) -> Callable[[T], T]:
+    """A class decorator, for a class whose pickle is just these attributes. It goes above `@dataclass`."""
+
+    def get_state(value: object) -> dict[str, Any]:
+        return pack(value, fields)
+
+    def set_state(value: object, state: Any) -> None:
+        unpack(value, state, fields)
+
+    def decorate(kind: Any) -> Any:
+        kind.__getstate__ = get_state
+        kind.__setstate__ = set_state
+        return kind
+
+    return decorate

@@ -1,0 +1,1 @@
+"""Batches of a dataset that is read by index."""

@@ -1,0 +1,1 @@
+"""Batches of a dataset that is read in sequence."""

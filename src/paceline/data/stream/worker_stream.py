@@ -1,0 +1,234 @@
+"""One worker's copy of a stream."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from paceline.core import nested, rng, torch_private
+from paceline.core.errors import ConfigurationError, ResumeError
+from paceline.core.fingerprint import fingerprint
+from paceline.data import huggingface, partition
+from paceline.data.state import RESTART, Frozen, Mark
+from paceline.data.workers.task import Begin, Source, T, located
+
+SEEK = "seek"
+READ = "read"
+
+_END = object()
+_SEEK_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Seeking:
+    """How far a lane is on its way to a saved mark."""
+
+    replayed: int
+    arrived: bool
+    caveat: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What came with a lane's batch."""
+
+    rows: tuple[int, ...]
+    """Of each piece of the batch; empty if the lane had none left."""
+    samples: int
+    mark: Mark
+
+
+@dataclass(frozen=True, slots=True)
+class Batching:
+    size: int | None
+    drop_last: bool
+    pieces: int
+    slice_fn: Any
+
+
+class Lane(Source):
+    """Reads one sample ahead. That tells it of the stream's end in time, and lets a resume check where it arrived.
+
+    The stream has the global generators to itself: they are seeded once, as it opens. Seeding them for each sample
+    would override a stream that seeds them itself, to split its rows for instance.
+    """
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, batching: Batching) -> None:
+        super().__init__(dataset, collate, seeded)
+        self._batching = batching
+        self.copies = self.collation_draws or batching.size is None
+        self._count = 0
+        self._samples: Iterator[Any] = iter(())
+        self._ahead: Any = None
+        self._way: Iterator[None] | None = None
+        self._caveat: str | None = None
+        self._generators: rng.RngSnapshot | None = None
+        self._has_generators = False
+
+    def begin(self, ticket: Begin) -> None:
+        worker = get_worker_info()
+        self.key = rng.derive(ticket.key, worker.id if worker else 0)
+        if worker and self.seeded:
+            torch_private.show_to_worker(seed=ticket.key + worker.id)
+        self._way, self._caveat = self._go_to(ticket), None
+
+    def answer(self, ticket: str) -> Any:
+        return self._seek() if ticket == SEEK else self._read()
+
+    def unnoticed(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Lend the generators to the stream. That costs as much as a small batch, so one loan may cover several."""
+        if self._has_generators or not self.seeded:
+            return work(*arguments)
+        with rng.RngSnapshot():
+            if self._generators is not None:
+                self._generators.go_back()
+            self._has_generators = True
+            try:
+                return work(*arguments)
+            finally:
+                self._generators, self._has_generators = rng.RngSnapshot(), False
+
+    def _seek(self) -> Seeking:
+        """Work towards the mark for a moment, so that those who wait hear from this lane before any timeout."""
+        deadline = time.monotonic() + _SEEK_SECONDS
+        if not any(time.monotonic() > deadline for _ in self._way or ()):
+            self._way = None
+        return Seeking(self._count, self._way is None, self._caveat)
+
+    def _go_to(self, ticket: Begin) -> Iterator[None]:
+        mark = ticket.mark
+        if mark.ended:
+            self.state.put(mark.state if self.state.carries else None)
+            self._count, self._ahead = mark.count, _END
+            return
+        if mark.state is not None:
+            self._open(mark.state, mark)
+            if self._is_at(mark) and (mark.drawn is None or self._drawn() in (None, mark.drawn)):
+                return
+        self._open(ticket.origin, Mark())
+        while self._count < mark.count and self._ahead is not _END:
+            self._count += 1
+            self._look_ahead()
+            yield
+        if mark.count == 0 or self._is_at(mark):
+            return
+        if mark.state is not None:
+            self._open(mark.state, mark)
+            self._caveat = (
+                "The stream's next sample differs from the one at the save, both from its state_dict and when it is "
+                "read again. It goes on from its state_dict, and the resume is not exact. Keep all of its randomness "
+                "in that state, or draw it from the global generators."
+            )
+            return
+        now = f"it ends after {self._count:,}" if self._ahead is _END else f"it has {fingerprint(self._ahead):016x}"
+        raise ResumeError(
+            f"The stream is not the one that was saved: after {mark.count:,} samples came one with the fingerprint "
+            f"{mark.upcoming or 0:016x}, and now {now}. Make the stream repeatable or give it a state_dict. Or "
+            f"{RESTART}"
+        )
+
+    def _is_at(self, mark: Mark) -> bool:
+        if self._ahead is _END or self._count != mark.count:
+            return False
+        return mark.upcoming is None or not self.seeded or fingerprint(self._ahead) == mark.upcoming
+
+    def _drawn(self) -> int | None:
+        return fingerprint(rng.pack(rng.host_state())) if self.seeded else None
+
+    def _open(self, state: Frozen, mark: Mark) -> None:
+        self.state.put(state)
+        self._count = mark.count
+        self._start(mark)
+        if state is not None or self.state.carries:
+            huggingface.forget_state(self.dataset)
+        if self._ahead is _END and mark.count == 0 and self.state.carries:
+            self._start(mark)  # It was given the state of a finished epoch, and has now run out that epoch.
+
+    def _start(self, mark: Mark) -> None:
+        self.seed("open", 0)
+        self._samples = iter(self.dataset)
+        if mark.generators is not None and self.seeded:
+            rng.set_host_state(rng.unpack(mark.generators))
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        try:
+            self._ahead = next(self._samples, _END)
+        except Exception as error:
+            raise _unread(error, self._count)  # noqa: B904
+
+    def _take(self, size: int) -> list[Any]:
+        """The next samples, without looking past them."""
+        if self._ahead is _END:
+            return []
+        samples = [self._ahead]
+        try:
+            samples.extend(islice(self._samples, size - 1))
+        except Exception as error:
+            raise _unread(error, self._count + len(samples))  # noqa: B904
+        self._count += len(samples)
+        if len(samples) < size:
+            self._ahead = _END
+        return samples
+
+    def _read(self) -> tuple[list[Any], Reading]:
+        for _ in self._way or ():
+            pass
+        self._way = None
+        size, first = self._batching.size or 1, self._count
+        samples = self._take(size)
+        state = self.state.get() if self.state.seeks else None
+        dropped = not samples or (self._batching.drop_last and len(samples) < size)
+        draws = self.collation_draws or self._batching.slice_fn is not None
+        generators = rng.RngSnapshot() if self.seeded and (draws or state is not None) else None
+        pieces = [] if dropped else self._pieces(samples, first)
+        if generators is not None and draws:
+            generators.go_back()
+        if self._ahead is not _END:
+            self._look_ahead()
+        if self._ahead is _END:
+            mark = Mark(self._count, self.state.get() if self.state.carries else None, ended=True)
+        elif state is not None and generators is not None:
+            packed = rng.pack(generators.state())
+            mark = Mark(self._count, state, fingerprint(self._ahead), False, packed, self._drawn())
+        else:
+            mark = Mark(self._count, state, fingerprint(self._ahead))
+        return [batch for batch, _ in pieces], Reading(tuple(rows for _, rows in pieces), len(samples), mark)
+
+    def _pieces(self, samples: list[Any], first: int) -> list[tuple[Any, int]]:
+        def collated(part: Any, at: int) -> Any:
+            return self.collated(part, first + at, lambda: f"the stream's samples from number {first + at:,} on")
+
+        batching = self._batching
+        if batching.size is not None:
+            each = batching.size // batching.pieces
+            parts = {at: samples[at : at + each] for at in range(0, len(samples), each)}
+            return [(collated(part, at), len(part)) for at, part in parts.items()]
+        batch = collated(samples[0], 0)
+        return [(batch, 1)] if batching.pieces == 1 else _sliced(batch, batching)
+
+
+def _unread(error: Exception, number: int) -> Exception:
+    return located(error, f"reading the stream's sample number {number:,}")
+
+
+def _sliced(batch: Any, batching: Batching) -> list[tuple[Any, int]]:
+    """Cut a finished batch into one piece for each rank."""
+    lengths = [len(tensor) if tensor.ndim else -1 for tensor in nested.tensors(batch)]
+    plain = len(set(lengths)) == 1 and len(lengths) == len(nested.leaves(batch))
+    if not lengths or lengths[0] < 1 or not (plain or batching.slice_fn):
+        raise ConfigurationError(
+            "split_batches=True cannot cut this stream's batches: they must be tensors with one number of rows. "
+            "Pass slice_fn_for_dispatch to prepare_data_loader, or use split_batches=False."
+        )
+    rows, each = lengths[0], partition.ceil_div(lengths[0], batching.pieces)
+
+    def cut(rank: int, span: slice) -> Any:
+        if batching.slice_fn:
+            return batching.slice_fn(batch, span, process_index=rank, num_processes=batching.pieces)
+        return nested.map_tensors(lambda tensor: tensor[span], batch)
+
+    return [(cut(rank, slice(at, at + each)), min(each, rows - at)) for rank, at in enumerate(range(0, rows, each))]

@@ -1,0 +1,1 @@
+"""Having batches read by worker processes, or by the loop's own."""

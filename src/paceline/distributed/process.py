@@ -1,0 +1,181 @@
+"""This process's place in its job, and the process groups that join the job."""
+
+import atexit
+import contextlib
+import os
+import uuid
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paceline.config import environment
+from paceline.config.environment import Placement
+from paceline.config.options import DistributedType, InitProcessGroupKwargs
+from paceline.core import checks, torch_private
+from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
+from paceline.distributed import watchdog
+
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def placement() -> Placement:
+    """Where this process stands, without joining the job."""
+    if not dist.is_initialized():
+        return environment.placement()
+    rank = dist.get_rank()
+    return Placement(rank, dist.get_world_size(), environment.local_rank(rank))
+
+
+class Runtime:
+    """A handle on the job. It pickles as its settings, and so attaches to whichever job loads it."""
+
+    def __init__(self, cpu: bool = False, options: InitProcessGroupKwargs | None = None) -> None:
+        self.cpu = cpu
+        self.options = options or InitProcessGroupKwargs()
+        place = placement()
+        self.rank, self.size, self.local_rank = place.rank, place.size, place.local_rank
+        self.device = _device(cpu, place)
+        self.debug = environment.switch(environment.DEBUG_MODE)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runtime, (self.cpu, self.options)
+
+    @property
+    def distributed_type(self) -> DistributedType:
+        if self.size == 1:
+            return DistributedType.NO
+        return DistributedType.__members__.get(f"MULTI_{self.device.type.upper()}", DistributedType.MULTI_GPU)
+
+    def start(self) -> "Runtime":
+        """Select the device and join the job."""
+        if self.device.index is not None and self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device.index)
+        if self.size > 1:
+            self.host_group()
+            if self.debug:  # The script may have made the group itself.
+                torch_private.compare_calls(dist.group.WORLD, self.store("debug"), self.timeout)
+            watchdog.watch(_prefixed("hangs"))
+            wanted = self.options.timeout
+            if wanted is not None and wanted.total_seconds() != self.timeout:
+                warn(
+                    f"timeout={wanted} has no effect: the process group exists already, with {self.timeout:g} s. "
+                    "Pass the timeout to the first Accelerator or PartialState of the process.",
+                    ConfigurationWarning,
+                )
+        return self
+
+    def host_group(self) -> Any:
+        """The group for what lives on the CPU: the default one, unless that serves devices only or is compared."""
+        if not dist.is_initialized():
+            self._join()
+        world = dist.group.WORLD
+        if "gloo" in dist.get_backend() and not self.debug:
+            return world
+        if world not in _host_groups:
+            # torch's comparison counts sends as calls, and Paceline's ranks do not send equally often.
+            with _uncompared():
+                _host_groups[world] = dist.new_group(backend="gloo", timeout=self.options.timeout)
+        return _host_groups[world]
+
+    def group_for(self, tensor: torch.Tensor) -> Any:
+        host = self.host_group()
+        return host if tensor.device.type == "cpu" and "gloo" not in dist.get_backend() else dist.group.WORLD
+
+    @property
+    def timeout(self) -> float:
+        """Seconds that one rank waits for another."""
+        return torch_private.timeout_seconds(self.host_group())
+
+    def store(self, prefix: str) -> Any:
+        """The job's key-value store, for what ranks tell each other without all waiting at one point."""
+        self.host_group()
+        return dist.PrefixStore(_prefixed(prefix), torch_private.default_store())  # type: ignore[attr-defined]
+
+    def token(self, name: str) -> str:
+        """A random text that is the same on every rank that asks for `name`."""
+        proposal = uuid.uuid4().hex[:16]
+        return proposal if self.size == 1 else first_to_say(self.store("token"), name, proposal)
+
+    def _join(self) -> None:
+        backend = self.options.backend
+        if backend in (None, "nccl"):
+            backend = dist.Backend.default_device_backend_map.get(self.device.type)
+            if backend is None or self.device.type == "mps":
+                raise ConfigurationError(f"torch cannot join processes on {self.device.type}. Pass cpu=True.")
+        if ":" not in backend:
+            backend = checks.choice("backend", backend, [b for b in dist.Backend.backend_list if b != "undefined"])
+        if backend != "gloo" and self.device.type != "cpu":
+            count = torch.accelerator.device_count()
+            if self.local_rank >= count and not environment.text("SLURM_GPUS_PER_TASK"):  # Then each sees its own only.
+                raise ConfigurationError(
+                    f"This is process {self.local_rank + 1} on a machine with {count} {self.device.type} devices. "
+                    f"Start at most {count} processes on it, or pass cpu=True."
+                )
+            torch.accelerator.set_device_index(self.device.index)
+        if self.options.init_method in (None, "env://"):
+            self._export_place()
+        if self.debug:  # Each group then compares the ranks' calls before it makes them.
+            dist.set_debug_level(dist.DebugLevel.DETAIL)  # type: ignore[attr-defined]
+            if backend == "gloo":  # DDP takes such a group for a plain one of gloo's by that name, and crashes.
+                backend = ",".join(f"{it}:gloo" for it in dict.fromkeys(["cpu", self.device.type]))
+        with watchdog.while_joining(self.rank, self.size):
+            dist.init_process_group(
+                backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
+            )
+        atexit.register(_leave, os.getpid())
+        watchdog.watch(_prefixed("hangs"))
+
+    def _export_place(self) -> None:
+        """Under srun or mpirun, set what torchrun would have. torch and other libraries look there."""
+        address, port = environment.meeting_point()
+        if address is None:
+            raise ConfigurationError(
+                f"This is process {self.rank} of {self.size}, but MASTER_ADDR is not set. Set it to the address of the "
+                "machine that runs process 0, or set WORLD_SIZE=1 if the processes are separate jobs."
+            )
+        values = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": self.local_rank}
+        environment.update({name: str(value) for name, value in values.items()})
+        environment.update({"MASTER_ADDR": address, "MASTER_PORT": str(port)})
+
+
+def first_to_say(store: Any, key: str, value: str) -> str:
+    """Set `key` unless another rank has, and return what it holds. This waits for nobody."""
+    return str(store.compare_set(key, "", value), "utf-8")
+
+
+@contextlib.contextmanager
+def _uncompared() -> Iterator[None]:
+    engine: Any = dist
+    level = engine.get_debug_level()
+    engine.set_debug_level(engine.DebugLevel.OFF)
+    try:
+        yield
+    finally:
+        engine.set_debug_level(level)
+
+
+def _prefixed(name: str) -> str:
+    # torchrun's store outlives a restart of the ranks.
+    return f"paceline/{environment.number('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
+def _device(cpu: bool, place: Placement) -> torch.device:
+    if cpu or environment.switch(environment.USE_CPU):
+        return torch.device("cpu")
+    if named := environment.text(environment.DEVICE):
+        device = torch.device(named)
+    elif (found := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        device = found
+    else:
+        return torch.device("cpu")
+    if place.size == 1 or device.type == "cpu" or device.index is not None:
+        return device
+    return torch.device(device.type, place.local_rank % torch.accelerator.device_count())
+
+
+def _leave(pid: int) -> None:
+    if os.getpid() == pid and dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""What a rank's interpreter runs as it starts."""

@@ -1,0 +1,1 @@
+"""Where the training loop stands: its windows, updates, epochs and iterations over loaders."""

@@ -1,0 +1,72 @@
+"""What comes with each batch: which rows of the step are real, and where the step lies in its update."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.core.errors import DataError
+
+
+@dataclass(frozen=True, slots=True)
+class RowCounts:
+    """One rank's batch in a step. Its `real` samples come first, and the rest repeat other samples."""
+
+    rows: int
+    real: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowCounts, (self.rows, self.real)  # A dataclass's own way is slow, and each dispatched batch has these.
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Where a step lies in an update that `global_batch_size` has laid out."""
+
+    size: int
+    """The update's real micro-batches."""
+    step: int
+    closes: bool
+    micro_batches: tuple[int | None, ...]
+    """Which of them each rank has in this step; None for filling."""
+
+
+@dataclass(frozen=True, slots=True)
+class BatchInfo:
+    """Which samples of a step count. It is the same on every rank."""
+
+    row_counts: tuple[RowCounts | None, ...]
+    """One for each rank; None for a rank that has no batch in this step."""
+    last: bool = False
+    """Some rank has no batch after this one."""
+    strided: bool = False
+    """The samples were dealt one at a time, as `DistributedSampler` does, and not one batch at a time."""
+    places: tuple[int, ...] = field(default=(), compare=False)
+    """The place in the epoch of each rank's first sample."""
+    window: Window | None = field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchInfo, (self.row_counts, self.last, self.strided, self.places, self.window)
+
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks that have a batch."""
+        return [rank for rank, counts in enumerate(self.row_counts) if counts is not None]
+
+    @property
+    def padded(self) -> bool:
+        """Whether some rank's batch is filled up with repeated samples."""
+        return any(counts is not None and counts.real < counts.rows for counts in self.row_counts)
+
+    @property
+    def uneven(self) -> bool:
+        """Whether some rank has no batch."""
+        return None in self.row_counts
+
+
+def require_one_start(starts: list[str]) -> None:
+    """Raise unless the ranks began their iteration at the same place."""
+    if len(set(starts)) > 1:
+        raise DataError(
+            f"The processes are at different places in a loader: {' and '.join(sorted(set(starts)))}. Samples would be "
+            "lost and repeated. Iterate a prepared loader on every process alike, and an unprepared one on a single "
+            "one."
+        )

@@ -1,0 +1,66 @@
+"""The seam through which something watches a run without being a part of it, as `paceline verify` does."""
+
+from typing import Any, Protocol
+
+from paceline.loop.iteration import Iteration
+
+
+class Observer(Protocol):
+    """Hears of each batch, step, `checkpoint()` and load, and decides where the run's files go."""
+
+    is_rehearsal: bool
+    """The run is only a test of the script, and must leave the user's files and tracker runs alone."""
+
+    def before_batch(self, iteration: Iteration) -> None:
+        """The loop asks for a batch, so its body has ended."""
+
+    def on_batch(self, iteration: Iteration, batch: Any, rank: int) -> None:
+        """The loop is about to get `batch`. `rank` is this process's among those that divide the data."""
+
+    def before_step(self) -> None:
+        """An optimizer is about to step."""
+
+    def on_step(self) -> None:
+        """An optimizer has stepped."""
+
+    def on_checkpoint(self) -> bool:
+        """The script calls `checkpoint()`. Returns whether the call is to go ahead."""
+
+    def on_load(self) -> None:
+        """A checkpoint has been loaded."""
+
+    def output_path(self, location: str) -> str:
+        """Where to write what the script wants at `location`."""
+
+    def own_project(self) -> str | None:
+        """A project directory whose checkpoints are loaded in place of those that the script names."""
+
+
+class NoObserver(Observer):
+    """The observer of an ordinary run. It does nothing."""
+
+    is_rehearsal = False
+
+    def before_batch(self, iteration: Iteration) -> None:
+        pass
+
+    def on_batch(self, iteration: Iteration, batch: Any, rank: int) -> None:
+        pass
+
+    def before_step(self) -> None:
+        pass
+
+    def on_step(self) -> None:
+        pass
+
+    def on_checkpoint(self) -> bool:
+        return True
+
+    def on_load(self) -> None:
+        pass
+
+    def output_path(self, location: str) -> str:
+        return location
+
+    def own_project(self) -> str | None:
+        return None

@@ -1,1 +1,0 @@
-"""A run as a whole: what its checkpoints hold, and when they are taken."""

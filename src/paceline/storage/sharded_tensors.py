@@ -1,0 +1,102 @@
+"""Sharded tensors in a checkpoint: each rank stores the pieces that it holds, and any part can be read back."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import torch
+
+from paceline.core import dtensor
+from paceline.core.dtensor import Runs
+from paceline.core.errors import DamagedCheckpointError
+from paceline.storage.codec import Encoded
+
+PART = "shards"
+
+Piece = tuple[list[Runs], torch.Tensor]
+
+
+def collect(parts: Mapping[str, Encoded]) -> Encoded:
+    """This rank's pieces of all parts. The structure says where each lies in its tensor."""
+    locator, own = dtensor.Locator(), Encoded({})
+    for name, part in parts.items():
+        for key, tensor in part.sharded.items():
+            if (piece := dtensor.local(tensor)).numel():
+                own.tensors[f"{name}/{key}"], own.structure[f"{name}/{key}"] = piece, locator.of(tensor)
+    return own
+
+
+class ShardIndex:
+    """The pieces in some ranks' files. Files are mapped, so only what is asked for is read."""
+
+    def __init__(self, files: Sequence[str], read: Callable[[str], tuple[Any, Mapping[str, torch.Tensor]]]) -> None:
+        self._files, self._read = list(dict.fromkeys(files)), read
+
+    @cached_property
+    def pieces(self) -> dict[str, list[Piece]]:
+        """Of pieces that several ranks hold, the one from the earliest of `files`."""
+        found: dict[str, dict[str, Piece]] = {}
+        for places, tensors in map(self._read, self._files):
+            for key, runs in places.items():
+                found.setdefault(key, {}).setdefault(str(runs), (runs, tensors[key]))
+        return {key: list(pieces.values()) for key, pieces in found.items()}
+
+    def opener(self, part: str) -> Callable[[dict[str, Any]], "Stored"]:
+        made: dict[str, Stored] = {}
+
+        def stored(node: dict[str, Any]) -> Stored:
+            key = f"{part}/{node['shard']}"
+            dtype = getattr(torch, node["dtype"].removeprefix("torch."))
+            return made.setdefault(key, Stored(key, torch.Size(node["shape"]), dtype, self.pieces.get(key, [])))
+
+        return stored
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor that has not been read yet."""
+
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    pieces: list[Piece]
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Stored":
+        return Stored("a tensor", tensor.shape, tensor.dtype, [(_everything(tensor.shape), tensor)])
+
+    def read(self, wanted: list[Runs] | None = None) -> torch.Tensor:
+        wanted = _everything(self.shape) if wanted is None else wanted
+        result, filled = torch.empty(dtensor.extent(wanted), dtype=self.dtype, device="cpu"), 0
+        for held, values in self.pieces:
+            for box in product(*(list(_overlaps(*along)) for along in zip(wanted, held, strict=True))):
+                result[tuple(target for target, _ in box)] = values[tuple(source for _, source in box)]
+                filled += math.prod(target.stop - target.start for target, _ in box)
+        if filled != result.numel():
+            raise DamagedCheckpointError(
+                f"The checkpoint's pieces of {self.name} give {filled:,} of {result.numel():,} values. Every process "
+                "must hold the same sharded tensors when it saves."
+            )
+        return result
+
+
+def _everything(shape: Sequence[int]) -> list[Runs]:
+    return [[[0, size]] for size in shape]
+
+
+def _overlaps(wanted: Runs, held: Runs) -> Iterator[tuple[slice, slice]]:
+    """Each common stretch, as a slice of what is wanted and a slice of what is held."""
+    for (start, stop, target), (first, last, source) in product(_with_offsets(wanted), _with_offsets(held)):
+        low, high = max(start, first), min(stop, last)
+        if low < high:
+            yield slice(low + target, high + target), slice(low + source, high + source)
+
+
+def _with_offsets(runs: Runs) -> Iterator[tuple[int, int, int]]:
+    used = 0
+    for start, stop in runs:
+        yield start, stop, used - start
+        used += stop - start

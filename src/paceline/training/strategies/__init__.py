@@ -1,0 +1,1 @@
+"""How models are trained across the ranks. `base.Strategy` is the seam."""
