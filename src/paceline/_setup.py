@@ -1,16 +1,19 @@
 """From an `Accelerator`'s arguments and the environment to the objects that do its work."""
 
+import copy
+import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from paceline.checkpoint.schedule import Checkpointer
 from paceline.config import environment
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
 from paceline.config.options import (
     AutocastKwargs,
+    DataLoaderConfiguration,
     DistributedDataParallelKwargs,
     GradientAccumulationPlugin,
     GradScalerKwargs,
@@ -25,10 +28,15 @@ from paceline.core import checks
 from paceline.core.errors import ConfigurationError
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
-from paceline.distributed.topology import Topology
+from paceline.distributed.topology import Topology, make_newest
+from paceline.loop.observer import NoObserver, Observer
 from paceline.storage import catalog
+from paceline.storage.choose import refuse_url
 from paceline.tracking.profiler import ProfileKwargs
+from paceline.training.engine import Engine
+from paceline.training.loss_scaling import LossScaling
 from paceline.training.precision import DTYPES
+from paceline.verify.recorder import Recorder
 
 _HANDLERS = (AutocastKwargs, DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs, ProfileKwargs)
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -50,10 +58,28 @@ def handlers(given: Sequence[KwargsHandler] | None) -> dict[type, Any]:
     return {kind: found.get(kind) or kind() for kind in _HANDLERS}
 
 
+def global_batch(size: int | None, reproducible: bool) -> int | None:
+    """The checked `global_batch_size`."""
+    if checks.flag("reproducible", reproducible) and size is None:
+        raise ConfigurationError("reproducible=True needs global_batch_size, which fixes the samples of an update.")
+    return None if size is None else checks.integer("global_batch_size", size, 1)
+
+
+def loader_config(given: DataLoaderConfiguration | None, split_batches: bool | None) -> DataLoaderConfiguration:
+    """A copy that the accelerator may change."""
+    config = DataLoaderConfiguration() if given is None else given
+    config = copy.copy(checks.instance("dataloader_config", config, DataLoaderConfiguration))
+    if split_batches is not None:
+        config.split_batches = checks.flag("split_batches", split_batches)
+    return config
+
+
 def precision_mode(given: str | None) -> str:
+    """The argument, or else the launcher's setting."""
     name = "mixed_precision"
     if given is None:
-        name, given = environment.MIXED_PRECISION, environment.text(environment.MIXED_PRECISION) or "no"
+        name = environment.MIXED_PRECISION
+        given = environment.text(name) or "no"
     checks.unsupported(**{f"{name}='fp8' (it has {', '.join(DTYPES)})": given == "fp8"})
     return checks.choice(name, given, DTYPES)
 
@@ -61,6 +87,7 @@ def precision_mode(given: str | None) -> str:
 def accumulation(
     steps: int, plugin: GradientAccumulationPlugin | None, global_batch_size: int | None
 ) -> GradientAccumulationPlugin:
+    """A plugin of the accelerator's own, from either argument or else from the launcher's setting."""
     steps = checks.integer("gradient_accumulation_steps", steps, 1)
     if plugin is None:
         if steps == 1:
@@ -80,6 +107,7 @@ def accumulation(
 
 
 def dynamo(backend: str | None, plugin: TorchDynamoPlugin | None) -> TorchDynamoPlugin:
+    """A plugin in which the launcher's settings fill what the arguments leave open."""
     if plugin is not None and backend is not None:
         raise ConfigurationError("Pass dynamo_backend or dynamo_plugin, not both.")
     plugin = checks.instance(
@@ -89,10 +117,7 @@ def dynamo(backend: str | None, plugin: TorchDynamoPlugin | None) -> TorchDynamo
     if str(getattr(backend, "value", backend)).lower() == "no":
         return replace(plugin, backend="no")
     if not callable(backend):
-        valid = [
-            name for name in torch.compiler.list_backends(()) if not name.endswith(("TESTING_ONLY", "minifier_backend"))
-        ]
-        backend = checks.choice("dynamo_backend", backend, ["no", *valid])
+        backend = checks.choice("dynamo_backend", backend, ["no", *_compiler_backends()])
     mode = plugin.mode or environment.text(environment.DYNAMO_MODE)
     mode = mode and checks.choice("The dynamo mode", mode, _COMPILE_MODES)
     if plugin.fullgraph is None and environment.switch(environment.DYNAMO_FULLGRAPH):
@@ -102,10 +127,18 @@ def dynamo(backend: str | None, plugin: TorchDynamoPlugin | None) -> TorchDynamo
     return replace(plugin, backend=backend, mode=None if mode == "default" else mode)
 
 
+def _compiler_backends() -> list[str]:
+    names = torch.compiler.list_backends(())
+    return [name for name in names if not name.endswith(("TESTING_ONLY", "minifier_backend"))]
+
+
 def project(directory: StrPath | None, config: ProjectConfiguration | None) -> ProjectConfiguration:
+    """The user's own config, which goes on counting the checkpoints, or else a new one."""
+    refuse_url("project_dir", directory)
     if config is None:
         return ProjectConfiguration(directory)
     checks.instance("project_config", config, ProjectConfiguration)
+    refuse_url("project_dir", config.project_dir)
     if config.project_dir is None:
         config.set_directories(directory)
     elif directory is not None and str(directory) != str(config.project_dir):
@@ -117,26 +150,39 @@ def project(directory: StrPath | None, config: ProjectConfiguration | None) -> P
 
 def expected_trackers(directory: StrPath | None) -> str | None:
     """The trackers' state in the newest checkpoint by `checkpoint()`. A script that calls that calls `resume()`."""
-    for path in catalog.newest_first(Path(directory).expanduser(), numbered_only=True) if directory else ():
-        info: dict[str, Any] = catalog.info(path)
+    if not directory:
+        return None
+    for location in catalog.newest_first(os.path.expanduser(directory), numbered_only=True):
+        info = catalog.info(location)
         if info.get("series") == "checkpoint":
             return info.get("trackers")
     return None
 
 
 def rng_types(given: Sequence[str] | None, device: torch.device) -> list[str]:
+    """The checked names of generators."""
     valid = dict.fromkeys(("generator", "torch", "cuda", "xpu", device.type))
     valid.pop("cpu", None)
     return [checks.choice("rng_types", name, valid) for name in ([given] if isinstance(given, str) else given or ())]
 
 
-def scaler(mode: str, options: GradScalerKwargs, device: torch.device) -> torch.amp.GradScaler | None:
-    return torch.amp.GradScaler(device.type, **options.to_kwargs()) if mode == "fp16" and options.enabled else None
+def loss_scaling(mode: str, options: GradScalerKwargs, device: torch.device) -> LossScaling | None:
+    """None unless the precision needs it."""
+    if mode != "fp16" or not options.enabled:
+        return None
+    return LossScaling(torch.amp.GradScaler(device.type, **options.to_kwargs()))
+
+
+def observer(engine: Engine, checkpointer: Checkpointer) -> Observer:
+    """Under `paceline verify`, its recorder."""
+    plan = environment.text(environment.VERIFY)
+    return Recorder(engine, plan, checkpointer.save_to) if plan else NoObserver()
 
 
 def sharding_settings(
     plugin: FullyShardedDataParallelPlugin | None, config: ParallelismConfig | None, reproducible: bool
 ) -> tuple[FullyShardedDataParallelPlugin | None, ParallelismConfig | None]:
+    """The arguments, or else the launcher's settings."""
     if plugin is None and environment.switch("ACCELERATE_USE_FSDP"):
         plugin = FullyShardedDataParallelPlugin()
     if config is None and environment.switch("ACCELERATE_USE_PARALLELISM_CONFIG"):
@@ -153,15 +199,27 @@ def sharding_settings(
     return plugin, config
 
 
-def grid(world: Runtime, plugin: FullyShardedDataParallelPlugin | None, config: ParallelismConfig | None) -> Topology:
-    if config is not None and config.total_size > 1:  # Accelerate's files may hold one that arranges nothing.
-        if config.total_size != world.size:
-            raise ConfigurationError(
-                f"dp_replicate_size={config.dp_replicate_size}, dp_shard_size={config.dp_shard_size} and "
-                f"tp_size={config.tp_size} need {config.total_size} processes, but the job has {world.size}. Make them "
-                "multiply to that."
-            )
-        return Topology(world, config.dp_replicate_size, config.dp_shard_size, config.tp_size)
+def topology(
+    world: Runtime, plugin: FullyShardedDataParallelPlugin | None, config: ParallelismConfig | None
+) -> Topology:
+    """Arrange the job's ranks. Every rank must call this."""
+    # Accelerate's files may hold a config that arranges nothing.
+    arranged = _by_config(world, config) if config and config.total_size > 1 else _by_plugin(world, plugin)
+    make_newest(arranged)
+    return arranged
+
+
+def _by_config(world: Runtime, config: ParallelismConfig) -> Topology:
+    if config.total_size != world.size:
+        raise ConfigurationError(
+            f"dp_replicate_size={config.dp_replicate_size}, dp_shard_size={config.dp_shard_size} and "
+            f"tp_size={config.tp_size} need {config.total_size} processes, but the job has {world.size}. Make them "
+            "multiply to that."
+        )
+    return Topology(world, config.dp_replicate_size, config.dp_shard_size, config.tp_size)
+
+
+def _by_plugin(world: Runtime, plugin: FullyShardedDataParallelPlugin | None) -> Topology:
     strategy = plugin.sharding_strategy.name if plugin else "NO_SHARD"
     shards = 1 if strategy == "NO_SHARD" else world.size
     if "HYBRID" in strategy:

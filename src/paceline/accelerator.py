@@ -1,9 +1,21 @@
-"""The facade that training scripts use."""
+"""`Accelerator`, the class that training scripts use. It checks arguments, and delegates.
+
+| Its part | Does |
+|---|---|
+| `Runtime` | the process, its device and its job |
+| `Loop` | the count of updates, the accumulation window and the epochs |
+| `Engine` | models, optimizers and schedulers, and the backward pass |
+| `RunState` | all that checkpoints hold, with the loaders and the trackers |
+| `Checkpointer` | saves |
+"""
 
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +23,16 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
+from torch.utils.hooks import RemovableHandle
 from tqdm.auto import tqdm
 
 from paceline import _setup
 from paceline.bigmodel.dispatch import why_not_wrappable
-from paceline.checkpoint.save import Run
-from paceline.checkpoint.schedule import Saver
+from paceline.checkpoint import load, reshard
+from paceline.checkpoint.components.base import LoadOptions
+from paceline.checkpoint.components.objects import Hooks
+from paceline.checkpoint.run_state import RunState
+from paceline.checkpoint.schedule import Checkpointer
 from paceline.config import environment
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
 from paceline.config.options import (
@@ -33,50 +49,102 @@ from paceline.config.options import (
     TorchDynamoPlugin,
 )
 from paceline.config.parallelism import ParallelismConfig
-from paceline.core import checks
-from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
-from paceline.data import loader as loaders
-from paceline.data.loader import PreparedLoader
+from paceline.core import checks, pickling
+from paceline.core.errors import ConfigurationError, DataError, ResumeWarning, warn
+from paceline.data import metrics
+from paceline.data.loader import PreparedLoader, batches_behind
 from paceline.data.registry import Loaders
 from paceline.data.skip import skip_first_batches
 from paceline.data.spec import LoaderOptions
-from paceline.distributed import functions
-from paceline.distributed.partial_state import AcceleratorState
+from paceline.data.user_state import has_state
+from paceline.distributed import collectives, debug, functions, objects
+from paceline.distributed.partial_state import AcceleratorState, ProcessControl
 from paceline.distributed.process import Runtime
-from paceline.distributed.topology import make_newest
-from paceline.facade.collectives import Collectives
-from paceline.facade.saving import Saving
-from paceline.facade.tracking import Tracking
 from paceline.loop.state import Loop
-from paceline.tracking.registry import LogWith, filter_trackers
-from paceline.training import join, wrappers
-from paceline.training.accumulation import MicroBatch
-from paceline.training.engine import Engine
+from paceline.storage import export
+from paceline.tracking.general import GeneralTracker
+from paceline.tracking.profiler import ProfileKwargs, profiling
+from paceline.tracking.registry import LoggerType, LogWith, filter_trackers
+from paceline.tracking.session import Options as TrackerOptions, Trackers
+from paceline.training import wrappers
+from paceline.training.engine import Engine, MicroBatch
 from paceline.training.gradient_state import GradientState
-from paceline.training.loss_scaling import LossScaling
 from paceline.training.optimizer import PreparedOptimizer
 from paceline.training.precision import Precision
 from paceline.training.scheduler import PreparedScheduler
-from paceline.training.strategies.fsdp import Sharding
-from paceline.training.wrappers import ModelSettings
+from paceline.training.strategies.base import ModelSettings
 
 
 def _loader_setting(name: str) -> Any:
     return property(
         lambda self: getattr(self.dataloader_config, name),
         lambda self, value: setattr(self.dataloader_config, name, value),
-        doc=f"`dataloader_config.{name}`",
+        doc=f"`dataloader_config.{name}`. A new value holds for the loaders that are prepared after it.",
     )
 
 
-class Accelerator(Collectives, Tracking, Saving):
+class Accelerator(ProcessControl):
     """Runs a plain PyTorch training loop on any number of processes, and resumes it exactly.
 
-    The arguments are Accelerate's, and two more. `global_batch_size` makes each update cover that many samples on
-    any number of processes. With it, `reproducible=True` gives the same weights bit for bit on any number.
+    A job has one *rank* for each process, and rank 0 is the main one. Every rank must make the accelerator, with the
+    same arguments. It can be pickled, and the copy attaches to the job that loads it.
+
+    Example:
+        accelerator = Accelerator(project_dir="run")
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        accelerator.resume()
+        for epoch in accelerator.epochs(10):
+            for inputs, targets in loader:
+                with accelerator.accumulate(model):
+                    accelerator.backward(criterion(model(inputs), targets))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                accelerator.checkpoint(every=100)
+
+    Args:
+        device_placement: Whether `prepare` moves models, optimizers' state and batches to `device`.
+        split_batches: Sets the field of that name in `dataloader_config`.
+        mixed_precision: `"no"`, `"fp16"` or `"bf16"`. By default the launcher's setting, or else `"no"`.
+        gradient_accumulation_steps: The micro-batches that each rank adds up for one update. If it is 1, the launcher's
+            setting holds.
+        cpu: Train on the CPU even if there is a GPU.
+        dataloader_config: How prepared loaders divide and shuffle their data. It is copied.
+        deepspeed_plugin: Not implemented. Use `fsdp_plugin`.
+        fsdp_plugin: Shard the trained models with FSDP2, in this way. By default the launcher's setting.
+        torch_tp_plugin: Not implemented. Use `parallelism_config`.
+        megatron_lm_plugin: Not implemented.
+        rng_types: The random generators that take the main rank's state at the start of each iteration over a loader:
+            `"torch"`, `"generator"`, or the device's type. Shuffles agree among the ranks without this.
+        log_with: The trackers for `log`: a name such as `"tensorboard"`, `"all"`, a `GeneralTracker`, or a list.
+        project_dir: The directory for checkpoints and, by default, for trackers' files.
+        project_config: The same, with more options. Give the directory in one of the two.
+        gradient_accumulation_plugin: `gradient_accumulation_steps` with more options. Give one of the two.
+        step_scheduler_with_optimizer: Whether a prepared scheduler steps only when its optimizer has, and then once
+            for each rank. If false, each call is one step.
+        kwargs_handlers: At most one each of `AutocastKwargs`, `DistributedDataParallelKwargs`, `GradScalerKwargs`,
+            `InitProcessGroupKwargs` and `ProfileKwargs`.
+        dynamo_backend: Compile each prepared model with this back end of `torch.compile`, such as `"inductor"`.
+        dynamo_plugin: The same, with more options. Give one of the two.
+        deepspeed_plugins: Not implemented.
+        parallelism_config: How many ranks replicate a model, shard it, and split its layers.
+        global_batch_size: The samples in each update, on any number of ranks. It must be a multiple of the training
+            loader's batch size, and it decides `gradient_accumulation_steps`.
+        reproducible: Give the same weights, bit for bit, on any number of ranks. It needs `global_batch_size`, and
+            turns on torch's deterministic algorithms.
+
+    Raises:
+        ConfigurationError: An argument is invalid, or contradicts another.
+        UnsupportedError: An argument or the launcher asks for something that Paceline does not implement, such as
+            DeepSpeed, fp8, or a URL as `project_dir`.
     """
 
     parallelism_config: ParallelismConfig | None = None
+
+    _PICKLED = (
+        *("dataloader_config", "device_placement", "step_scheduler_with_optimizer", "rng_types"),
+        *("_runtime", "_handlers", "_loop", "_engine", "_run", "_checkpointer", "_trigger"),
+    )
+    _NOT_PICKLED = ("parallelism_config", "state")  # A copy attaches to a job of any size.
 
     def __init__(
         self,
@@ -105,6 +173,7 @@ class Accelerator(Collectives, Tracking, Saving):
         global_batch_size: int | None = None,
         reproducible: bool = False,
     ) -> None:
+        # All arguments are checked before the ranks meet.
         checks.unsupported(
             deepspeed_plugin=deepspeed_plugin,
             deepspeed_plugins=deepspeed_plugins,
@@ -112,46 +181,41 @@ class Accelerator(Collectives, Tracking, Saving):
             megatron_lm_plugin=megatron_lm_plugin,
         )
         environment.refuse_other_back_ends()
-        checks.flag("reproducible", reproducible)
-        if global_batch_size is not None:
-            global_batch_size = checks.integer("global_batch_size", global_batch_size, 1)
-        elif reproducible:
-            raise ConfigurationError("reproducible=True needs global_batch_size, which fixes the samples of an update.")
-        config = DataLoaderConfiguration() if dataloader_config is None else dataloader_config
-        self.dataloader_config = copy.copy(checks.instance("dataloader_config", config, DataLoaderConfiguration))
-        if split_batches is not None:
-            self.dataloader_config.split_batches = checks.flag("split_batches", split_batches)
+        global_batch_size = _setup.global_batch(global_batch_size, reproducible)
+        self.dataloader_config = _setup.loader_config(dataloader_config, split_batches)
         self.device_placement = checks.flag("device_placement", device_placement)
         self.step_scheduler_with_optimizer = checks.flag("step_scheduler_with_optimizer", step_scheduler_with_optimizer)
         self._handlers = handlers = _setup.handlers(kwargs_handlers)
         precision = Precision(_setup.precision_mode(mixed_precision), handlers[AutocastKwargs])
         plugin = _setup.accumulation(gradient_accumulation_steps, gradient_accumulation_plugin, global_batch_size)
-        ddp = None if reproducible else handlers[DistributedDataParallelKwargs]
-        settings = ModelSettings(precision, ddp, _setup.dynamo(dynamo_backend, dynamo_plugin))
+        dynamo = _setup.dynamo(dynamo_backend, dynamo_plugin)
         project = _setup.project(project_dir, project_config)
         fsdp_plugin, self.parallelism_config = _setup.sharding_settings(fsdp_plugin, parallelism_config, reproducible)
-        self._runtime = runtime = Runtime(checks.flag("cpu", cpu), handlers[InitProcessGroupKwargs])
-        self.rng_types = _setup.rng_types(rng_types, runtime.device)
-        runtime.start()
-        scaler = _setup.scaler(precision.mode, handlers[GradScalerKwargs], runtime.device)
-        self._step = Loop(plugin, LossScaling(scaler) if scaler else None)
-        self._step.owner = weakref.ref(self)
-        grid = _setup.grid(runtime, fsdp_plugin, self.parallelism_config)
-        self._engine = Engine(
-            self._step, Sharding(grid, fsdp_plugin, self._step), settings, global_batch_size, reproducible
-        )
-        self._run = Run(runtime, self._step, self._engine, Loaders(self._step, grid))
-        make_newest(grid)
+        settings = ModelSettings(precision, handlers[DistributedDataParallelKwargs], dynamo, reproducible, fsdp_plugin)
+        self._runtime = Runtime(checks.flag("cpu", cpu), handlers[InitProcessGroupKwargs])
+        self.rng_types = _setup.rng_types(rng_types, self.device)
+
+        self._runtime.start()
+        topology = _setup.topology(self._runtime, fsdp_plugin, self.parallelism_config)
+        scaling = _setup.loss_scaling(precision.mode, handlers[GradScalerKwargs], self.device)
+        self._loop = Loop(plugin, scaling, weighs_losses=global_batch_size is not None)
+        self._loop.owner = weakref.ref(self)
+        self._engine = Engine(self._loop, topology, settings, global_batch_size)
+        self._run = RunState(self._engine, Loaders(self._loop, topology), Trackers(self._loop))
         self._run.trackers.chosen = filter_trackers(log_with, project.logging_dir)
-        self._saver = Saver(self._run, project)
-        self._saver.watch()
+        self._checkpointer = Checkpointer(self._run, project)
+        self._loop.observer = _setup.observer(self._engine, self._checkpointer)
         self._trigger = False
 
     # Copies
 
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.pack_with_added(self, Accelerator._PICKLED, Accelerator._NOT_PICKLED)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, parallelism_config=None)  # A copy attaches to a job of any size.
-        self._step.owner = weakref.ref(self)
+        pickling.unpack(self, state, Accelerator._PICKLED)
+        self.parallelism_config = None
+        self._loop.owner = weakref.ref(self)
 
     def __copy__(self) -> "Accelerator":
         return self
@@ -162,8 +226,8 @@ class Accelerator(Collectives, Tracking, Saving):
 
     def __sklearn_clone__(self) -> "Accelerator":
         """A fresh accelerator with the same settings."""
-        engine, plugin = self._engine, copy.copy(self._step.plugin)
-        plugin.num_steps = None if engine.global_batch_size else self._step.num_steps
+        plugin = copy.copy(self._loop.plugin)
+        plugin.num_steps = None if self.global_batch_size else self._loop.num_steps
         clone = object.__new__(type(self))
         vars(clone).update(vars(self))  # What a subclass has added.
         Accelerator.__init__(
@@ -178,13 +242,13 @@ class Accelerator(Collectives, Tracking, Saving):
             gradient_accumulation_plugin=plugin,
             step_scheduler_with_optimizer=self.step_scheduler_with_optimizer,
             kwargs_handlers=copy.deepcopy(list(self._handlers.values())),
-            dynamo_plugin=engine.settings.dynamo,
-            fsdp_plugin=engine.sharding.plugin,
+            dynamo_plugin=self._engine.settings.dynamo,
+            fsdp_plugin=self._engine.settings.fsdp,
             parallelism_config=self.parallelism_config,
-            global_batch_size=engine.global_batch_size,
+            global_batch_size=self.global_batch_size,
             reproducible=self.reproducible,
         )
-        clone._step.family = self._step.family
+        clone._loop.family = self._loop.family
         return clone
 
     # Settings
@@ -198,98 +262,180 @@ class Accelerator(Collectives, Tracking, Saving):
 
     @property
     def state(self) -> AcceleratorState:
-        """The process's place in the job, with this accelerator's `mixed_precision`."""
-        return AcceleratorState(
-            self._runtime, self.mixed_precision, self._engine.sharding.plugin, self.parallelism_config
-        )
+        """The process's place in the job, with this accelerator's precision and sharding."""
+        plugin = self._engine.settings.fsdp
+        return AcceleratorState(self._runtime, self.mixed_precision, plugin, self.parallelism_config)
 
     @property
     def distributed_type(self) -> DistributedType:
+        """How the job trains: on one process, on several CPUs or GPUs, or with FSDP."""
         return self.state.distributed_type
 
     @property
     def multi_device(self) -> bool:
+        """Whether the job has several ranks, on devices other than the CPU."""
         return self.use_distributed and self.device.type != "cpu"
 
     @property
     def is_fsdp2(self) -> bool:
+        """Whether the job has several ranks and an `fsdp_plugin`."""
         return self.distributed_type == DistributedType.FSDP
 
     @property
     def torch_device_mesh(self) -> Any:
-        """The processes by `dp_replicate`, `dp_shard` and `tp`, if models are sharded or a config arranges them."""
-        grid = self._engine.sharding.grid
-        return grid.mesh if grid.splits_models or (self.parallelism_config and self.use_distributed) else None
+        """The ranks by `dp_replicate`, `dp_shard` and `tp`, if models are sharded or a config arranges them.
+
+        The first use makes process groups, so every rank must make it.
+        """
+        topology = self._engine.topology
+        return topology.mesh if topology.splits_models or (self.parallelism_config and self.use_distributed) else None
 
     @property
     def data_parallel_rank(self) -> int:
-        """Which part of the data this process gets. Processes that split the layers between them have the same."""
-        return self._engine.runtime.rank
+        """Which part of the data this rank gets. Ranks that split the layers between them have the same."""
+        return self._engine.topology.data.rank
 
     @property
     def data_parallel_shard_rank(self) -> int:
-        return self.data_parallel_rank % self._engine.sharding.grid.axes["dp_shard"]
+        """Which of FSDP's shards this rank holds."""
+        return self._engine.topology.coordinate("dp_shard")
 
     @property
     def tensor_parallel_rank(self) -> int:
-        return self.process_index % self._engine.sharding.grid.axes["tp"]
+        """Which part of each split layer this rank holds."""
+        return self._engine.topology.coordinate("tp")
 
     @property
     def mixed_precision(self) -> str:
+        """`"no"`, `"fp16"` or `"bf16"`."""
         return self._engine.settings.precision.mode
 
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
-        return self._step.scaling.scaler if self._step.scaling else None
+        """Under fp16, torch's scaler of the loss. Paceline steps and updates it."""
+        return self._loop.scaling.scaler if self._loop.scaling else None
 
     @property
     def global_batch_size(self) -> int | None:
+        """The samples in each update, if the accelerator was given that."""
         return self._engine.global_batch_size
 
     @property
     def reproducible(self) -> bool:
-        return self._engine.reproducible is not None
+        """Whether the weights are the same, bit for bit, on any number of ranks."""
+        return self._engine.settings.reproducible
+
+    @property
+    def project_configuration(self) -> ProjectConfiguration:
+        """Where checkpoints and logs go, and how checkpoints are named."""
+        return self._checkpointer.project
+
+    @property
+    def project_dir(self) -> StrPath | None:
+        """The directory for checkpoints."""
+        return self.project_configuration.project_dir
+
+    @property
+    def logging_dir(self) -> StrPath | None:
+        """The directory for trackers' files."""
+        return self.project_configuration.logging_dir
+
+    @property
+    def save_iteration(self) -> int:
+        """The least number that the next numbered checkpoint can get."""
+        return self.project_configuration.iteration
 
     # Preparing
 
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
-        """Prepare models, optimizers, schedulers and loaders, and return them in order. Other objects pass through."""
+        """Prepare models, optimizers, schedulers and loaders for this job, and add them to what checkpoints hold.
+
+        Every rank must call this, with the same objects in the same order.
+
+        Args:
+            *args: The objects. Those of any other kind pass through.
+            device_placement: For each object, whether to move it to `device`. None leaves that to the accelerator's
+                setting.
+
+        Returns:
+            The prepared objects in order, to be used in place of the given ones. A single one is not in a tuple.
+
+        Raises:
+            ConfigurationError: `device_placement` has another length, or an object does not fit the settings.
+            DataError: The ranks' loaders differ, so samples would be lost or repeated.
+        """
         places = [None] * len(args) if device_placement is None else device_placement
         if not isinstance(places, list | tuple) or len(places) != len(args):
             raise ConfigurationError(f"device_placement={places!r} is not valid. Use a list of {len(args)} booleans.")
         prepared = list(args)
-        steps: list[tuple[Any, Callable[[Any, bool | None], Any]]] = [
+        # By kind, because each kind must find the one before it prepared.
+        methods: list[tuple[Any, Callable[[Any, bool | None], Any]]] = [
             (Module, self.prepare_model),
             (Optimizer, self.prepare_optimizer),
             (LRScheduler | PreparedScheduler, lambda scheduler, _: self.prepare_scheduler(scheduler)),
             (DataLoader, self.prepare_data_loader),
         ]
-        for kind, prepare_one in steps:
-            prepared = [
-                prepare_one(it, at) if isinstance(it, kind) else it for it, at in zip(prepared, places, strict=True)
-            ]
-        if self.global_batch_size and any(isinstance(it, Optimizer) for it in args):
-            self._run.loaders.designate_training_loader([it for it in prepared if isinstance(it, PreparedLoader)])
+        for kind, prepare_one in methods:
+            for index, value in enumerate(prepared):
+                if isinstance(value, kind):
+                    prepared[index] = prepare_one(value, places[index])
+        if self.global_batch_size and any(isinstance(value, Optimizer) for value in args):
+            loaders = [value for value in prepared if isinstance(value, PreparedLoader)]
+            self._run.loaders.designate_training_loader(loaders)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def prepare_model(
         self, model: Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Module:
-        """Place a model, and add mixed precision, compilation and, unless it only evaluates, DDP or FSDP."""
-        spread = why_not_wrappable(checks.instance("model", model, Module))
-        if spread and self.use_distributed and not evaluation_mode:
-            raise ConfigurationError(spread)
-        device_placement = False if spread else device_placement
+        """Place a model, and add mixed precision, compilation, and DDP or FSDP. Every rank must call this.
+
+        Args:
+            model: The model. It is changed in place, and a trained one gets the main rank's weights.
+            device_placement: Whether to move it to `device`. By default the accelerator's setting.
+            evaluation_mode: The model is not trained, so it needs no DDP or FSDP.
+
+        Returns:
+            The model to call from now on, which may be a wrapper.
+
+        Raises:
+            ConfigurationError: The model is spread over devices or offloaded, and several ranks are to train it; or
+                it cannot be sharded or made reproducible as the settings ask.
+        """
+        why_spread = why_not_wrappable(checks.instance("model", model, Module))
+        if why_spread and self.use_distributed and not evaluation_mode:
+            raise ConfigurationError(why_spread)
+        place = not why_spread and self._places(device_placement)
         with self._claiming("models"):
-            return self._engine.prepare_model(model, self._places(device_placement), evaluation_mode)
+            return self._engine.prepare_model(model, place, evaluation_mode)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> PreparedOptimizer:
-        """An optimizer that follows accumulation and loss scaling."""
+        """Make an optimizer follow accumulation and loss scaling. Every rank must call this.
+
+        Args:
+            optimizer: The optimizer.
+            device_placement: Whether to move the state that it has to `device`. By default the accelerator's setting.
+
+        Returns:
+            The optimizer to step from now on.
+
+        Raises:
+            ConfigurationError: `optimizer` is no `torch.optim.Optimizer`.
+        """
         with self._claiming("optimizers"):
             return self._engine.prepare_optimizer(optimizer, self._places(device_placement))
 
     def prepare_scheduler(self, scheduler: Any) -> PreparedScheduler:
-        """A scheduler that steps when its optimizer has."""
+        """Make a learning-rate scheduler step when its optimizer has. Every rank must call this.
+
+        Args:
+            scheduler: Any object with `step`, `state_dict` and `load_state_dict`.
+
+        Returns:
+            The scheduler to step from now on.
+
+        Raises:
+            ConfigurationError: It lacks one of those methods.
+        """
         with self._claiming("schedulers"):
             return self._engine.prepare_scheduler(scheduler, self.step_scheduler_with_optimizer, not self.split_batches)
 
@@ -301,7 +447,22 @@ class Accelerator(Collectives, Tracking, Saving):
         *,
         presharded: bool = False,
     ) -> PreparedLoader:
-        """A loader of this process's batches. Pass `presharded=True` if each process already has its own data."""
+        """Divide a loader's batches among the ranks, and make its position resumable. Every rank must call this.
+
+        Args:
+            data_loader: The loader.
+            device_placement: Whether its batches are moved to `device`. By default the accelerator's setting.
+            slice_fn_for_dispatch: With `dispatch_batches`, cuts a rank's part out of the main rank's batch:
+                `slice_fn(batch, rows, process_index=, num_processes=)`, where `rows` is a slice.
+            presharded: Each rank's loader already has its own part of the data.
+
+        Returns:
+            The loader of this rank's batches.
+
+        Raises:
+            ConfigurationError: The loader does not fit `dataloader_config` or `global_batch_size`.
+            DataError: The ranks' loaders differ, so samples would be lost or repeated.
+        """
         options = LoaderOptions(
             self.dataloader_config,
             checks.flag("presharded", presharded),
@@ -313,135 +474,725 @@ class Accelerator(Collectives, Tracking, Saving):
         return self._run.loaders.prepare(loader, options, self._places(device_placement), self.rng_types)
 
     def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
-        """A loader whose passes begin `num_batches` after the start of the epoch."""
+        """Make a loader that begins later in the epoch. Every rank must skip the same number.
+
+        After `resume()` there is nothing to skip. This is for scripts that use `load_state` and count for themselves.
+
+        Args:
+            dataloader: A loader, prepared or not.
+            num_batches: How many of this rank's batches to leave out, from the start of the epoch.
+
+        Returns:
+            The new loader.
+
+        Raises:
+            ConfigurationError: `num_batches` is negative, or no integer.
+        """
         return skip_first_batches(dataloader, num_batches)
 
     def verify_device_map(self, model: Module) -> bool:
-        """Whether a model is spread over devices, or offloaded, and so cannot be replicated."""
+        """Tell whether a model is spread over devices or offloaded. It needs no other rank.
+
+        Args:
+            model: The model.
+
+        Returns:
+            True if it is, and so cannot be replicated for training.
+        """
         return why_not_wrappable(model) is not None
 
     def unwrap_model(self, model: Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Module:
-        """The model without DDP."""
+        """Get a model out of DDP. It needs no other rank.
+
+        Args:
+            model: A prepared model.
+            keep_fp32_wrapper: If false, the model loses its mixed precision, also inside its wrapper.
+            keep_torch_compile: If false, the wrapper of `torch.compile` goes too.
+
+        Returns:
+            The model itself, and not a copy.
+        """
         return wrappers.extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
 
     def free_memory(self, *objects: Any) -> list[None]:
-        """Forget all prepared objects and the loop's counts. Returns a None for each of `objects`."""
-        self._saver.reset()
+        """Forget all prepared objects and the loop's counts, and empty the device's cache.
+
+        Every rank must call this, if more is to be prepared or saved.
+
+        Args:
+            *objects: Objects that the script wants to drop: `model, optimizer = free_memory(model, optimizer)`.
+
+        Returns:
+            A None for each of `objects`.
+
+        Raises:
+            CheckpointError: The save in flight has failed.
+        """
+        self._checkpointer.reset()
         self._engine.clear()
         self._run.loaders.clear()
         self._run.unclaimed.clear()
-        self._step.reset()
+        self._loop.reset()
         return functions.release_memory(*objects)
 
     clear = free_memory
-
-    # The loop
-
-    @property
-    def sync_gradients(self) -> bool:
-        """Whether this micro-batch ends an update."""
-        return self._step.sync_gradients
-
-    @sync_gradients.setter
-    def sync_gradients(self, value: bool) -> None:
-        self._step.sync_gradients = value
-
-    @property
-    def gradient_accumulation_steps(self) -> int:
-        return self._step.num_steps
-
-    @gradient_accumulation_steps.setter
-    def gradient_accumulation_steps(self, value: int) -> None:
-        if self.global_batch_size:
-            raise ConfigurationError("global_batch_size decides gradient_accumulation_steps, so it cannot be set.")
-        self._step.num_steps = checks.integer("gradient_accumulation_steps", value, 1)
-
-    @property
-    def gradient_state(self) -> GradientState:
-        return GradientState(self._step)
-
-    @property
-    def step(self) -> int:
-        """Micro-batches in the open accumulation window."""
-        return self._step.micro_step
-
-    @property
-    def updates(self) -> int:
-        """Accumulation windows completed, those that fp16 skipped included. Checkpoints hold it."""
-        return self._step.updates
-
-    @property
-    def optimizer_step_was_skipped(self) -> bool:
-        """Whether fp16 gradients overflowed in the last step of any optimizer."""
-        return any(optimizer.step_was_skipped for optimizer in self._engine.optimizers)
-
-    def epochs(self, num_epochs: int) -> Iterator[int]:
-        """Like `range(num_epochs)`, from the epoch that the run has reached."""
-        return self._step.epochs.count(checks.integer("num_epochs", num_epochs, 0))
-
-    def progress(self, loader: Iterable[Any], **options: Any) -> "tqdm[Any]":
-        """A tqdm bar over `loader`, on the main process, from the restored position. `options` go to tqdm."""
-        shown: dict[str, Any] = {"dynamic_ncols": True, "unit": "batch"}
-        if isinstance(loader, PreparedLoader):
-            shown["initial"] = loaders.batches_behind(loader)
-        if self._step.epochs.body is not None:
-            shown["desc"] = f"epoch {self._step.epochs.epoch}"
-        shown.update(options, disable=options.get("disable", False) if self.is_main_process else True)
-        return tqdm(loader, **shown)
-
-    def accumulate(self, *models: Module) -> AbstractContextManager[None]:
-        """One micro-batch. Until an update's last one, gradients stay on their process and optimizers do nothing."""
-        return MicroBatch(self._engine, models)
-
-    def no_sync(self, model: Module) -> AbstractContextManager[None]:
-        """Forward and backward passes inside leave their gradients on this process."""
-        return wrappers.unsynced([model])
-
-    @staticmethod
-    def trigger_sync_in_backward(model: Module) -> AbstractContextManager[None]:
-        """A backward pass inside averages the gradients, although its forward pass ran under `no_sync`."""
-        return wrappers.synced(model)
-
-    def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **kwargs: Any) -> None:
-        """`loss.backward(**kwargs)`, with loss scaling, as one part of the update's mean.
-
-        With `weight`, such as the number of tokens that `loss` is the mean of, the update is the weighted mean over
-        all micro-batches and processes.
-        """
-        self._engine.backward(loss, weight, kwargs)
-
-    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
-        """Clip an update's whole gradient, and return its norm. Inside a window it only returns the norm so far."""
-        return self._engine.clip_grad_norm(parameters, max_norm, norm_type)
-
-    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        """Clip each value of an update's whole gradient. Inside a window it does nothing."""
-        self._engine.clip_grad_value(parameters, clip_value)
-
-    def unscale_gradients(self, optimizer: Optimizer | Sequence[Optimizer] | None = None) -> None:
-        """Undo fp16 loss scaling, before the gradients are used for anything but the step."""
-        chosen = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
-        self._engine.unscale(self._engine.optimizers if chosen is None else chosen)
-
-    def autocast(self, autocast_handler: AutocastKwargs | None = None) -> AbstractContextManager[Any]:
-        """Mixed precision for code outside a prepared model."""
-        return self._engine.settings.precision.autocast(self.device, autocast_handler)
-
-    @contextmanager
-    def join_uneven_inputs(self, joinables: Sequence[Any], even_batches: bool | None = None) -> Iterator[None]:
-        """Let processes train on different numbers of batches. `even_batches` overrides the loaders' meanwhile."""
-        with self._run.loaders.overriding(even_batches), join.joined(self._engine, joinables):
-            yield
 
     def _places(self, device_placement: bool | None) -> bool:
         return self.device_placement if device_placement is None else checks.flag("device_placement", device_placement)
 
     @contextmanager
     def _claiming(self, kind: str) -> Iterator[None]:
-        before = len(getattr(self._engine, kind))
+        prepared = getattr(self._engine.prepared, kind)
+        before = len(prepared)
         yield
-        if before < min(len(getattr(self._engine, kind)), self._run.unclaimed.get(kind, 0)):
+        if before < min(len(prepared), self._run.unclaimed.get(kind, 0)):
             warn(
                 f"One of the checkpoint's {kind} was prepared after load_state, and so starts afresh. Prepare it first.",
-                ConfigurationWarning,
+                ResumeWarning,
             )
+
+    # The loop
+
+    @property
+    def sync_gradients(self) -> bool:
+        """Whether this micro-batch ends an update. A script that counts for itself may set it."""
+        return self._loop.sync_gradients
+
+    @sync_gradients.setter
+    def sync_gradients(self, value: bool) -> None:
+        self._loop.set_sync_gradients(value)
+
+    @property
+    def gradient_accumulation_steps(self) -> int:
+        """This rank's micro-batches in a full window. It can be set, unless `global_batch_size` decides it."""
+        return self._loop.num_steps
+
+    @gradient_accumulation_steps.setter
+    def gradient_accumulation_steps(self, value: int) -> None:
+        if self.global_batch_size:
+            raise ConfigurationError("global_batch_size decides gradient_accumulation_steps, so it cannot be set.")
+        self._loop.set_window_size(checks.integer("gradient_accumulation_steps", value, 1))
+
+    @property
+    def gradient_state(self) -> GradientState:
+        """Where the accumulation and the current loader stand, under Accelerate's names."""
+        return GradientState(self._loop)
+
+    @property
+    def step(self) -> int:
+        """Micro-batches in the open accumulation window."""
+        return self._loop.micro_step
+
+    @property
+    def updates(self) -> int:
+        """Accumulation windows completed, those that fp16 skipped included. Checkpoints hold it."""
+        return self._loop.updates
+
+    @property
+    def optimizer_step_was_skipped(self) -> bool:
+        """Whether fp16 gradients overflowed in the last step of any optimizer."""
+        return any(optimizer.step_was_skipped for optimizer in self._engine.prepared.optimizers)
+
+    def epochs(self, num_epochs: int) -> Iterator[int]:
+        """Count epochs as `range` does, from the one that the run has reached. Every rank loops over this.
+
+        Args:
+            num_epochs: The epochs of the whole run, those before a resume included.
+
+        Returns:
+            The numbers of the epochs that are left. Checkpoints hold the count.
+
+        Raises:
+            ConfigurationError: `num_epochs` is negative, or no integer.
+        """
+        return self._loop.epochs.count(checks.integer("num_epochs", num_epochs, 0))
+
+    def progress(self, loader: Iterable[Any], **options: Any) -> "tqdm[Any]":
+        """Show a progress bar that starts at the restored position. Only the main rank draws it.
+
+        Args:
+            loader: A prepared loader, or any iterable.
+            **options: For tqdm.
+
+        Returns:
+            A tqdm object, which gives the loader's batches on every rank.
+        """
+        shown: dict[str, Any] = {"dynamic_ncols": True, "unit": "batch"}
+        if isinstance(loader, PreparedLoader):
+            shown["initial"] = batches_behind(loader)
+        if self._loop.epochs.body is not None:
+            shown["desc"] = f"epoch {self._loop.epochs.epoch}"
+        shown.update(options)
+        if not self.is_main_process:
+            shown["disable"] = True
+        return tqdm(loader, **{"disable": False, **shown})
+
+    def accumulate(self, *models: Module) -> AbstractContextManager[None]:
+        """Mark one micro-batch. Every rank must enter this for each batch that it trains on.
+
+        Until a window's last micro-batch, gradients stay on their rank, and optimizers and schedulers do nothing. A
+        window has `gradient_accumulation_steps` of them, or ends with the loader.
+
+        Args:
+            *models: The models that are trained in the block.
+
+        Returns:
+            A context for the forward pass, `backward`, and the optimizer's `step` and `zero_grad`.
+
+        Raises:
+            ConfigurationError: On entry, under `global_batch_size`: a batch was left out, or comes from no prepared
+                loader.
+        """
+        return MicroBatch(self._engine, models)
+
+    def no_sync(self, model: Module) -> AbstractContextManager[None]:
+        """Keep gradients on this rank, for a script that accumulates by itself. Every rank must do so alike.
+
+        Args:
+            model: A prepared model.
+
+        Returns:
+            A context for both the forward and the backward pass.
+        """
+        return wrappers.unsynced([model])
+
+    @staticmethod
+    def trigger_sync_in_backward(model: Module) -> AbstractContextManager[None]:
+        """Average the gradients of a forward pass that ran under `no_sync`. Every rank must do so alike.
+
+        Args:
+            model: A prepared model.
+
+        Returns:
+            A context for the backward pass.
+        """
+        return wrappers.synced(model)
+
+    def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **kwargs: Any) -> None:
+        """Add a loss's gradient to the update's mean, in place of `loss.backward()`. Every rank must call this.
+
+        Args:
+            loss: The mean over this micro-batch. It is divided by `gradient_accumulation_steps`, and scaled under fp16.
+            weight: What `loss` is the mean over, such as its number of tokens. The update is then the weighted mean
+                over all micro-batches and ranks. With 0 the loss adds nothing, even if it is NaN.
+            **kwargs: For `Tensor.backward`.
+
+        Raises:
+            ConfigurationError: The weight is negative or not finite, only some micro-batches of an update have one, or
+                the call needs an `accumulate()` block and is in none.
+        """
+        self._engine.backward(loss, weight, kwargs)
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
+        """Clip the norm of an update's whole gradient. Every rank must call this.
+
+        It undoes fp16's loss scaling first. Inside a window it changes nothing, so it needs no `if`.
+
+        Args:
+            parameters: A tensor, or an iterable of them.
+            max_norm: The largest norm to let through.
+            norm_type: The norm's order, which may be `inf`.
+
+        Returns:
+            The norm before clipping. Inside a window, that of the gradients so far.
+        """
+        return self._engine.clip_grad_norm(parameters, max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        """Clamp each value of an update's whole gradient. Every rank must call this.
+
+        It undoes fp16's loss scaling first. Inside a window it changes nothing, so it needs no `if`.
+
+        Args:
+            parameters: A tensor, or an iterable of them.
+            clip_value: The largest magnitude to let through.
+        """
+        self._engine.clip_grad_value(parameters, clip_value)
+
+    def unscale_gradients(self, optimizer: Optimizer | Sequence[Optimizer] | None = None) -> None:
+        """Undo fp16's loss scaling, for a script that reads or edits the gradients. Every rank must call this.
+
+        Inside a window, and under any other precision, it does nothing.
+
+        Args:
+            optimizer: The optimizer or optimizers whose gradients are meant. By default all that are prepared.
+        """
+        chosen = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
+        self._engine.unscale(self._engine.prepared.optimizers if chosen is None else chosen)
+
+    def autocast(self, autocast_handler: AutocastKwargs | None = None) -> AbstractContextManager[Any]:
+        """Use mixed precision outside a prepared model, as for a loss. It needs no other rank.
+
+        Args:
+            autocast_handler: Options in place of those in `kwargs_handlers`.
+
+        Returns:
+            torch's context for `mixed_precision`, or one that does nothing.
+        """
+        return self._engine.settings.precision.autocast(self.device, autocast_handler)
+
+    @contextmanager
+    def join_uneven_inputs(self, joinables: Sequence[Any], even_batches: bool | None = None) -> Iterator[None]:
+        """Let the ranks train on different numbers of batches. Every rank must enter this around its loop.
+
+        Args:
+            joinables: The prepared models.
+            even_batches: The setting of that name for all prepared loaders, while the context lasts.
+
+        Yields:
+            Nothing. A rank that has no more batches waits at the end of the context, and joins the others' averages.
+
+        Raises:
+            ConfigurationError: The models are sharded.
+        """
+        with self._run.loaders.overriding(even_batches), self._engine.join_uneven_inputs(joinables):
+            yield
+
+    # Between ranks
+
+    def gather(self, tensor: Any) -> Any:
+        """Concatenate all ranks' tensors along the first dimension. Every rank must call this.
+
+        The result keeps samples that were repeated to fill the last batch. `gather_for_metrics` drops them.
+
+        Args:
+            tensor: A tensor, or containers of them. Its shape must be the same on all ranks.
+
+        Returns:
+            The same structure, with the rows of rank 0 first.
+        """
+        return collectives.gather(self._checked_runtime("gather"), tensor, self._ranks_in_step())
+
+    def gather_object(self, object: Any) -> Any:
+        """Collect an object from each rank. Every rank must call this.
+
+        Args:
+            object: Anything that can be pickled.
+
+        Returns:
+            The ranks' lists joined into one. For objects that are no lists, a list with one for each rank.
+        """
+        return collectives.gather_object(self._checked_runtime("gather_object"), object, self._ranks_in_step())
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False, *, loader: Any = None) -> Any:
+        """Gather the current batch's results, so that each sample counts once. Every rank must call this.
+
+        Args:
+            input_data: Tensors with one row for each sample, or containers of them, or a list of objects.
+            use_gather_object: Gather it as objects, even if it holds only tensors.
+            loader: The loader whose batch is meant, for zipped loaders and loops that read ahead. Calls are then
+                matched with its batches in turn.
+
+        Returns:
+            The rows of all ranks in the data's order, without those that were repeated to fill the last batch.
+
+        Raises:
+            DataError: It cannot be told which rows are repeats.
+        """
+        self._checked_runtime("gather_for_metrics")
+        return metrics.gather(self._loop, self._engine.topology.data, input_data, use_gather_object, loader)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        """Combine tensors over all ranks. Every rank must call this.
+
+        Args:
+            tensor: A tensor, or containers of them. It is not changed.
+            reduction: `"sum"`, `"mean"` or `"max"`.
+            scale: A factor for the result.
+
+        Returns:
+            The same structure, with the same values on all ranks.
+
+        Raises:
+            DataError: Some rank has no batch in this step, and so will not come.
+        """
+        return collectives.reduce(self._all_ranks("reduce"), tensor, reduction, scale)
+
+    def broadcast(self, tensor: Any, from_process: int = 0) -> Any:
+        """Overwrite tensors with one rank's. Every rank must call this.
+
+        Args:
+            tensor: A tensor, or containers of them. Its shape must be the same on all ranks.
+            from_process: The rank whose values all get.
+
+        Returns:
+            The same structure, with those values.
+
+        Raises:
+            DataError: Some rank has no batch in this step, and so will not come.
+        """
+        return collectives.broadcast(self._all_ranks("broadcast"), tensor, from_process)
+
+    def broadcast_object_list(self, object_list: list[Any], from_process: int = 0) -> list[Any]:
+        """Overwrite a list's items with one rank's. Every rank must call this.
+
+        Args:
+            object_list: A list of objects that can be pickled. It is changed in place.
+            from_process: The rank whose items all get.
+
+        Returns:
+            `object_list`.
+
+        Raises:
+            DataError: Some rank has no batch in this step, and so will not come.
+        """
+        return collectives.broadcast_object_list(self._all_ranks("broadcast_object_list"), object_list, from_process)
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
+        """Pad tensors to the largest size that any rank has, so that they can be gathered. Every rank must call this.
+
+        Args:
+            tensor: A tensor, or containers of them.
+            dim: The dimension to pad.
+            pad_index: The value to pad with.
+            pad_first: Pad at the start, and not at the end.
+
+        Returns:
+            The same structure, padded.
+        """
+        runtime = self._checked_runtime("pad_across_processes")
+        return collectives.pad_across_processes(runtime, tensor, dim, pad_index, pad_first, self._ranks_in_step())
+
+    def set_trigger(self) -> None:
+        """Make the next `check_trigger` true on every rank, as to stop early. One rank may call this by itself."""
+        self._trigger = True
+
+    def check_trigger(self) -> bool:
+        """Ask whether any rank has called `set_trigger`, and clear that. Every rank must call this.
+
+        Returns:
+            The same answer on all ranks.
+
+        Raises:
+            DataError: Some rank has no batch in this step, and so will not come.
+        """
+        runtime = self._all_ranks("check_trigger")
+        is_set = self._trigger
+        self._trigger = False
+        return any(objects.exchange(runtime, is_set))
+
+    def _ranks_in_step(self) -> list[int] | None:
+        """The ranks that have a batch in this step, or None if all have."""
+        batch = self._loop.current_batch()
+        return self._engine.topology.ranks_with_batches_of(batch.ranks) if batch and batch.uneven else None
+
+    def _all_ranks(self, caller: str) -> Runtime:
+        if self._ranks_in_step() is not None:
+            raise DataError(
+                f"{caller} needs every process, and some have no batch in this step. Use even_batches=True."
+            )
+        self._checked_runtime(caller)
+        return self._runtime
+
+    def _checked_runtime(self, caller: str) -> Runtime:
+        return debug.check(self._runtime, caller, self._ranks_in_step()) if self._runtime.debug else self._runtime
+
+    # Checkpoints
+
+    def checkpoint(self, every: int | timedelta | None = None, keep: int | None = 2) -> str | None:
+        """Save under `project_dir`, in the background, if a save is due.
+
+        Every rank must call this, at the end of the loop's body. It saves at most once for each update, and never
+        inside an accumulation window. From the first call on, SIGTERM or SIGUSR1 to any rank makes all save and exit.
+
+        Args:
+            every: The updates, or the time, between saves. By default each call saves.
+            keep: How many of the newest checkpoints by this method stay. None keeps all.
+
+        Returns:
+            The checkpoint's path if a save has begun, and otherwise None.
+
+        Raises:
+            ConfigurationError: There is no `project_dir`, or an argument is invalid.
+            CheckpointError: The save before this one has failed. Earlier checkpoints are intact.
+            SystemExit: With code 75, once the run is saved after a signal.
+        """
+        return self._checkpointer.checkpoint(every, keep)
+
+    def resume(self, *, restart_epoch: bool = False, weights_only: bool = True) -> str | None:
+        """Load the newest intact checkpoint under `project_dir`, and move each loader to the batch where it was saved.
+
+        Every rank must call this, after `prepare`. The number of ranks and of loader workers may have changed.
+
+        Args:
+            restart_epoch: Begin the saved epoch again, for data that has changed since the save.
+            weights_only: If false, unpickle what the save could store in no other way. That runs code from the files.
+
+        Returns:
+            The checkpoint's path, or None if the run has none yet.
+
+        Raises:
+            ConfigurationError: There is no `project_dir`.
+            DamagedCheckpointError: There are checkpoints, and none is intact.
+            ResumeError: The checkpoint does not fit the prepared objects. Nothing has been changed, other than by
+                load hooks.
+        """
+        options = LoadOptions(seek=True, is_resume=True, restart_epoch=restart_epoch, weights_only=weights_only)
+        return load.resume(self._checkpointer, options)
+
+    def save_state(
+        self,
+        output_dir: StrPath | None = None,
+        safe_serialization: bool = True,
+        *,
+        blocking: bool = True,
+        **save_model_func_kwargs: Any,
+    ) -> str:
+        """Save the whole run now, atomically.
+
+        Every rank must call this, with the same directory. If only the main rank does, it waits 10 seconds for the
+        others, saves without their state, and warns.
+
+        Args:
+            output_dir: The checkpoint's directory. Leave it out under `automatic_checkpoint_naming`.
+            safe_serialization: Write the models' weights as safetensors, and not in torch's format.
+            blocking: If false, return once the state is copied to host memory, and write in the background.
+            **save_model_func_kwargs: Not implemented. In Accelerate they are for DeepSpeed.
+
+        Returns:
+            The checkpoint's path.
+
+        Raises:
+            ConfigurationError: There is no directory to save to.
+            CheckpointError: This save, or the one in flight, has failed. Earlier checkpoints are intact.
+        """
+        checks.unsupported(**{f"save_state({name}=...)": True for name in save_model_func_kwargs})
+        safe = checks.flag("safe_serialization", safe_serialization)
+        return self._checkpointer.save_state(output_dir, safe, blocking)
+
+    def load_state(
+        self,
+        input_dir: StrPath | None = None,
+        load_kwargs: dict[str, Any] | None = None,
+        *,
+        restart_epoch: bool = False,
+        weights_only: bool = True,
+        **load_model_func_kwargs: Any,
+    ) -> None:
+        """Load one checkpoint, which Paceline or Accelerate wrote.
+
+        Loaders return to the start of their epoch, unless `use_stateful_dataloader` is set. A script that only
+        evaluates may leave out the optimizers and schedulers. Every rank that goes on to train must call this, after
+        `prepare`. It waits for no other rank, except under `save_on_each_node`.
+
+        Args:
+            input_dir: The checkpoint. Under `automatic_checkpoint_naming`, by default the newest intact one.
+            load_kwargs: `weights_only` or `strict` as a dict. `map_location` is accepted, and has no effect: each
+                tensor goes where the one that it replaces is.
+            restart_epoch: Begin the saved epoch again, for data that has changed since the save.
+            weights_only: If false, unpickle what the save could store in no other way. That runs code from the files.
+            **load_model_func_kwargs: `strict=False` lets a model have other names than the saved one.
+
+        Raises:
+            CheckpointError: There is no checkpoint there.
+            DamagedCheckpointError: One of its files is missing, cut or changed.
+            ResumeError: It does not fit the prepared objects. Nothing has been changed, other than by load hooks.
+        """
+        given = {"weights_only": weights_only, "strict": True, **(load_kwargs or {}), **load_model_func_kwargs}
+        given.pop("map_location", None)
+        options = LoadOptions(
+            seek=self.dataloader_config.use_stateful_dataloader,
+            is_resume=False,
+            restart_epoch=restart_epoch,
+            weights_only=given.pop("weights_only"),
+            strict=given.pop("strict"),
+        )
+        checks.unsupported(**{f"load_state({name}=...)": True for name in given})
+        load.load_state(self._checkpointer, input_dir, options)
+
+    def wait_for_checkpoint(self) -> None:
+        """Return once the save in flight is on disk. It needs no other rank to call it.
+
+        Raises:
+            CheckpointError: That save has failed. Earlier checkpoints are intact.
+        """
+        self._checkpointer.wait()
+
+    def end_training(self) -> None:
+        """Wait for the save in flight, stop catching signals, and finish the trackers.
+
+        Every rank should call this. The process stays in its job, and can go on to use collectives.
+
+        Raises:
+            CheckpointError: The save in flight has failed. Earlier checkpoints are intact.
+        """
+        try:
+            self._checkpointer.close()
+        finally:
+            self._run.trackers.finish()
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        """Add objects to what checkpoints hold. Every rank must call this, in the same order, before any load.
+
+        Args:
+            *objects: Each needs `state_dict` and `load_state_dict`. Its state may differ from rank to rank.
+
+        Raises:
+            ConfigurationError: One of them lacks these methods.
+        """
+        if lacking := [type(holder).__name__ for holder in objects if not has_state(holder)]:
+            raise ConfigurationError(
+                f"A registered object needs state_dict and load_state_dict, and these lack them: {lacking}."
+            )
+        self._run.registered += objects
+
+    def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
+        """Run a function in each save, before anything is written. It runs on every rank that registers it.
+
+        Args:
+            hook: Called as `hook(models, weights, output_dir)`. State dicts that it takes off `weights` are not saved.
+                Files that it writes inside `output_dir` are checksummed and committed with the rest.
+
+        Returns:
+            A handle, whose `remove` takes the hook off again.
+        """
+        return _add_hook(self._run.save_hooks, hook)
+
+    def register_load_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
+        """Run a function in each load, before anything is restored. It runs on every rank that registers it.
+
+        Args:
+            hook: Called as `hook(models, input_dir)`. Models that it takes off `models` are left to it.
+
+        Returns:
+            A handle, whose `remove` takes the hook off again.
+        """
+        return _add_hook(self._run.load_hooks, hook)
+
+    # Weights for other tools
+
+    def get_state_dict(self, model: Module, unwrap: bool = True) -> dict[str, Any]:
+        """Get a model's whole weights. For a sharded model every rank must call this.
+
+        Args:
+            model: The model.
+            unwrap: Use the names that the unprepared model has, without those of its wrappers.
+
+        Returns:
+            The model's `state_dict`. If it is sharded, the main rank gets it on the CPU, and the others get `{}`.
+        """
+        return reshard.whole_weights(wrappers.bare(model) if unwrap else model, self.is_main_process)
+
+    def save_model(
+        self,
+        model: Module,
+        save_directory: StrPath,
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
+        """Write a model's weights alone, atomically, in the files that transformers loads.
+
+        The main rank writes. For a sharded model every rank must call this.
+
+        Args:
+            model: The model.
+            save_directory: Where to write.
+            max_shard_size: Larger weights go into several files with an index. Bytes, or a text such as `"500MB"`.
+            safe_serialization: Write safetensors, and not torch's format.
+
+        Raises:
+            ConfigurationError: The directory or the size is invalid.
+            CheckpointError: safetensors cannot hold one of the values, or the save in flight has failed.
+        """
+        location = self._checkpointer.output_location("save_directory", save_directory)
+        limit = export.size_in_bytes(max_shard_size)
+        self._checkpointer.wait()
+        writes = self.is_main_process or (self.project_configuration.save_on_each_node and self.is_local_main_process)
+        state = reshard.whole_weights(wrappers.bare(model), writes)
+        if writes:
+            export.save_model(state, location, limit, safe_serialization)
+
+    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
+        """Like `torch.save`, on the main rank only. Every rank may call it, and none waits for another.
+
+        Args:
+            obj: What to save.
+            f: An open binary file, or a path. A path holds the old object or the new one at every instant.
+            safe_serialization: Write safetensors. `obj` must then be a dict of tensors, and `f` a path.
+
+        Raises:
+            ConfigurationError: `f` is a URL, a pipe or a device, or is an open file and `safe_serialization` is set.
+            CheckpointError: safetensors cannot hold one of the values.
+        """
+        if not self._loop.observer.is_rehearsal:
+            export.save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
+
+    # Trackers and the profiler
+
+    @property
+    def log_with(self) -> list[LoggerType | GeneralTracker]:
+        """The trackers that were asked for, and are installed."""
+        return self._run.trackers.chosen
+
+    @property
+    def trackers(self) -> list[GeneralTracker]:
+        """The trackers that `init_trackers` started on this rank."""
+        return self._run.trackers.active
+
+    def init_trackers(
+        self, project_name: str, config: dict[str, Any] | None = None, init_kwargs: TrackerOptions = None
+    ) -> None:
+        """Start the trackers of `log_with`. A job that resumes goes on with the same runs.
+
+        The main rank must call this, and the others may.
+
+        Args:
+            project_name: The name of the trackers' project, experiment or folder.
+            config: Hyperparameters to store with the run.
+            init_kwargs: For each tracker by name, options for its library.
+
+        Raises:
+            ConfigurationError: An argument is invalid.
+        """
+        newest = partial(_setup.expected_trackers, self.project_dir)
+        self._run.trackers.start(project_name, config, init_kwargs, self.logging_dir, newest)
+
+    def log(self, values: dict[str, Any], step: int | None = None, log_kwargs: TrackerOptions = None) -> None:
+        """Give values to each tracker. The main rank's are logged, and no other rank need call this.
+
+        Args:
+            values: Numbers, texts or one-element tensors, by name.
+            step: Their place on the horizontal axis. By default it follows `updates`.
+            log_kwargs: For each tracker by name, options for its `log`.
+
+        Raises:
+            ConfigurationError: An argument is invalid.
+        """
+        self._run.trackers.log(values, step, log_kwargs)
+
+    def get_tracker(self, name: str, unwrap: bool = False) -> Any:
+        """Get one of the trackers. It needs no other rank.
+
+        Args:
+            name: The tracker's name, as in `log_with`.
+            unwrap: Return its library's own object, such as a `SummaryWriter`.
+
+        Returns:
+            The tracker. On a rank where it does not run, one that does nothing.
+
+        Raises:
+            ConfigurationError: `log_with` has no tracker of that name.
+        """
+        return self._run.trackers.get(name, unwrap)
+
+    def profile(self, profile_handler: ProfileKwargs | None = None) -> AbstractContextManager[Any]:
+        """Run torch's profiler over a block. It needs no other rank.
+
+        Args:
+            profile_handler: Options in place of those in `kwargs_handlers`.
+
+        Returns:
+            A context that gives the profiler, and writes this rank's trace if the options name a directory.
+        """
+        options = profile_handler or self._handlers.get(ProfileKwargs) or ProfileKwargs()
+
+        def folder_for(name: str, given: object) -> Path:
+            return Path(self._checkpointer.output_location(name, given))
+
+        return profiling(options, self.process_index, folder_for)
+
+
+def _add_hook(hooks: Hooks, hook: Callable[..., None]) -> RemovableHandle:
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle

@@ -9,8 +9,7 @@ import warnings
 import pytest
 import ranks
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from loops import Job, Points, flat, network
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset

@@ -20,13 +20,13 @@ from paceline import (
     ConfigurationError,
     DataError,
     DistributedType,
+    FullyShardedDataParallelPlugin as Plugin,
     GradScalerKwargs,
     PacelineWarning,
     ParallelismConfig,
     UnsupportedError,
     set_seed,
 )
-from paceline import FullyShardedDataParallelPlugin as Plugin
 from paceline.training.strategies import units
 
 PLUGINS = [

@@ -13,6 +13,7 @@ from paceline.storage.codec import identity
 
 
 def check_count(what: str, saved: int, here: int, fewer_is_fine: bool) -> None:
+    """The run has as many objects of a kind as were saved."""
     if here > saved or (here < saved and not fewer_is_fine):
         call = "register_for_checkpointing" if what == "registered objects" else "prepare"
         raise ResumeError(
@@ -22,13 +23,15 @@ def check_count(what: str, saved: int, here: int, fewer_is_fine: bool) -> None:
 
 
 def check_kind(what: str, saved: str, value: object) -> None:
+    """An object's class has the saved name."""
     if saved != type(value).__name__:
         raise ResumeError(f"{what} was saved as {saved}, but is {type(value).__name__}. Use the same kind.")
 
 
 def check_registered(saved: list[str], objects: list[Any]) -> None:
+    """The registered objects are in the saved order, as far as their classes' names show."""
     check_count("registered objects", len(saved), len(objects), fewer_is_fine=False)
-    here = [type(it).__name__ for it in objects]
+    here = [type(holder).__name__ for holder in objects]
     # A class may have been renamed, but a name in another's place is a mix-up.
     if any(then != now and (then in here or now in saved) for then, now in zip(saved, here, strict=True)):
         raise ResumeError(
@@ -37,13 +40,19 @@ def check_registered(saved: list[str], objects: list[Any]) -> None:
 
 
 def check_model(number: int, module: Module, saved: dict[str, Any], strict: bool) -> None:
+    """A model has the saved names, shapes and ties."""
     own = module.state_dict(keep_vars=True)
-    missing, extra = [key for key in own if key not in saved], [key for key in saved if key not in own]
+    missing = [key for key in own if key not in saved]
+    extra = [key for key in saved if key not in own]
     if strict and (missing or extra):
         raise ResumeError(
             f"Model {number} is not the saved one: the checkpoint lacks {_some(missing)} and has {_some(extra)} "
             "besides. Build the same model, or pass strict=False."
         )
+    _check_parameters(number, own, saved)
+
+
+def _check_parameters(number: int, own: dict[str, Any], saved: dict[str, Any]) -> None:
     first_names: dict[Any, str] = {}
     for key, value in own.items():
         # A buffer may be resized by its module as it loads.
@@ -61,12 +70,10 @@ def check_model(number: int, module: Module, saved: dict[str, Any], strict: bool
             )
 
 
-def check_optimizer(number: int, optimizer: Optimizer, saved: dict[str, Any], kind: str | None) -> None:
-    if kind is not None:
-        check_kind(f"Optimizer {number}", kind, optimizer)
-    then, now = (
-        [len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)
-    )
+def check_optimizer(number: int, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """An optimizer's groups have the saved sizes."""
+    then = [len(group["params"]) for group in saved["param_groups"]]
+    now = [len(group["params"]) for group in optimizer.param_groups]
     if then != now:
         raise ResumeError(
             f"Optimizer {number} was saved with groups of {then} parameters, but has {now}. Build it with the same "
@@ -75,4 +82,5 @@ def check_optimizer(number: int, optimizer: Optimizer, saved: dict[str, Any], ki
 
 
 def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "") if keys else "nothing"
+    shown = ", ".join(keys[:5]) or "nothing"
+    return f"{shown} and {len(keys) - 5} more" if len(keys) > 5 else shown

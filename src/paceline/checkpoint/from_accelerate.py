@@ -1,4 +1,4 @@
-"""Loading a directory that Accelerate's `save_state` wrote."""
+"""Reading a directory that Accelerate's `save_state` wrote into the components' plans, and applying those."""
 
 import pickle
 import random
@@ -8,100 +8,116 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.checkpoint import fit, reshard
-from paceline.checkpoint.restore import Request
-from paceline.checkpoint.save import Run
+from paceline.checkpoint import fit
+from paceline.checkpoint.components.base import LoadOptions, Restore
+from paceline.checkpoint.components.objects import Models, Optimizers, loading
+from paceline.checkpoint.reshard import Resharder
+from paceline.checkpoint.run_state import RunState
 from paceline.core.errors import CheckpointError, ResumeWarning, warn
 from paceline.storage import codec, export, tensor_files
 from paceline.training import wrappers
+from paceline.training.engine import Engine
 
 # What numpy's generator state is made of. These build arrays, and run nothing else.
 NUMPY: list[Any] = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, type(np.dtype(np.uint32))]
 NUMPY += [np.float64(0).__reduce__()[0], type(np.dtype(np.float64)), type(np.dtype(np.int64))]
 
 
-def restore(run: Run, directory: Path, request: Request) -> None:
-    engine, step, rank = run.engine, run.step, run.runtime.rank
+def restore(run: RunState, location: str, options: LoadOptions) -> None:
+    """Read and check everything, and then load it."""
+    engine = run.engine
+    prepared = engine.prepared
+    directory = Path(location)
+    resharder = Resharder() if engine.strategy.has_shards else None
 
-    def numbered(stem: str, count: int) -> list[Any]:
-        return [_read(directory / f"{stem}{f'_{at}' if at else ''}.bin", request) for at in range(count)]
+    optimizer_states = _read_numbered(directory, "optimizer", len(prepared.optimizers), options)
+    optimizers = Optimizers(engine, bool(run.registered)).plan_for(optimizer_states, resharder)
+    scheduler_states = _read_numbered(directory, "scheduler", len(prepared.schedulers), options)
+    schedulers = loading(prepared.schedulers, scheduler_states)
+    registered = _plan_registered(run.registered, directory, options)
+    scaler = _plan_scaler(engine, directory, options)
+    generators = _plan_generators(engine, directory, options)
+    component = Models(engine, run.save_hooks, run.load_hooks)
+    left = component.run_load_hooks(directory)
+    weights = [_weights(directory, number, wrappers.bare(model), options) for number, model in enumerate(left)]
+    models = component.plan_for(left, weights, resharder, options.strict)
 
-    optimizers, schedulers = (
-        numbered("optimizer", len(engine.optimizers)),
-        numbered("scheduler", len(engine.schedulers)),
-    )
-    fit.check_count(
-        "registered objects", len(list(directory.glob("custom_checkpoint_*.pkl"))), len(run.registered), False
-    )
-    registered = [_read(directory / f"custom_checkpoint_{at}.pkl", request) for at in range(len(run.registered))]
-    scaler = _read(directory / "scaler.pt", request) if step.scaling and (directory / "scaler.pt").exists() else None
-    own = directory / f"random_states_{rank}.pkl"
-    generators = _read(own, request) if own.exists() else None
-    targets = list(engine.models)
-    for hook in list(run.load_hooks.values()):
-        hook(targets, str(directory))
-    states = [_weights(directory, number, wrappers.bare(model), request) for number, model in enumerate(targets)]
-    for number, (optimizer, saved) in enumerate(zip(engine.optimizers, optimizers, strict=True)):
-        fit.check_optimizer(number, optimizer.optimizer, saved, None)
-
-    if engine.sharding.models:
-        fitter = reshard.Resharder()
-        states = [fitter.like(saved, wrappers.bare(it).state_dict()) for saved, it in zip(states, targets, strict=True)]
-        optimizers = list(map(fitter.optimizer_state, optimizers, engine.optimizers))
-    for model, saved in zip(targets, states, strict=True):
-        wrappers.bare(model).load_state_dict(saved, strict=request.strict)
-    holders: list[Any] = [*engine.optimizers, *engine.schedulers, *run.registered]
-    for holder, saved in zip(holders, [*optimizers, *schedulers, *registered], strict=True):
-        holder.load_state_dict(saved)
-    if step.scaling and scaler:
-        step.scaling.load_state_dict(scaler, run.runtime.device)
-    if generators is not None:
-        _restore_generators(run, generators)
-    warn(
+    warning = (
         f"{directory} was written by Accelerate. That format has no checksums, count of updates or epochs, shuffle "
         "seed, exact data position or gradients of an open window, so the run will not repeat the uninterrupted one "
         "bit for bit. Loaders start at epoch 0: use set_epoch and skip_first_batches."
-        + ("" if generators else f" It has no random generators for process {rank}."),
-        ResumeWarning,
     )
+    warn(" ".join([warning, *generators.warnings]), ResumeWarning)
+    for plan in (models, optimizers, schedulers, registered, scaler, generators):
+        plan.apply()
 
 
-def _weights(directory: Path, number: int, module: torch.nn.Module, request: Request) -> dict[str, Any]:
-    safe = directory / export.weights_file(number, safe=True)
-    stored = (
-        tensor_files.read_tensors(safe)
-        if safe.exists()
-        else _read(directory / export.weights_file(number, safe=False), request)
-    )
+def _plan_registered(holders: list[Any], directory: Path, options: LoadOptions) -> Restore:
+    count = len(list(directory.glob("custom_checkpoint_*.pkl")))
+    fit.check_count("registered objects", count, len(holders), fewer_is_fine=False)
+    return loading(holders, [_read(directory / f"custom_checkpoint_{number}.pkl", options) for number in range(count)])
+
+
+def _plan_scaler(engine: Engine, directory: Path, options: LoadOptions) -> Restore:
+    scaling = engine.loop.scaling
+    file = directory / "scaler.pt"
+    if not (scaling and file.exists() and (state := _read(file, options))):
+        return Restore(lambda: None)
+    return Restore(lambda: scaling.load_state_dict(state, engine.topology.world.device))
+
+
+def _plan_generators(engine: Engine, directory: Path, options: LoadOptions) -> Restore:
+    world = engine.topology.world
+    file = directory / f"random_states_{world.rank}.pkl"
+    if not file.exists():
+        return Restore(lambda: None, [f"It has no random generators for process {world.rank}."])
+    saved = _read(file, options)
+
+    def apply() -> None:
+        engine.loop.restore_micro_step(saved.get("step", 0))
+        random.setstate(saved["random_state"])
+        np.random.set_state(saved["numpy_random_seed"])
+        torch.set_rng_state(saved["torch_manual_seed"])
+        states = saved.get(f"torch_{world.device.type}_manual_seed", ())
+        index = world.device.index or 0
+        if index < len(states):
+            torch.get_device_module(world.device).set_rng_state(states[index], world.device)
+
+    return Restore(apply)
+
+
+def _weights(directory: Path, number: int, module: torch.nn.Module, options: LoadOptions) -> dict[str, Any]:
+    safe_file = directory / export.weights_file(number, safe=True)
+    if safe_file.exists():
+        stored = tensor_files.read_tensors(safe_file)
+    else:
+        stored = _read(directory / export.weights_file(number, safe=False), options)
     own = module.state_dict()
     # A compiled model was saved under its wrapper's names.
     state = {
-        key if key in own else key.removeprefix("_orig_mod.").removeprefix("module."): it for key, it in stored.items()
+        key if key in own else key.removeprefix("_orig_mod.").removeprefix("module."): value
+        for key, value in stored.items()
     }
-    tensors = {key: codec.identity(it) for key, it in own.items() if isinstance(it, torch.Tensor)}
-    tied = {tensors[key]: value for key, value in state.items() if key in tensors}
-    state.update({key: tied[identity] for key, identity in tensors.items() if key not in state and identity in tied})
-    fit.check_model(number, module, state, request.strict)
+    # Of tied tensors, only one was saved.
+    identities = {key: codec.identity(value) for key, value in own.items() if isinstance(value, torch.Tensor)}
+    tied = {identities[key]: value for key, value in state.items() if key in identities}
+    for key, identity in identities.items():
+        if key not in state and identity in tied:
+            state[key] = tied[identity]
     return state
 
 
-def _restore_generators(run: Run, saved: dict[str, Any]) -> None:
-    run.step.micro_step = saved.get("step", 0) % run.step.num_steps
-    random.setstate(saved["random_state"])
-    np.random.set_state(saved["numpy_random_seed"])
-    torch.set_rng_state(saved["torch_manual_seed"])
-    device = run.runtime.device
-    states = saved.get(f"torch_{device.type}_manual_seed", ())
-    if (device.index or 0) < len(states):
-        torch.get_device_module(device).set_rng_state(states[device.index or 0], device)
+def _read_numbered(directory: Path, stem: str, count: int, options: LoadOptions) -> list[Any]:
+    names = [f"{stem}_{number}.bin" if number else f"{stem}.bin" for number in range(count)]
+    return [_read(directory / name, options) for name in names]
 
 
-def _read(path: Path, request: Request) -> Any:
+def _read(path: Path, options: LoadOptions) -> Any:
     if not path.exists():
         raise CheckpointError(f"{path} is missing. Prepare the objects that the saving run had, and no others.")
     try:
         with torch.serialization.safe_globals(NUMPY):
-            return torch.load(path, map_location="cpu", weights_only=request.weights_only)
+            return torch.load(path, map_location="cpu", weights_only=options.weights_only)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{path} is damaged, or loading it runs code from the checkpoint. If you trust it, pass weights_only=False."

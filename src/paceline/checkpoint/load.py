@@ -1,72 +1,97 @@
-"""`load_state` and `resume`."""
+"""`resume()` and `load_state()`: which checkpoint is loaded. `apply` restores it."""
 
-from pathlib import Path
+import logging
 
-from paceline.checkpoint import find, from_accelerate, restore
-from paceline.checkpoint.restore import Request
-from paceline.checkpoint.schedule import Saver, as_path
+from paceline.checkpoint import apply, find, from_accelerate
+from paceline.checkpoint.components.base import LoadOptions, SavedCheckpoint
+from paceline.checkpoint.find import Found
+from paceline.checkpoint.run_state import RunState
+from paceline.checkpoint.schedule import Checkpointer
 from paceline.config.options import StrPath
 from paceline.core.errors import CheckpointError, ConfigurationError, ResumeError, ResumeWarning, warn
+from paceline.distributed.process import Runtime
 from paceline.storage import catalog
+from paceline.storage.choose import checked_location
 from paceline.storage.manifest import Manifest
+from paceline.storage.reader import CheckpointReader
+
+_log = logging.getLogger("paceline")
 
 
-def load_state(saver: Saver, input_dir: StrPath | None, request: Request) -> None:
-    """Uses no collective unless each machine has its own copy, so one process may load by itself."""
-    saver.wait()
-    runtime, together = saver.run.runtime, saver.project.save_on_each_node
-    if saver.probe and (saved := catalog.newest_first(saver.probe.project)):
+def resume(checkpointer: Checkpointer, options: LoadOptions) -> str | None:
+    """`Accelerator.resume`."""
+    checkpointer.wait()
+    run = checkpointer.run
+    world = run.engine.topology.world
+    project = checkpointer.project_dir("resume()")
+    project = run.engine.loop.observer.own_project() or project
+    found = find.newest_intact(project, world, numbered_only=False, damaged=checkpointer.damaged)
+    if found is None:
+        _start_afresh(run, project)
+        return None
+    if found.manifest is None:
+        raise ResumeError(
+            f"{found.location} was written by Accelerate, and lacks the position that resume() needs. Load it once "
+            "with load_state, and save."
+        )
+    _load(checkpointer, found, options, world)
+    return found.location
+
+
+def load_state(checkpointer: Checkpointer, input_dir: StrPath | None, options: LoadOptions) -> None:
+    """`Accelerator.load_state`. It uses no collective unless each machine has its own copy."""
+    checkpointer.wait()
+    engine = checkpointer.run.engine
+    ranks = engine.topology.world if checkpointer.project.save_on_each_node else None
+    own_project = engine.loop.observer.own_project()
+    if own_project and (saved := catalog.newest_first(own_project)):
         input_dir = saved[0]
     if input_dir is not None:
-        directory = as_path("input_dir", input_dir)
-        if not together and not catalog.is_checkpoint(directory):
-            inside = catalog.newest_first(directory)
-            raise CheckpointError(
-                f"{directory} {'holds no checkpoint' if directory.exists() else 'does not exist'}. "
-                + (f"Did you mean {inside[0]}?" if inside else "Pass a directory that save_state wrote.")
-            )
-        manifest = None if catalog.is_from_accelerate(directory) else find.verified(runtime, directory, together)
-        _load(saver, directory, manifest, request)
-        return
-    if not saver.project.automatic_checkpoint_naming:
-        raise ConfigurationError("load_state needs an input_dir, or automatic_checkpoint_naming=True. Or use resume().")
-    project = saver.project_dir("load_state")
-    found = find.newest_whole(runtime, project, numbered_only=True, together=together, damaged=saver.damaged)
-    if found is None:
-        raise CheckpointError(f"There is no checkpoint under {project}. resume() starts afresh in that case.")
-    _load(saver, *found, request)
-
-
-def resume(saver: Saver, request: Request) -> Path | None:
-    saver.wait()
-    project = saver.project_dir("resume()")
-    project = saver.probe.project if saver.probe else project
-    found = find.newest_whole(saver.run.runtime, project, numbered_only=False, together=True, damaged=saver.damaged)
-    if found is None:
-        if (other := catalog.further_down(project)) is not None:
-            warn(
-                f"resume() starts afresh: it does not look as far down as {other}. Make that one's folder the "
-                "project_dir.",
-                ResumeWarning,
-            )
-        saver.run.trackers.restore(None, 0)
-        return None
-    if found[1] is None:
-        raise ResumeError(
-            f"{found[0]} was written by Accelerate, and lacks the position that resume() needs. Load it once with "
-            "load_state, and save."
-        )
-    _load(saver, *found, request)
-    return found[0]
-
-
-def _load(saver: Saver, directory: Path, manifest: Manifest | None, request: Request) -> None:
-    if manifest is None:
-        from_accelerate.restore(saver.run, directory, request)
+        found = find.at(checked_location("input_dir", input_dir), ranks)
+    elif checkpointer.project.automatic_checkpoint_naming:
+        project = checkpointer.project_dir("load_state")
+        newest = find.newest_intact(project, ranks, numbered_only=True, damaged=checkpointer.damaged)
+        if newest is None:
+            raise CheckpointError(f"There is no checkpoint under {project}. resume() starts afresh in that case.")
+        found = newest
     else:
-        restore.restore(saver.run, directory, manifest, request)
-        saver.note_saved()
-    if saver.probe:
-        saver.probe.on_load()
-    if saver.project.project_dir is not None:
-        saver.project.iteration = catalog.next_numbered(saver.project_dir("Loading"), saver.project.iteration)[0]
+        raise ConfigurationError("load_state needs an input_dir, or automatic_checkpoint_naming=True. Or use resume().")
+    _load(checkpointer, found, options, ranks)
+
+
+def _start_afresh(run: RunState, project: str) -> None:
+    if (other := catalog.further_down(project)) is not None:
+        warn(
+            f"resume() starts afresh: it does not look as far down as {other}. Make that one's folder the project_dir.",
+            ResumeWarning,
+        )
+    run.trackers.restore(None, 0)
+    if run.engine.topology.world.rank == 0:
+        _log.info("No checkpoint under %s. Starting afresh.", project)
+
+
+def _load(checkpointer: Checkpointer, found: Found, options: LoadOptions, ranks: Runtime | None) -> None:
+    run = checkpointer.run
+    loop = run.engine.loop
+    run.engine.strategy.settle_weights()
+    if found.manifest is None:
+        from_accelerate.restore(run, found.location, options)
+    else:
+        _restore(run, found.location, found.manifest, options, ranks)
+        checkpointer.note_saved()
+    loop.observer.on_load()
+    project = checkpointer.project
+    if project.project_dir is not None:
+        project.iteration, _ = catalog.next_numbered(checkpointer.project_dir("Loading"), project.iteration)
+    if run.engine.topology.world.rank == 0:
+        verb = "Resumed from" if options.is_resume else "Loaded"
+        _log.info("%s %s at update %d, epoch %d.", verb, found.location, loop.updates, loop.epochs.epoch)
+
+
+def _restore(run: RunState, location: str, manifest: Manifest, options: LoadOptions, ranks: Runtime | None) -> None:
+    topology = run.engine.topology
+    reader = CheckpointReader(location, manifest, options.weights_only, topology.world.rank)
+    saved = SavedCheckpoint(reader, topology, run.engine.strategy.has_shards)
+    apply.restore(run.components(), saved, options, ranks)
+    run.created = max(run.created, manifest.info["created"])
+    run.unclaimed = {kind: len(saved.state[kind]) for kind in ("models", "optimizers", "schedulers")}

@@ -1,4 +1,9 @@
-"""Agreeing among the ranks to save, without any of them waiting at each step."""
+"""Agreeing among the ranks to save, without any of them waiting at each step.
+
+1. `SignalTrap` notes a signal on whichever rank gets it, and lets the step finish.
+2. In each `checkpoint()` a rank starts an all-reduce of its `Votes`, and counts the one that it started a call before.
+3. So all ranks learn of a signal in the same call, and save the same update.
+"""
 
 import os
 import signal
@@ -9,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from paceline.core.errors import ResumeWarning, warn
+from paceline.core.errors import CheckpointWarning, warn
 from paceline.distributed.process import Runtime
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -31,9 +36,10 @@ class Poll:
         self._cast: tuple[Any, torch.Tensor] | None = None
 
     def turn(self, own: Votes) -> Votes:
+        """Cast votes, and return the count of the earlier ones."""
         if self._runtime.size == 1:
             return own
-        counted = self.close()
+        counted = self._count()
         self._send(own)
         return counted
 
@@ -42,18 +48,20 @@ class Poll:
         if self._runtime.size == 1:
             return own
         self.turn(own)
-        return self.close()
+        return self._count()
 
-    def close(self) -> Votes:
+    def _count(self) -> Votes:
         if self._cast is None:
             return Votes()
-        (work, ballot), self._cast = self._cast, None
+        work, ballot = self._cast
+        self._cast = None
         work.wait()
         return Votes(*map(bool, ballot.tolist()))
 
     def _send(self, own: Votes) -> None:
         ballot = torch.tensor(own, dtype=torch.uint8, device="cpu")
-        self._cast = dist.all_reduce(ballot, dist.ReduceOp.MAX, self._runtime.host_group(), async_op=True), ballot
+        work = dist.all_reduce(ballot, dist.ReduceOp.MAX, self._runtime.host_group(), async_op=True)
+        self._cast = work, ballot
 
 
 class SignalTrap:
@@ -61,11 +69,11 @@ class SignalTrap:
 
     def __init__(self) -> None:
         self._caught: list[int] = []
-        self._handler = _Handler(self._caught)
+        self._handler = _SignalHandler(self._caught)
         if threading.current_thread() is not threading.main_thread():
             warn(
                 "checkpoint() runs outside the main thread, where it cannot catch SIGTERM and save before the exit.",
-                ResumeWarning,
+                CheckpointWarning,
             )
         else:
             self._handler.previous = {number: signal.signal(number, self._handler) for number in _SIGNALS}
@@ -74,6 +82,7 @@ class SignalTrap:
 
     @property
     def caught(self) -> bool:
+        """Whether a signal has come."""
         return bool(self._caught)
 
     def release(self) -> None:
@@ -83,7 +92,7 @@ class SignalTrap:
             signal.raise_signal(number)
 
 
-class _Handler:
+class _SignalHandler:
     def __init__(self, caught: list[int]) -> None:
         self._caught = caught
         self.previous: dict[signal.Signals, Any] = {}
@@ -97,7 +106,7 @@ class _Handler:
             signal.raise_signal(number)
             return
         self._caught.append(number)
-        if isinstance(earlier := self.previous.get(signal.Signals(number)), _Handler) and not earlier._released:
+        if isinstance(earlier := self.previous.get(signal.Signals(number)), _SignalHandler) and not earlier._released:
             earlier(number, frame)
 
     def release(self) -> None:

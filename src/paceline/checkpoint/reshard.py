@@ -10,21 +10,22 @@ from torch.optim import Optimizer
 from paceline.bigmodel.align import get_state_dict_offloaded_model, offloaded_sources
 from paceline.core import dtensor, nested
 from paceline.storage import codec
-from paceline.storage.sharded_tensors import Stored
+from paceline.storage.sharded_tensors import SavedTensor
+from paceline.training.optimizer import parameters_of
 
 
 class Resharder:
     """Reads from saved tensors only the part that this rank is to hold."""
 
     def __init__(self) -> None:
-        self._locator = dtensor.Locator()
+        self._locator = dtensor.ShardLocator()
 
     def like(self, saved: Any, present: Any) -> Any:
         """`saved`, with each tensor laid out as the one in its place in `present`. Tied tensors stay one."""
         made: dict[Any, Any] = {}
 
         def fitted(value: Any, model: Any) -> Any:
-            if isinstance(value, Stored | torch.Tensor):
+            if isinstance(value, SavedTensor | torch.Tensor):
                 fits = dtensor.is_sharded(model) and model.shape == value.shape
                 key = id(value), fits and (model.device_mesh, model.placements)
                 if key not in made:
@@ -47,27 +48,29 @@ class Resharder:
     def optimizer_state(self, saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
         """Each state is cut as its parameter is, along the dimensions that it has in full."""
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        parameters = dict(zip(numbers, (it for group in optimizer.param_groups for it in group["params"]), strict=True))
+        parameters = dict(zip(numbers, parameters_of(optimizer), strict=True))
 
         def fitted(value: Any, parameter: Any) -> Any:
-            if not isinstance(value, Stored | torch.Tensor):
+            if not isinstance(value, SavedTensor | torch.Tensor):
                 return nested.map_children(lambda item: fitted(item, parameter), value)
             if not dtensor.is_sharded(parameter) or len(value.shape) != parameter.ndim:
                 return _whole(value).clone()
             from torch.distributed.tensor import Replicate
 
-            along = [dtensor.cuts_along(it, parameter.ndim) for it in parameter.placements]
-            kept = [at is not None and value.shape[at] == parameter.shape[at] for at in along]
-            placements = [it if keep else Replicate() for it, keep in zip(parameter.placements, kept, strict=True)]
+            placements = []
+            for placement in parameter.placements:
+                dimension = dtensor.cuts_along(placement, parameter.ndim)
+                is_in_full = dimension is not None and value.shape[dimension] == parameter.shape[dimension]
+                placements.append(placement if is_in_full else Replicate())
             return self._cut(value, parameter, placements)
 
-        state = {number: fitted(it, parameters.get(number)) for number, it in saved["state"].items()}
+        state = {number: fitted(value, parameters.get(number)) for number, value in saved["state"].items()}
         return {**saved, "state": state, "param_groups": fitted(saved["param_groups"], None)}
 
-    def _cut(self, value: Stored | torch.Tensor, model: Any, placements: Any) -> torch.Tensor:
+    def _cut(self, value: SavedTensor | torch.Tensor, model: Any, placements: Any) -> torch.Tensor:
         from torch.distributed.tensor import DTensor
 
-        stored = value if isinstance(value, Stored) else Stored.of(value)
+        stored = value if isinstance(value, SavedTensor) else SavedTensor.of(value)
         part = stored.read(self._locator.runs(stored.shape, model.device_mesh, placements))
         strides = torch.empty(stored.shape, device="meta").stride()
         cut = DTensor.from_local(part, model.device_mesh, placements, shape=stored.shape, stride=strides)
@@ -90,9 +93,10 @@ def gathered(state: Any, keeps: bool) -> Any:
 
 
 def whole_weights(model: torch.nn.Module, keeps: bool) -> dict[str, Any]:
+    """A model's `state_dict` with all values, also those that are offloaded or on other ranks."""
     state = get_state_dict_offloaded_model(model) if offloaded_sources(model) else model.state_dict()
     return gathered(state, keeps) if any(map(dtensor.is_sharded, state.values())) else state
 
 
-def _whole(value: Stored | torch.Tensor) -> torch.Tensor:
-    return value.read() if isinstance(value, Stored) else value
+def _whole(value: SavedTensor | torch.Tensor) -> torch.Tensor:
+    return value.read() if isinstance(value, SavedTensor) else value

@@ -11,7 +11,6 @@ from pathlib import Path
 from paceline.cli import jobs
 from paceline.core.errors import ConfigurationError, PacelineError
 from paceline.storage import catalog
-from paceline.storage.local import Store
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "train_language_model.py"
 SMALLEST, LARGEST = 1_000, 256 << 20
@@ -81,13 +80,13 @@ def _train(folder: Path, name: str, processes: int) -> str:
 def _train_until_killed(folder: Path, name: str) -> None:
     project = folder / name
     with jobs.launched(2, _command(folder, name), ["--cpu"]) as job:
-        while catalog.next_numbered(project, 0)[0] < KILL_AFTER and job.poll() is None:
+        while catalog.next_numbered(str(project), 0)[0] < KILL_AFTER and job.poll() is None:
             time.sleep(0.05)
         time.sleep(0.3)  # Some updates after the checkpoint are lost, as they would be.
         if job.poll() is not None:
             raise PacelineError(f"The training script ended with exit code {job.returncode} before it could be killed.")
     print(file=sys.stderr)
-    info = Store(catalog.newest_first(project)[0]).manifest().info
+    info = catalog.info(catalog.newest_first(str(project))[0])
     position = info["loaders"][0]
     _say(
         f"Killed. The last checkpoint is at update {info['updates']}: "

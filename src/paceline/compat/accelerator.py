@@ -33,28 +33,26 @@ class Accelerator(accelerator.Accelerator):
         super().__init__(*args, **kwargs)
         state.PartialState._shared_state.setdefault("runtime", self._runtime)
         vars(self).pop("state", None)  # A clone starts from its original's attributes.
-        state.publish(self.state, self._step)
+        state.publish(self.state, self._loop)
 
     @functools.cached_property
     def state(self) -> "state.AcceleratorState":
+        """The process's place in the job, as one object that clients may add to."""
         shown = object.__new__(state.AcceleratorState)
         vars(shown).update(vars(super().state), dynamo_plugin=self._engine.settings.dynamo)
         return shown
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "state"}
-
     @property
     def _models(self) -> list[Module]:
-        return self._engine.models
+        return self._engine.prepared.models
 
     @property
     def _optimizers(self) -> list[PreparedOptimizer]:
-        return self._engine.optimizers
+        return self._engine.prepared.optimizers
 
     @property
     def _schedulers(self) -> list[PreparedScheduler]:
-        return self._engine.schedulers
+        return self._engine.prepared.schedulers
 
     @property
     def _dataloaders(self) -> list[PreparedLoader]:
@@ -66,16 +64,27 @@ class Accelerator(accelerator.Accelerator):
 
     @property
     def is_composable_parallelism_enabled(self) -> bool:
+        """The same as `is_fsdp2`."""
         return self.is_fsdp2
 
     @property
     def should_save_model(self) -> bool:
-        return self.is_main_process or self._engine.sharding.grid.splits_models
+        """Whether this rank has to take part in saving the weights."""
+        return self.is_main_process or self._engine.topology.splits_models
 
     def maybe_context_parallel(
         self, buffers: Any = None, buffer_seq_dims: Any = None, no_restore_buffers: Any = None
     ) -> AbstractContextManager[None]:
-        """`ParallelismConfig` refuses a `cp_size` above 1, so there is never anything to split."""
+        """Do nothing: `ParallelismConfig` refuses a `cp_size` above 1. It needs no other rank.
+
+        Args:
+            buffers: The tensors that would be split along the sequence.
+            buffer_seq_dims: The dimension of the sequence in each.
+            no_restore_buffers: Those that would stay split afterwards.
+
+        Returns:
+            A context that does nothing.
+        """
         return nullcontext()
 
     def prepare_data_loader(
@@ -92,24 +101,40 @@ class Accelerator(accelerator.Accelerator):
         return loaders.with_shown_shard(prepared)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False, *, loader: Any = None) -> Any:
-        """`Trainer` repeats a batch's loss once for each sample of a full batch, and expects a short one cut."""
-        current, runtime = self._step.current_iteration(), self._engine.runtime
-        share = (
-            current.batch_info.row_counts[runtime.rank] if current and current.batch_info and loader is None else None
-        )
-        if current and share and isinstance(input_data, torch.Tensor):
-            full = [(size,) for size in (current.batch_size, current.batch_size // runtime.size) if size > share.rows]
-            if input_data.shape in full and input_data.is_floating_point() and not input_data.diff().nan_to_num().any():
-                input_data = input_data[: share.rows]
+        if loader is None and isinstance(input_data, torch.Tensor):
+            input_data = self._without_surplus_losses(input_data)
         return super().gather_for_metrics(input_data, use_gather_object, loader=loader)
+
+    def _without_surplus_losses(self, values: torch.Tensor) -> torch.Tensor:
+        """`Trainer` repeats a batch's loss once for each sample of a full batch, and expects a short one cut."""
+        group = self._engine.topology.data
+        iteration = self._loop.current_iteration()
+        if not (iteration and iteration.batch_info and (counts := iteration.batch_info.row_counts[group.rank])):
+            return values
+        full_sizes = iteration.batch_size, iteration.batch_size // group.size
+        is_too_long = values.shape in [(size,) for size in full_sizes if size > counts.rows]
+        if is_too_long and values.is_floating_point() and not values.diff().nan_to_num().any():
+            return values[: counts.rows]
+        return values
 
 
 class AcceleratedOptimizer(PreparedOptimizer, metaclass=loaders.StandsFor):
+    """An optimizer that follows the newest accelerator's windows. Every prepared optimizer is an instance.
+
+    Args:
+        optimizer: The optimizer to wrap.
+        device_placement: Accepted, and has no effect.
+        scaler: None, or the newest accelerator's `scaler`.
+
+    Raises:
+        UnsupportedError: `scaler` is another one.
+    """
+
     def __init__(self, optimizer: Optimizer, device_placement: bool = True, scaler: Any = None) -> None:
-        step = state.GradientState()._step
-        if scaler is not None and scaler is not (step.scaling and step.scaling.scaler):
+        loop = state.GradientState()._loop
+        if scaler is not None and scaler is not (loop.scaling and loop.scaling.scaler):
             refused("an AcceleratedOptimizer with a scaler of its own")()
-        super().__init__(optimizer, step)
+        super().__init__(optimizer, loop)
 
     @staticmethod
     def _includes(value: Any) -> bool:
@@ -117,13 +142,23 @@ class AcceleratedOptimizer(PreparedOptimizer, metaclass=loaders.StandsFor):
 
 
 class AcceleratedScheduler(PreparedScheduler, metaclass=loaders.StandsFor):
+    """A scheduler that follows the newest accelerator's windows. Every prepared scheduler is an instance.
+
+    Args:
+        scheduler: The scheduler to wrap.
+        optimizers: The prepared optimizer that it belongs to, or a list of them.
+        step_with_optimizer: Step only when those have.
+        split_batches: Step once in each update, and not once for each rank.
+    """
+
     def __init__(
         self, scheduler: Any, optimizers: Any, step_with_optimizer: bool = True, split_batches: bool = False
     ) -> None:
         given = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
-        prepared = [it for it in given if isinstance(it, PreparedOptimizer)]
-        step, runtime = state.GradientState()._step, state.PartialState()._runtime
-        super().__init__(scheduler, prepared, step, runtime, step_with_optimizer, not split_batches)
+        prepared = [optimizer for optimizer in given if isinstance(optimizer, PreparedOptimizer)]
+        loop = state.GradientState()._loop
+        runtime = state.PartialState()._runtime
+        super().__init__(scheduler, prepared, loop, runtime, step_with_optimizer, not split_batches)
 
     @staticmethod
     def _includes(value: Any) -> bool:

@@ -7,6 +7,7 @@ from paceline import _setup
 from paceline.compat.refusals import refused
 from paceline.config import environment
 from paceline.config.options import GradientAccumulationPlugin, InitProcessGroupKwargs
+from paceline.core import pickling
 from paceline.core.errors import ConfigurationError, UnsupportedError
 from paceline.distributed import partial_state
 from paceline.distributed.process import Runtime
@@ -18,7 +19,15 @@ _DECIDED = ("mixed_precision", "fsdp_plugin", "deepspeed_plugin", "dynamo_plugin
 
 
 class PartialState(partial_state.PartialState):
-    """All instances are alike: the first one's settings hold until `_reset_state`."""
+    """All instances are alike: the first one's settings hold until `_reset_state`.
+
+    Args:
+        cpu: Use the CPU even if there is a GPU.
+        **kwargs: The fields of `InitProcessGroupKwargs`.
+
+    Raises:
+        UnsupportedError: The arguments or the environment ask for a back end that Paceline does not implement.
+    """
 
     _shared_state: ClassVar[dict[str, Any]] = {}
     fork_launched = False
@@ -38,14 +47,32 @@ class PartialState(partial_state.PartialState):
 
     @property
     def debug(self) -> bool:
+        """Whether the job was launched with `--debug`."""
         return environment.switch("ACCELERATE_DEBUG_MODE")
 
     def set_device(self) -> None:
+        """Make this rank's device torch's current one. It needs no other rank."""
         self._runtime.start()
 
 
 class AcceleratorState(partial_state.AcceleratorState, PartialState):
-    """Without arguments, the state of the newest `Accelerator`."""
+    """Without arguments, the state of the newest `Accelerator`. The arguments count only before there is one.
+
+    Args:
+        mixed_precision: `"no"`, `"fp16"` or `"bf16"`.
+        cpu: Use the CPU even if there is a GPU.
+        dynamo_plugin: Accepted, and has no effect.
+        deepspeed_plugin: Not implemented.
+        fsdp_plugin: The sharding to show.
+        torch_tp_plugin: Not implemented.
+        megatron_lm_plugin: Not implemented.
+        parallelism_config: The arrangement of the ranks to show.
+        **kwargs: The fields of `InitProcessGroupKwargs`.
+
+    Raises:
+        ConfigurationError: No accelerator has been made.
+        UnsupportedError: A plugin is given that is not implemented.
+    """
 
     _shared_state: ClassVar[dict[str, Any]] = {}
     dynamo_plugin = None
@@ -88,40 +115,53 @@ class AcceleratorState(partial_state.AcceleratorState, PartialState):
 
     @property
     def is_fsdp2(self) -> bool:
+        """Whether the job has several ranks and an `fsdp_plugin`."""
         return self.fsdp_plugin is not None and self.use_distributed
 
 
 class GradientState(gradient_state.GradientState):
-    """The newest accelerator's accumulation, and the pass over any prepared loader that gave the latest batch."""
+    """The newest accelerator's accumulation, and the pass over any prepared loader that gave the latest batch.
+
+    Args:
+        gradient_accumulation_plugin: Replaces that accelerator's.
+    """
 
     _shared_state: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, gradient_accumulation_plugin: GradientAccumulationPlugin | None = None) -> None:
         if gradient_accumulation_plugin is not None:
-            self._step.plugin, self._step.num_steps = (
-                gradient_accumulation_plugin,
-                gradient_accumulation_plugin.num_steps or 1,
-            )
+            self._loop.set_plugin(gradient_accumulation_plugin)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.pack_with_added(self, [])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.unpack(self, state, [])
 
     @property
-    def _step(self) -> Loop:  # type: ignore[override]
+    def _loop(self) -> Loop:  # type: ignore[override]
         shared = GradientState._shared_state
         newest: Loop | None = shared["newest"]() if "newest" in shared else None
         return newest or shared.setdefault("own", Loop(GradientAccumulationPlugin()))
 
-    def _pass(self) -> iteration.Iteration | None:
-        return next((it for it in reversed(iteration.all_live()) if it.batch_info), None)
+    def _iteration(self) -> iteration.Iteration | None:
+        return next((live for live in reversed(iteration.all_live()) if live.batch_info), None)
 
     @staticmethod
     def _reset_state() -> None:
         GradientState._shared_state.clear()
 
 
-def publish(state: partial_state.AcceleratorState, step: Loop) -> None:
+def publish(state: partial_state.AcceleratorState, loop: Loop) -> None:
     """Make an accelerator the newest."""
     AcceleratorState._shared_state.update(vars(state))
-    GradientState._shared_state["newest"] = weakref.ref(step)
+    GradientState._shared_state["newest"] = weakref.ref(loop)
 
 
 def is_initialized() -> bool:
+    """Tell whether an accelerator has been made.
+
+    Returns:
+        Whether `AcceleratorState()` has anything to show.
+    """
     return bool(AcceleratorState._shared_state)

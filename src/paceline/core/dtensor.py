@@ -13,6 +13,7 @@ Runs = list[list[int]]
 
 
 def is_sharded(value: Any) -> bool:
+    """Whether this is a DTensor. None can exist before its module is imported."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
@@ -26,11 +27,12 @@ def local(tensor: Any) -> torch.Tensor:
 
 def summed(tensor: Any) -> Any:
     """The tensor without pending sums over ranks. Resolving those takes all of them."""
-    if not is_sharded(tensor) or not any(it.is_partial() for it in tensor.placements):
+    if not is_sharded(tensor) or not any(placement.is_partial() for placement in tensor.placements):
         return tensor
     from torch.distributed.tensor import Replicate
 
-    return tensor.redistribute(placements=[Replicate() if it.is_partial() else it for it in tensor.placements])
+    placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
+    return tensor.redistribute(placements=placements)
 
 
 def count(tensor: Any) -> int:
@@ -41,13 +43,14 @@ def count(tensor: Any) -> int:
     return parts
 
 
-class Locator:
+class ShardLocator:
     """Finds which indices a rank holds, by having torch split a row of them in the same way."""
 
     def __init__(self) -> None:
         self._known: dict[Any, Runs] = {}
 
     def of(self, tensor: Any) -> list[Runs]:
+        """The indices of a DTensor that this rank holds, along each dimension."""
         runs = self.runs(tensor.shape, tensor.device_mesh, tensor.placements)
         if local(tensor).numel() and extent(runs) != list(local(tensor).shape):
             raise UnsupportedError(
@@ -57,24 +60,27 @@ class Locator:
         return runs
 
     def runs(self, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> list[Runs]:
+        """The same for a tensor of this shape that would be placed so."""
         from torch.distributed.tensor import Replicate, distribute_tensor
 
         found = []
         for dimension, size in enumerate(shape):
-            cuts = tuple(it if cuts_along(it, len(shape)) == dimension else Replicate() for it in placements)
+            cuts = tuple(cut if cuts_along(cut, len(shape)) == dimension else Replicate() for cut in placements)
             key = size, dimension, len(shape), mesh, cuts
             if key not in self._known:
-                row = torch.arange(size).view([-1 if at == dimension else 1 for at in range(len(shape))])
+                row = torch.arange(size).view([-1 if other == dimension else 1 for other in range(len(shape))])
                 held = distribute_tensor(row, mesh, cuts, src_data_rank=None).to_local().flatten().cpu()
                 stretches = held.tensor_split((held.diff() != 1).nonzero().flatten() + 1)
-                self._known[key] = [[int(it[0]), int(it[-1]) + 1] for it in stretches if len(it)]
+                self._known[key] = [[int(run[0]), int(run[-1]) + 1] for run in stretches if len(run)]
             found.append(self._known[key])
         return found
 
 
 def cuts_along(placement: Any, dimensions: int) -> int | None:
+    """The dimension that a placement cuts, if it cuts one."""
     return placement.dim % dimensions if hasattr(placement, "dim") else None
 
 
 def extent(runs: Sequence[Runs]) -> list[int]:
+    """The shape of the part that these runs describe."""
     return [sum(stop - start for start, stop in along) for along in runs]

@@ -12,7 +12,8 @@ from paceline.core.errors import CheckpointError
 
 VERSION = 1
 _VERSION_KEY = "__paceline__"
-_ADDED_KEY = "__added__"
+_OWN_KEY = "__own__"
+"""If a state has this list, its other entries are attributes that the user added. A subclass may edit them."""
 
 T = TypeVar("T", bound=type)
 
@@ -27,7 +28,8 @@ def pack_with_added(
 ) -> dict[str, Any]:
     """`pack` for an object that users subclass or add attributes to. Those are kept: all but `fields` and `own`."""
     added = {name: item for name, item in vars(value).items() if name not in fields and name not in own}
-    return pack(value, fields, **computed) | {_ADDED_KEY: added}
+    state = pack(value, fields, **computed)
+    return added | with_added(state, own=list(state))
 
 
 def unpack(value: object, state: Any, fields: Collection[str]) -> dict[str, Any]:
@@ -45,14 +47,14 @@ def unpack(value: object, state: Any, fields: Collection[str]) -> dict[str, Any]
         )
     for name in fields:
         object.__setattr__(value, name, state[name])
-    if _ADDED_KEY in state:
-        vars(value).update(state[_ADDED_KEY])
+    if _OWN_KEY in state:
+        vars(value).update({name: item for name, item in state.items() if name not in state[_OWN_KEY]})
     return dict(state)
 
 
 def with_added(state: dict[str, Any], own: Collection[str]) -> dict[str, Any]:
     """For an upgrade: a state that was `vars(value)`, with all but the `own` attributes marked as the user's."""
-    return state | {_ADDED_KEY: {name: item for name, item in state.items() if name not in own}}
+    return state | {_OWN_KEY: [*own, _OWN_KEY]}
 
 
 def pickled(*fields: str) -> Callable[[T], T]:

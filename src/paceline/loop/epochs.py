@@ -129,6 +129,10 @@ class Epochs:
         self._saved = None
         self._rejoin = None
 
+    def expect_use(self, is_needed: bool) -> None:
+        """After a resume: whether a script that never asks this counter would repeat epochs."""
+        self.is_ignored = is_needed
+
     def rejoin_at(self, loaders: set[int], action: Callable[[bool], None]) -> None:
         """Call `action` as the first turn begins, and again at an iteration over one of `loaders` if there are any.
 

@@ -180,6 +180,19 @@ class Loop:
 
     # Training
 
+    def set_plugin(self, plugin: GradientAccumulationPlugin) -> None:
+        """Accumulate in another way from now on."""
+        self.plugin = plugin
+        self.num_steps = plugin.num_steps or 1
+
+    def set_window_size(self, num_steps: int) -> None:
+        """Put this many micro-batches into each window from now on."""
+        self.num_steps = num_steps
+
+    def set_sync_gradients(self, closes_window: bool) -> None:
+        """The script says by itself whether this micro-batch closes the window."""
+        self.sync_gradients = closes_window
+
     def begin_micro_batch(self, batch: BatchInfo | None) -> None:
         """The script enters `accumulate()`, with this batch in hand."""
         self._note_work()
@@ -240,6 +253,10 @@ class Loop:
         self.backwards_stepped = self.backwards_at_window = self.backwards
         if is_open:
             self.backwards += 1
+
+    def restore_micro_step(self, micro_batches: int) -> None:
+        """Go to the place in a window that a count of all micro-batches gives."""
+        self.micro_step = micro_batches % self.num_steps
 
     def _note_work(self) -> None:
         self.work += 1

@@ -1,4 +1,4 @@
-"""One save in flight, whose error is never lost."""
+"""Saving in the background: host buffers for the copies, and a thread whose error is never lost."""
 
 import atexit
 import os
@@ -7,22 +7,59 @@ import threading
 import traceback
 from collections.abc import Callable
 
+import torch
+
+from paceline.core import call_site
 from paceline.core.errors import CheckpointError
+from paceline.storage.codec import Encoded
 
 
-class Background:
+class HostBuffers:
+    """Host memory for the copies that a background save writes. It is reused from one save to the next."""
+
+    def __init__(self) -> None:
+        self._held: dict[tuple[str, str], torch.Tensor] = {}
+
+    def copy(self, parts: dict[str, Encoded]) -> None:
+        """Replace the parts' tensors with copies."""
+        wanted = {(name, key): tensor for name, part in parts.items() for key, tensor in part.tensors.items()}
+        # Buffers that no longer fit are freed before new ones are made.
+        self._held = {place: held for place, held in self._held.items() if _fits(held, wanted.get(place))}
+        devices = set()
+        with torch.inference_mode(False), torch.no_grad():
+            for (name, key), tensor in wanted.items():
+                if (buffer := self._held.get((name, key))) is None:
+                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                    self._held[name, key] = buffer
+                parts[name].tensors[key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+                if tensor.is_cuda:
+                    devices.add(tensor.device)
+        for device in devices:
+            torch.accelerator.synchronize(device)
+
+
+def _fits(buffer: torch.Tensor, tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and buffer.shape == tensor.shape and buffer.dtype == tensor.dtype
+
+
+class BackgroundSave:
+    """One save in flight. If it fails, `wait` raises its error, or else the process exits with 1."""
+
     def __init__(self, work: Callable[[], None]) -> None:
         self._error: BaseException | None = None
         self._process = os.getpid()
+        self._call_site = call_site.find()
         # Not a daemon, so the interpreter waits for it at exit.
         self._thread = threading.Thread(target=self._run, args=(work,), name="paceline-save", daemon=False)
         self._thread.start()
 
     @property
     def failed(self) -> bool:
+        """Whether `wait` is going to raise."""
         return self._error is not None
 
     def wait(self) -> None:
+        """Return once the save has ended, or raise its error."""
         self._thread.join()
         atexit.unregister(self._report)
         if (error := self._error) is not None:
@@ -30,6 +67,7 @@ class Background:
             raise CheckpointError(f"A save in the background failed. {error}") from error
 
     def _run(self, work: Callable[[], None]) -> None:
+        call_site.on_behalf_of.set(self._call_site)
         try:
             work()
         except BaseException as error:

@@ -1,4 +1,8 @@
-"""State as JSON plus tensors, which loads without running any code."""
+"""State as JSON plus tensors, which loads without running any code.
+
+Numbers, text, None and lists stand for themselves. Any other value is a *node*: an object whose entry "is" names its
+type, and whose "key", if it has one, names a tensor. The tags and the entries are a part of the stored format.
+"""
 
 import base64
 import collections
@@ -26,30 +30,30 @@ _JSON = (type(None), bool, int, float, str)
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+# For each tag: the type, a function to JSON, and one back.
 _VALUES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "bytes": (bytes, lambda it: base64.b64encode(it).decode(), base64.b64decode),
-    "complex": (complex, lambda it: [it.real, it.imag], lambda parts: complex(*parts)),
-    "range": (range, lambda it: [it.start, it.stop, it.step], lambda parts: range(*parts)),
+    "bytes": (bytes, lambda data: base64.b64encode(data).decode(), base64.b64decode),
+    "complex": (complex, lambda number: [number.real, number.imag], lambda parts: complex(*parts)),
+    "range": (range, lambda span: [span.start, span.stop, span.step], lambda parts: range(*parts)),
     "path": (type(pathlib.Path()), str, pathlib.Path),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     "timedelta": (
         datetime.timedelta,
-        lambda it: [it.days, it.seconds, it.microseconds],
+        lambda span: [span.days, span.seconds, span.microseconds],
         lambda parts: datetime.timedelta(*parts),
     ),
     "device": (torch.device, str, torch.device),
-    "dtype": (
-        torch.dtype,
-        str,
-        {str(it): it for it in vars(torch).values() if isinstance(it, torch.dtype)}.__getitem__,
-    ),
+    "dtype": (torch.dtype, str, _DTYPES.__getitem__),
 }
 _VALUE_TAGS = {kind: tag for tag, (kind, _, _) in _VALUES.items()}
 
 
 @dataclass
 class Encoded:
+    """A value as JSON, and the tensors that the JSON refers to."""
+
     structure: Any = None
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     pickled: list[str] = field(default_factory=list)
@@ -93,7 +97,8 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 class _Encoder:
     def __init__(self, name: str) -> None:
-        self.name, self.result = name, Encoded()
+        self.name = name
+        self.result = Encoded()
         self._keys: dict[tuple[Any, ...], str] = {}
 
     def encode(self, value: Any, path: str) -> Any:
@@ -114,9 +119,13 @@ class _Encoder:
             return {"is": "defaultdict", "pairs": self._pairs(value, path), "factory": value.default_factory.__name__}
         if kind in _VALUE_TAGS:
             return {"is": _VALUE_TAGS[kind], "value": _VALUES[_VALUE_TAGS[kind]][1](value)}
-        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU" and value.itemsize:
+        return self._other(value, path)
+
+    def _other(self, value: Any, path: str) -> Any:
+        is_array = type(value) is np.ndarray
+        if (is_array or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU" and value.itemsize:
             data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
-            tag = "array" if kind is np.ndarray else "scalar"
+            tag = "array" if is_array else "scalar"
             return {"is": tag, "dtype": value.dtype.str, "shape": list(value.shape), "key": self._store(data, path)}
         if dtensor.is_sharded(value):
             key = self._store(dtensor.summed(value), path, self.result.sharded)
@@ -124,11 +133,15 @@ class _Encoder:
         return self._pickle(value, path)
 
     def _items(self, values: Any, path: str) -> list[Any]:
-        return [it if type(it) in _JSON else self.encode(it, f"{path}/{at}") for at, it in enumerate(values)]
+        return [
+            item if type(item) in _JSON else self.encode(item, f"{path}/{index}") for index, item in enumerate(values)
+        ]
 
     def _pairs(self, mapping: Any, path: str) -> list[Any]:
         prefix = f"{path}/" if path else ""
-        return [[self.encode(key, f"{prefix}key"), self.encode(it, f"{prefix}{key}")] for key, it in mapping.items()]
+        return [
+            [self.encode(key, f"{prefix}key"), self.encode(item, f"{prefix}{key}")] for key, item in mapping.items()
+        ]
 
     def _tensor(self, value: torch.Tensor, path: str) -> Any:
         if value.is_meta:
@@ -161,7 +174,8 @@ class _Encoder:
             key = path.encode(errors="replace").decode() or "value"
             while key in among or key.startswith("__"):
                 key = f"+{key}"
-            self._keys[identity(tensor)], among[key] = key, tensor
+            self._keys[identity(tensor)] = key
+            among[key] = tensor
         return key
 
     def _pickle(self, value: Any, path: str) -> Any:
@@ -182,7 +196,10 @@ class _Decoder:
     def __init__(
         self, tensors: Mapping[str, torch.Tensor], weights_only: bool, copy: bool, sharded: Callable[[Any], Any]
     ) -> None:
-        self._tensors, self._weights_only, self._copy, self._sharded = tensors, weights_only, copy, sharded
+        self._tensors = tensors
+        self._weights_only = weights_only
+        self._copy = copy
+        self._sharded = sharded
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -203,7 +220,9 @@ class _Decoder:
             return _VALUES[tag][2](node["value"])
         if tag == "sharded":
             return self._sharded(node)
-        tensor = self._tensors[node["key"]]
+        return self._from_tensor(tag, node, self._tensors[node["key"]])
+
+    def _from_tensor(self, tag: str, node: dict[str, Any], tensor: torch.Tensor) -> Any:
         if tag == "tensor":
             return self._tensor(node, tensor)
         if tag in ("array", "scalar"):

@@ -1,4 +1,13 @@
-"""The ranks' meeting for one save. It goes through the job's store, so it can run beside the training's collectives."""
+"""The messages of one save. They go through the job's key-value store, so they can run beside its collectives.
+
+1. Each rank calls `arrive`.
+2. The main rank calls `admit`, and decides for all: the save is "joint", or it saves "alone". The others learn which
+   from `is_admitted`.
+3. In a joint save the ranks `post` and `read` small values, and `send` and `receive` files.
+4. Each rank ends with `leave` or `fail`, and so counts the save. After a `fail`, every wait on any rank raises.
+
+A save that the main rank made alone is not counted, so that the ranks' next calls still belong together.
+"""
 
 import json
 import time
@@ -18,7 +27,8 @@ class SaveCoordinator:
     """Calls on different ranks belong together if they have one `subject`, and equally many joint saves before."""
 
     def __init__(self, runtime: Runtime, subject: str) -> None:
-        self.rank, self.size = runtime.rank, runtime.size
+        self.rank = runtime.rank
+        self.size = runtime.size
         name = xxhash.xxh3_64_hexdigest(ascii(subject).encode())
         self._at_step = runtime.store(f"save/{name}")
         number = self._at_step.add(f"saves/{self.rank}", 0)
@@ -27,8 +37,10 @@ class SaveCoordinator:
         self._timeout = runtime.timeout
         self._posted: list[str] = []
         self.token = f"{runtime.token('job')}-{name}-{number}"
+        """Names this save, alike on all ranks."""
 
     def arrive(self) -> None:
+        """Say that this rank has come."""
         self.post(f"here/{self.rank}", True)
 
     def admit(self, deadline: float | None) -> bool:
@@ -59,10 +71,12 @@ class SaveCoordinator:
         return self._until(lambda: self._has("joint"), 0.2)
 
     def post(self, key: str, value: Any) -> None:
+        """Publish a value that JSON can hold."""
         self._store.set(key, json.dumps(value))
         self._posted.append(key)
 
     def read(self, key: str) -> Any:
+        """Wait for a value that some rank posts."""
         self._wait(lambda: self._has(key))
         return json.loads(self._store.get(key))
 
@@ -75,6 +89,7 @@ class SaveCoordinator:
             self._store.set(key, data[start : start + _CHUNK])
 
     def receive(self, name: str) -> Iterator[bytes]:
+        """The chunks of a file that some rank sends to this one."""
         key = f"data/{self.rank}/{name}"
         for _ in range(0, self.read(f"size/{self.rank}/{name}"), _CHUNK):
             self._wait(lambda: self._has(key))
@@ -96,6 +111,7 @@ class SaveCoordinator:
                 self._store.delete_key(key)
 
     def raise_if_failed(self) -> None:
+        """Raise the error of the first rank that has failed, if one has."""
         if self._has("failed"):
             raise CheckpointError(self.failure())
 

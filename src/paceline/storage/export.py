@@ -16,14 +16,15 @@ from paceline.core.dtensor import is_sharded
 from paceline.core.errors import CheckpointError, ConfigurationError
 from paceline.distributed.process import placement
 from paceline.storage import codec, tensor_files
-from paceline.storage.local import Store
-from paceline.storage.sharded_tensors import Stored
+from paceline.storage.choose import refuse_url, storage_for
+from paceline.storage.sharded_tensors import SavedTensor
 from paceline.storage.tensor_files import Tensors
 
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
 
 def weights_file(number: int, safe: bool) -> str:
+    """The name that Accelerate and transformers give the file of the model with this number."""
     suffix = f"_{number}" if number else ""
     return f"model{suffix}.safetensors" if safe else f"pytorch_model{suffix}.bin"
 
@@ -40,44 +41,66 @@ def size_in_bytes(size: int | str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
-def save_model(state: dict[str, Any], directory: Path, limit: int, safe: bool) -> None:
-    """Write one file, or shards with the index that transformers reads. `Stored` tensors are read file by file."""
-    tensors = flat_tensors(state) if safe else state
-    shards: list[dict[str, Any]] = [{}]
+def save_model(state: dict[str, Any], location: str, limit: int, safe: bool) -> None:
+    """Write one file, or several with the index that transformers reads. `SavedTensor`s are read file by file."""
+    groups = _grouped(flat_tensors(state) if safe else state, limit)
+    single = weights_file(0, safe)
+    stem, suffix = os.path.splitext(single)
+    index = f"{single}.index.json"
+    if len(groups) == 1:
+        files = {single: groups[0]}
+    else:
+        files = {f"{stem}-{number:05d}-of-{len(groups):05d}{suffix}": group for number, group in enumerate(groups, 1)}
+    draft = storage_for(location).begin(location, uuid.uuid4().hex, f".paceline-{stem}.json")
+    try:
+        draft.open()
+        for file, group in files.items():
+            draft.put(file, _with_values(group))
+        if len(files) > 1:
+            draft.put_bytes(index, [_index_of(files)])
+        # A loader that found an older file of the other kind might take that one.
+        draft.commit({}, sealed={}, replaces=[single if len(files) > 1 else index])
+    finally:
+        draft.abort()
+
+
+def _grouped(tensors: dict[str, Any], limit: int) -> list[dict[str, Any]]:
+    groups: list[dict[str, Any]] = [{}]
     used = 0
     for key, tensor in tensors.items():
-        if shards[-1] and used + _size(tensor) > limit:
-            shards.append({})
+        if groups[-1] and used + _size(tensor) > limit:
+            groups.append({})
             used = 0
-        shards[-1][key] = tensor
+        groups[-1][key] = tensor
         used += _size(tensor)
-    single = Path(weights_file(0, safe))
-    index = f"{single}.index.json"
-    store = Store(directory, f".paceline-{single.stem}.json")
-    staging = store.staging(uuid.uuid4().hex)
-    staging.mkdir(parents=True)
-    try:
-        store.clear_leftovers(keep=staging)
-        names = [f"{single.stem}-{at + 1:05d}-of-{len(shards):05d}{single.suffix}" for at in range(len(shards))]
-        for name, shard in zip(names if len(shards) > 1 else [single.name], shards, strict=True):
-            read = {it: it.read() for it in shard.values() if isinstance(it, Stored)}
-            shard = {key: read[it] if isinstance(it, Stored) else it for key, it in shard.items()}
-            tensor_files.write_tensors(shard, staging / name)
-            del read, shard
-        if len(shards) > 1:
-            weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-            total = sum(map(_size, tensors.values()))
-            (staging / index).write_text(
-                json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
-            )
-        # A loader that found an older file of the other kind might take that one.
-        store.commit(staging, {}, replaces=[single.name if len(shards) > 1 else index])
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    return groups
+
+
+def _with_values(group: dict[str, Any]) -> dict[str, Any]:
+    read = {saved: saved.read() for saved in group.values() if isinstance(saved, SavedTensor)}
+    return {key: read[value] if isinstance(value, SavedTensor) else value for key, value in group.items()}
+
+
+def _index_of(files: dict[str, dict[str, Any]]) -> bytes:
+    total = sum(_size(tensor) for group in files.values() for tensor in group.values())
+    weight_map = {key: file for file, group in files.items() for key in group}
+    return json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
 
 
 def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False) -> None:
-    """Like `torch.save`, on the main process only. A path holds the old object or the new one at every instant."""
+    """Like `torch.save`, on the main rank only. Every rank may call it, and none waits for another.
+
+    Args:
+        obj: What to save.
+        f: An open binary file, or a path. A path holds the old object or the new one at every instant.
+        save_on_each_node: Save on the first rank of each machine.
+        safe_serialization: Write safetensors. `obj` must then be a dict of tensors, and `f` a path.
+
+    Raises:
+        ConfigurationError: `f` is a URL, a pipe or a device, or is an open file and `safe_serialization` is set.
+        CheckpointError: safetensors cannot hold one of the values.
+    """
+    refuse_url("f", f)
     place = placement()
     if (place.local_rank if save_on_each_node else place.rank) != 0:
         return
@@ -116,7 +139,7 @@ def flat_tensors(state: Any) -> Tensors:
     tensors: dict[str, Any] = {}
     seen: set[Any] = set()
     for key, value in checks.instance("obj", state, dict).items():
-        if isinstance(value, Stored):
+        if isinstance(value, SavedTensor):
             if value not in seen:
                 seen.add(value)
                 tensors[key] = value
@@ -134,4 +157,4 @@ def flat_tensors(state: Any) -> Tensors:
 
 
 def _size(value: Any) -> int:
-    return value.shape.numel() * value.dtype.itemsize if isinstance(value, torch.Tensor | Stored) else 0
+    return value.shape.numel() * value.dtype.itemsize if isinstance(value, torch.Tensor | SavedTensor) else 0

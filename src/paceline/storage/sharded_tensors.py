@@ -21,11 +21,13 @@ Piece = tuple[list[Runs], torch.Tensor]
 
 def collect(parts: Mapping[str, Encoded]) -> Encoded:
     """This rank's pieces of all parts. The structure says where each lies in its tensor."""
-    locator, own = dtensor.Locator(), Encoded({})
+    locator = dtensor.ShardLocator()
+    own = Encoded({})
     for name, part in parts.items():
         for key, tensor in part.sharded.items():
             if (piece := dtensor.local(tensor)).numel():
-                own.tensors[f"{name}/{key}"], own.structure[f"{name}/{key}"] = piece, locator.of(tensor)
+                own.tensors[f"{name}/{key}"] = piece
+                own.structure[f"{name}/{key}"] = locator.of(tensor)
     return own
 
 
@@ -33,7 +35,8 @@ class ShardIndex:
     """The pieces in some ranks' files. Files are mapped, so only what is asked for is read."""
 
     def __init__(self, files: Sequence[str], read: Callable[[str], tuple[Any, Mapping[str, torch.Tensor]]]) -> None:
-        self._files, self._read = list(dict.fromkeys(files)), read
+        self._files = list(dict.fromkeys(files))
+        self._read = read
 
     @cached_property
     def pieces(self) -> dict[str, list[Piece]]:
@@ -44,19 +47,20 @@ class ShardIndex:
                 found.setdefault(key, {}).setdefault(str(runs), (runs, tensors[key]))
         return {key: list(pieces.values()) for key, pieces in found.items()}
 
-    def opener(self, part: str) -> Callable[[dict[str, Any]], "Stored"]:
-        made: dict[str, Stored] = {}
+    def opener(self, part: str) -> Callable[[dict[str, Any]], "SavedTensor"]:
+        """A function from the codec's node for a sharded tensor of this part to that tensor. Tied ones stay one."""
+        made: dict[str, SavedTensor] = {}
 
-        def stored(node: dict[str, Any]) -> Stored:
+        def open_tensor(node: dict[str, Any]) -> SavedTensor:
             key = f"{part}/{node['shard']}"
             dtype = getattr(torch, node["dtype"].removeprefix("torch."))
-            return made.setdefault(key, Stored(key, torch.Size(node["shape"]), dtype, self.pieces.get(key, [])))
+            return made.setdefault(key, SavedTensor(key, torch.Size(node["shape"]), dtype, self.pieces.get(key, [])))
 
-        return stored
+        return open_tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class SavedTensor:
     """A tensor that has not been read yet."""
 
     name: str
@@ -65,12 +69,15 @@ class Stored:
     pieces: list[Piece]
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> "Stored":
-        return Stored("a tensor", tensor.shape, tensor.dtype, [(_everything(tensor.shape), tensor)])
+    def of(tensor: torch.Tensor) -> "SavedTensor":
+        """An unsharded tensor, from which ranges can then be read too."""
+        return SavedTensor("a tensor", tensor.shape, tensor.dtype, [(_everything(tensor.shape), tensor)])
 
     def read(self, wanted: list[Runs] | None = None) -> torch.Tensor:
+        """The indices that are `wanted` along each dimension, or all."""
         wanted = _everything(self.shape) if wanted is None else wanted
-        result, filled = torch.empty(dtensor.extent(wanted), dtype=self.dtype, device="cpu"), 0
+        result = torch.empty(dtensor.extent(wanted), dtype=self.dtype, device="cpu")
+        filled = 0
         for held, values in self.pieces:
             for box in product(*(list(_overlaps(*along)) for along in zip(wanted, held, strict=True))):
                 result[tuple(target for target, _ in box)] = values[tuple(source for _, source in box)]
@@ -90,7 +97,8 @@ def _everything(shape: Sequence[int]) -> list[Runs]:
 def _overlaps(wanted: Runs, held: Runs) -> Iterator[tuple[slice, slice]]:
     """Each common stretch, as a slice of what is wanted and a slice of what is held."""
     for (start, stop, target), (first, last, source) in product(_with_offsets(wanted), _with_offsets(held)):
-        low, high = max(start, first), min(stop, last)
+        low = max(start, first)
+        high = min(stop, last)
         if low < high:
             yield slice(low + target, high + target), slice(low + source, high + source)
 

@@ -1,4 +1,4 @@
-"""The files of a checkpoint, each one safetensors file, and the copies that are taken for them."""
+"""The files of a checkpoint. Each part is one safetensors file, which holds its JSON as one more tensor."""
 
 import json
 import os
@@ -18,33 +18,10 @@ _STRUCTURE = "__structure__"
 _METADATA = {"format": "pt"}
 
 
-class Buffers:
-    """Host memory for the copies that a background save writes. It is reused from one save to the next."""
-
-    def __init__(self) -> None:
-        self._held: dict[tuple[str, str], torch.Tensor] = {}
-
-    def copy(self, parts: dict[str, Encoded]) -> None:
-        """Replace the parts' tensors with copies."""
-        wanted = {(name, key): tensor for name, part in parts.items() for key, tensor in part.tensors.items()}
-        # Buffers that no longer fit are freed before new ones are made.
-        self._held = {at: it for at, it in self._held.items() if at in wanted and _alike(it, wanted[at])}
-        devices = set()
-        with torch.inference_mode(False), torch.no_grad():
-            for (name, key), tensor in wanted.items():
-                if (buffer := self._held.get((name, key))) is None:
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-                    self._held[name, key] = buffer
-                parts[name].tensors[key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-                if tensor.is_cuda:
-                    devices.add(tensor.device)
-        for device in devices:
-            torch.accelerator.synchronize(device)
-
-
 def writable(tensors: Tensors) -> Tensors:
     """The tensors as safetensors takes them: on the host, contiguous and apart. Those that are so are not copied."""
-    storages, result = set(), {}
+    storages = set()
+    result = {}
     for key, tensor in tensors.items():
         tensor = tensor.cpu().contiguous()
         storage = tensor.untyped_storage().data_ptr()
@@ -54,6 +31,7 @@ def writable(tensors: Tensors) -> Tensors:
 
 
 def write_tensors(tensors: Tensors, path: Path) -> None:
+    """Write a safetensors file or, to a name that ends in `.bin`, one of `torch.save`."""
     if path.suffix == ".bin":
         with path.open("wb") as file:  # Given a path, torch would report a full disk as some other error.
             torch.save(tensors, file)
@@ -64,6 +42,7 @@ def write_tensors(tensors: Tensors, path: Path) -> None:
 
 
 def read_tensors(path: Path) -> Tensors:
+    """Read what `write_tensors` wrote."""
     if ".bin" in path.suffixes:
         return dict(torch.load(path, map_location="cpu", weights_only=True))
     return safetensors.torch.load_file(path)
@@ -76,10 +55,12 @@ def with_structure(part: Encoded) -> Tensors:
 
 
 def to_bytes(part: Encoded) -> bytes:
+    """The file of a part."""
     return safetensors.torch.save(writable(with_structure(part)), _METADATA)
 
 
 def digest(part: Encoded) -> str:
+    """Equal for parts with equal contents."""
     state = xxhash.xxh3_128()
     for tensor in with_structure(part).values():
         state.update(f"{tensor.dtype}{tensor.shape}".encode())
@@ -87,11 +68,6 @@ def digest(part: Encoded) -> str:
     return state.hexdigest()
 
 
-def read(path: Path) -> tuple[Any, Tensors]:
-    """A part's structure and its tensors."""
-    tensors = read_tensors(path)
-    return json.loads(tensors[_STRUCTURE].numpy().tobytes()), tensors
-
-
-def _alike(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and a.dtype == b.dtype
+def structure_in(tensors: Tensors) -> Any:
+    """The JSON that `with_structure` added."""
+    return json.loads(tensors[_STRUCTURE].numpy().tobytes())

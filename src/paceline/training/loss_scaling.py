@@ -1,4 +1,8 @@
-"""fp16 loss scaling for any number of optimizers."""
+"""fp16 loss scaling for any number of optimizers.
+
+In a round of steps each optimizer is unscaled at most once, and is then finished: it has stepped, or has dropped its
+gradients. The scale changes only when no optimizer holds scaled gradients any more.
+"""
 
 import weakref
 from typing import Any
@@ -24,24 +28,29 @@ class LossScaling:
         return LossScaling, (self.scaler,)
 
     def add(self, optimizer: Optimizer) -> None:
+        """Wait for this optimizer too before the scale changes."""
         self._optimizers.add(optimizer)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the scale."""
         self.settle()
         return self.scaler.scale(loss)
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
+        """Go on from a `GradScaler`'s state."""
         self.settle()
         self.scaler.load_state_dict(state)
         # A scaler can step only once it has scaled something, and a resumed run may begin with restored gradients.
         self.scaler.scale(torch.zeros((), device=device))
 
     def unscale(self, optimizer: Optimizer) -> None:
+        """Divide an optimizer's gradients by the scale, once in each round of steps."""
         if optimizer not in self._unscaled and has_gradients(optimizer):
             self.scaler.unscale_(optimizer)
             self._unscaled.add(optimizer)
 
     def unscale_owners(self, parameters: list[torch.Tensor]) -> None:
+        """`unscale` the optimizers that step any of these parameters."""
         left = {parameter for parameter in parameters if parameter.grad is not None}
         wanted = set(left)
         for optimizer in list(self._optimizers):
@@ -89,4 +98,5 @@ class LossScaling:
 
 
 def has_gradients(optimizer: Optimizer) -> bool:
+    """Whether any of an optimizer's parameters has a gradient."""
     return any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"])

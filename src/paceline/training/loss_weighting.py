@@ -16,6 +16,8 @@ from paceline.loop.state import Loop
 
 Parameters = Callable[[], Iterable[Parameter]]
 
+_STORED_KEYS = ("estimate", "total", "turn", "weight", "factor", "spans_micro_batches")
+
 
 @dataclass
 class WeightedMean:
@@ -30,35 +32,53 @@ class WeightedMean:
     factor: float = 0.0
     spans_micro_batches: bool = False
 
+    @property
+    def is_open(self) -> bool:
+        """Whether a window has weights that no update has used yet."""
+        return self.estimate is not None or self.total > 0
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        return {key: getattr(self, key) for key in _STORED_KEYS}
+
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> "WeightedMean":
+        """The mean that `state` describes. Its micro-batch is over."""
+        return WeightedMean(**{**state, "turn": -1})
+
     def next_factor(
-        self, weight: float, step: Loop, runtime: Runtime, parameters: Parameters, ranks: Sequence[int] | None
+        self, weight: float, loop: Loop, group: Runtime, parameters: Parameters, ranks: Sequence[int] | None
     ) -> float:
-        """What to multiply this loss by, so that DDP's mean over the ranks ends as the weighted mean."""
-        if step.accumulating and self.turn == step.turns and self.spans_micro_batches:
+        """What to multiply this loss by, so that DDP's mean over `group` ends as the weighted mean."""
+        if loop.accumulating and self.turn == loop.turns and self.spans_micro_batches:
             if weight != self.weight:
                 raise ConfigurationError(
                     f"backward was given weight={self.weight:g} and then {weight:g} for one micro-batch, and an "
                     "update has one total weight. Pass the same weight, or add the losses and call it once."
                 )
             return self.factor
-        self.turn, self.weight = step.turns, weight
+        self.turn = loop.turns
+        self.weight = weight
         self.spans_micro_batches = (
-            step.backwards_at_window < step.backwards_at_entry or self.estimate is not None or not step.sync_gradients
+            loop.backwards_at_window < loop.backwards_at_entry or self.estimate is not None or not loop.sync_gradients
         )
         self.total += weight
-        if not step.sync_gradients:
+        if not loop.sync_gradients:
             if self.estimate is None:
-                self.estimate = math.fsum(objects.exchange(runtime, weight, ranks)) * step.num_steps or None
-            self.factor = weight * runtime.size / self.estimate if self.estimate else 0.0
+                self.estimate = math.fsum(objects.exchange(group, weight, ranks)) * loop.num_steps or None
+            self.factor = weight * group.size / self.estimate if self.estimate else 0.0
             return self.factor
-        total = math.fsum(objects.exchange(runtime, self.total, ranks)) or 1.0
-        if self.estimate not in (None, total):
-            scale_gradients(parameters(), (self.estimate or 0.0) / total)
-        self.estimate, self.total, self.factor = None, 0.0, weight * runtime.size / total
+        total = math.fsum(objects.exchange(group, self.total, ranks)) or 1.0
+        if self.estimate is not None and self.estimate != total:
+            _scale_gradients(parameters(), self.estimate / total)
+        self.estimate = None
+        self.total = 0.0
+        self.factor = weight * group.size / total
         return self.factor
 
 
 def checked(weight: Any) -> float:
+    """A user's `weight=` as a number."""
     single = isinstance(weight, torch.Tensor) and weight.numel() == 1
     number = float(weight.detach()) if single else weight
     if not hasattr(number, "__float__") or isinstance(number, torch.Tensor) or not 0 <= float(number) < math.inf:
@@ -66,7 +86,7 @@ def checked(weight: Any) -> float:
     return float(number)
 
 
-def scale_gradients(parameters: Iterable[Parameter], factor: float) -> None:
+def _scale_gradients(parameters: Iterable[Parameter], factor: float) -> None:
     for parameter in parameters:
         if parameter.grad is not None:
             parameter.grad.detach().mul_(factor)
@@ -75,7 +95,7 @@ def scale_gradients(parameters: Iterable[Parameter], factor: float) -> None:
 @contextmanager
 def gradients_discarded(parameters: Iterable[Parameter]) -> Iterator[None]:
     """A backward pass inside adds zeros. Multiplying by 0 would not do: a mean over no tokens is NaN."""
-    hooks = [it.register_hook(torch.zeros_like) for it in parameters if it.requires_grad]
+    hooks = [parameter.register_hook(torch.zeros_like) for parameter in parameters if parameter.requires_grad]
     try:
         yield
     finally:

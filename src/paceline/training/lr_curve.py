@@ -8,12 +8,20 @@ import functools
 import math
 import types
 from collections.abc import Callable
+from enum import IntEnum
 from fractions import Fraction
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
-NONE, AT_POSITION, WHOLE = range(3)
+
+class Agreement(IntEnum):
+    """Where a schedule gives the saved values."""
+
+    NOWHERE = 0
+    AT_POSITION = 1
+    EVERYWHERE = 2
+
 
 Samples = list[tuple[int, list[float | None]]]
 """Positions with each function's value there. The first is where the scheduler stood."""
@@ -22,6 +30,7 @@ _UPDATES_AWAY = [0, *(sign * round(1.5**power) for power in range(1, 33) for sig
 
 
 def sample(scheduler: Any, stride: Fraction) -> Samples:
+    """The values of the scheduler's functions, at its position and at growing distances from that."""
     found = _functions(scheduler)
     if not found:
         return []
@@ -29,15 +38,16 @@ def sample(scheduler: Any, stride: Fraction) -> Samples:
     return [(place, [_value(function, place) for function in found]) for place in places if place >= 0]
 
 
-def agreement(scheduler: Any, samples: Samples, scale: Fraction) -> int:
+def agreement(scheduler: Any, samples: Samples, scale: Fraction) -> Agreement:
     """How well the scheduler's functions give the saved values, at the saved positions times `scale`."""
-    found = _functions(scheduler)
-    matches = [
-        len(values) == len(found)
-        and all(_close(_value(f, round(place * scale)), v) for f, v in zip(found, values, strict=True))
-        for place, values in samples
-    ]
-    return WHOLE if all(matches) else AT_POSITION if matches[0] else NONE
+    functions = _functions(scheduler)
+    matches = []
+    for place, saved in samples:
+        values = (_value(function, round(place * scale)) for function in functions)
+        matches.append(len(saved) == len(functions) and all(map(_close, values, saved)))
+    if all(matches):
+        return Agreement.EVERYWHERE
+    return Agreement.AT_POSITION if matches[0] else Agreement.NOWHERE
 
 
 def move(scheduler: Any, scale: Fraction) -> bool:
@@ -62,4 +72,6 @@ def _value(function: Callable[[int], Any], place: int) -> float | None:
 
 
 def _close(a: float | None, b: float | None) -> bool:
-    return a is b if a is None or b is None else math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-12) or (a != a and b != b)
+    if a is None or b is None:
+        return a is b
+    return math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-12) or (math.isnan(a) and math.isnan(b))

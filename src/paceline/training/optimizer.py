@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from paceline.core.errors import ConfigurationError, TrainingWarning, warn
+from paceline.core import dtensor, pickling
+from paceline.core.errors import ConfigurationError, ResumeWarning, TrainingWarning, warn
 from paceline.distributed.process import placement
 from paceline.loop.state import Loop
 from paceline.training.loss_scaling import has_gradients
@@ -16,11 +17,19 @@ accumulating: ContextVar[Loop | None] = ContextVar("accumulating", default=None)
 """Set inside `accumulate()`, for an optimizer that was pickled apart from its accelerator to join it again."""
 
 _ZERO_GRAD = Optimizer.zero_grad
-_OWN = frozenset({"optimizer", "step_was_skipped", "_step_state", "_round", "_backwards"})
+_OWN = ("optimizer", "step_was_skipped", "_loop", "_round", "_backwards")
+"""The wrapper's attributes, which are also its pickle's. All others are the user's optimizer's."""
 
 
 class PreparedOptimizer(Optimizer):
-    """Steps, and drops gradients, only at the end of an accumulation window."""
+    """An optimizer that steps, and drops gradients, only at the end of an accumulation window.
+
+    `Accelerator.prepare` makes these. Attributes that it lacks, such as `param_groups`, are those of your optimizer.
+
+    Attributes:
+        optimizer: Your optimizer.
+        step_was_skipped: Whether fp16 gradients overflowed in the last step, which then changed nothing.
+    """
 
     def __init__(self, optimizer: Optimizer, step: Loop) -> None:
         self.optimizer = optimizer
@@ -28,8 +37,17 @@ class PreparedOptimizer(Optimizer):
         self.join(step)
 
     def join(self, step: Loop) -> None:
-        self._step_state, self._round, self._backwards = step, -1, step.backwards
-        step.has_optimizer = True
+        """Follow another accelerator's windows. `Accelerator.prepare` calls this. It needs no other rank.
+
+        Args:
+            step: That accelerator's loop.
+        """
+        self._loop = step
+        self._round = -1
+        """The loop's round of steps in which this last stepped."""
+        self._backwards = step.backwards
+        """The loop's count of backward passes at that time."""
+        step.note_optimizer()
         if step.scaling:
             step.scaling.add(self.optimizer)
 
@@ -47,54 +65,74 @@ class PreparedOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # torch copies a parameter without its gradient, and an open window's would be lost.
-        groups = self.param_groups if self.holds_unused_gradients else ()
-        waiting = [(it, it.grad) for group in groups for it in group["params"] if it.grad is not None]
-        own = {name: value for name, value in vars(self).items() if name in _OWN}
-        return {**own, "waiting": waiting, "made_on": placement()}
+        parameters = parameters_of(self) if self.holds_unused_gradients else []
+        waiting = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
+        return pickling.pack(self, _OWN, waiting=waiting, made_on=placement())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        waiting, made_on = state.pop("waiting"), state.pop("made_on")
-        vars(self).update(state)
-        for parameter, gradient in waiting:
+        state = pickling.unpack(self, state, _OWN)
+        for parameter, gradient in state["waiting"]:
             parameter.grad = gradient
-        if waiting and self._step_state.micro_step and made_on != placement():
+        if state["waiting"] and self._loop.micro_step and state["made_on"] != placement():
             warn(
                 "This optimizer was pickled inside an accumulation window by another process, whose gradients are not "
                 "this one's share, so its next update is not exact. Pickle between updates.",
-                TrainingWarning,
+                ResumeWarning,
             )
-        if self._step_state.scaling:
-            self._step_state.scaling.add(self.optimizer)
+        if self._loop.scaling:
+            self._loop.scaling.add(self.optimizer)
 
     def __repr__(self) -> str:
         return f"Prepared{self.optimizer!r}"
 
     @property
     def holds_unused_gradients(self) -> bool:
-        return self._step_state.backwards > self._backwards
+        """Whether `Accelerator.backward` has been called since this optimizer's last step."""
+        return self._loop.backwards > self._backwards
 
     def state_dict(self) -> dict[str, Any]:
+        """Get your optimizer's state. It needs no other rank.
+
+        Returns:
+            What your optimizer's `state_dict` gives. For a sharded model, that has this rank's shards.
+        """
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state into your optimizer. Every rank calls this, or the replicas drift apart.
+
+        Args:
+            state_dict: What `state_dict` gave.
+        """
         self.optimizer.load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters to your optimizer. Every rank calls this, or the replicas drift apart.
+
+        Args:
+            param_group: The `params` and their options, as for torch's method.
+        """
         self.optimizer.add_param_group(param_group)
 
     def train(self) -> None:
-        """Passed on to optimizers that have modes, such as schedule-free ones."""
+        """Call `train` on an optimizer that has modes, such as a schedule-free one. It needs no other rank."""
         getattr(self.optimizer, "train", lambda: None)()
 
     def eval(self) -> None:
+        """Call `eval` on an optimizer that has modes. It needs no other rank."""
         getattr(self.optimizer, "eval", lambda: None)()
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        step = self._state()
-        if not step.sync_gradients:
+        """Drop the gradients, unless a window is still accumulating them. It needs no other rank.
+
+        Args:
+            set_to_none: If false, fill them with zeros. By default, your optimizer decides.
+        """
+        loop = self._current_loop()
+        if not loop.sync_gradients:
             return
-        has_window = step.backwards_at_entry == step.backwards > max(self._backwards, step.backwards_at_window)
-        if step.accumulating and has_window and has_gradients(self.optimizer):
+        has_window = loop.backwards_at_entry == loop.backwards > max(self._backwards, loop.backwards_at_window)
+        if loop.accumulating and has_window and has_gradients(self.optimizer):
             warn(
                 "zero_grad() came before backward() in the last micro-batch of a window, and dropped the gradients of "
                 "the earlier ones. Call it after optimizer.step().",
@@ -109,42 +147,69 @@ class PreparedOptimizer(Optimizer):
             self.optimizer.zero_grad()
         else:
             self.optimizer.zero_grad(set_to_none=set_to_none)
-        if step.scaling:
-            step.scaling.finish(self.optimizer)
+        if loop.scaling:
+            loop.scaling.finish(self.optimizer)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        step = self._state()
-        if not step.sync_gradients:
-            if closure is None:
-                return None
-            # The closure holds this micro-batch's backward pass, which must not be lost.
-            with torch.enable_grad():
-                return closure()
-        if step.weighs_losses and closure is None and not self.holds_unused_gradients and has_gradients(self.optimizer):
+        """Update the weights, unless a window is still accumulating. Every rank calls this, in the same steps.
+
+        Args:
+            closure: Computes the loss and calls `Accelerator.backward`. It runs inside a window too.
+
+        Returns:
+            What your optimizer's `step` or the closure returns, or else None.
+
+        Raises:
+            ConfigurationError: Under fp16 or `global_batch_size`, the gradients came from `loss.backward()`; or the
+                optimizer is LBFGS under fp16.
+        """
+        loop = self._current_loop()
+        if not loop.sync_gradients:
+            return _evaluate(closure)  # It holds this micro-batch's backward pass, which must not be lost.
+        if loop.weighs_losses and closure is None and not self.holds_unused_gradients and has_gradients(self.optimizer):
             raise ConfigurationError(
                 "With global_batch_size each loss must be weighted. Call accelerator.backward(loss), not "
                 "loss.backward()."
             )
-        step.observer.before_step()
-        result = None
-        if step.scaling is None:
+        loop.observer.before_step()
+        if loop.scaling is None:
             result = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         else:
-            if closure is not None:
-                if isinstance(self.optimizer, torch.optim.LBFGS):
-                    raise ConfigurationError("LBFGS cannot run with fp16 loss scaling. Use mixed_precision='bf16'.")
-                with torch.enable_grad():
-                    result = closure()
-            self.step_was_skipped = step.scaling.step(self.optimizer)
-        vars(self).update(_round=step.note_optimizer_step(self, self._round), _backwards=step.backwards)
-        step.observer.on_step()
+            if closure is not None and isinstance(self.optimizer, torch.optim.LBFGS):
+                raise ConfigurationError("LBFGS cannot run with fp16 loss scaling. Use mixed_precision='bf16'.")
+            result = _evaluate(closure)
+            self.step_was_skipped = loop.scaling.step(self.optimizer)
+        # Past `__setattr__`, which costs as much as the rest of this method.
+        vars(self).update(_round=loop.note_optimizer_step(self, self._round), _backwards=loop.backwards)
+        loop.observer.on_step()
         return result
 
-    def _state(self) -> Loop:
+    def _restore(self, step_was_skipped: bool, holds_unused_gradients: bool) -> None:
+        self.step_was_skipped = step_was_skipped
+        self._backwards = self._loop.backwards - 1 if holds_unused_gradients else self._loop.backwards
+
+    def _current_loop(self) -> Loop:
         current = accumulating.get()
-        if current is not self._step_state and current is not None and self._step_state.is_orphan:
+        if current is not self._loop and current is not None and self._loop.is_orphan:
             self.join(current)
-        return self._step_state
+        return self._loop
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    """The parameters of all groups."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def has_shards(optimizer: Optimizer) -> bool:
+    """Whether an optimizer steps a sharded parameter."""
+    return any(map(dtensor.is_sharded, parameters_of(optimizer)))
+
+
+def _evaluate(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
 
 
 def _zeroes_as_torch_does(optimizer: Optimizer) -> bool:

@@ -1,68 +1,78 @@
-"""What one rank's training holds beyond the weights: its buffers, and the gradients of an open window."""
+"""What one rank's training holds beyond the weights: its buffers, and the gradients of an open window.
 
-from dataclasses import asdict
+This is the part `replica` of a checkpoint. Gradients go by their parameter's place in `Prepared.all_parameters()`.
+"""
+
 from typing import Any
 
 import torch
 
 from paceline.training import wrappers
 from paceline.training.engine import Engine
-from paceline.training.loss_weighting import WeightedMean
-from paceline.training.strategies.ddp import Replicated
+
+CLOSED_WINDOW: dict[str, Any] = {"gradients": {}, "mean": {}, "weighted": None, "reproducible": {}}
+"""The entries of a state that drop its open window."""
 
 
 def capture(engine: Engine) -> dict[str, Any]:
-    step = engine.step
+    """This rank's state, with its own tensors and not copies."""
+    prepared = engine.prepared
     pending = _pending_parameters(engine)
-    held = {at: (it.grad, it in pending) for at, it in enumerate(engine.all_parameters()) if it.grad is not None}
+    gradients = {}
+    zeroed = []
+    for index, parameter in enumerate(prepared.all_parameters()):
+        if parameter.grad is not None and parameter in pending:
+            gradients[index] = parameter.grad
+        elif parameter.grad is not None and not parameter.grad.is_sparse:
+            # After zero_grad(set_to_none=False) an unused parameter is still stepped, with a gradient of zero.
+            zeroed.append(index)
+    window = engine.strategy.window_state()
     return {
-        "gradients": {at: gradient for at, (gradient, unused) in held.items() if unused},
-        # After zero_grad(set_to_none=False) an unused parameter is still stepped, with a gradient of zero.
-        "zeroed": [at for at, (gradient, unused) in held.items() if not unused and not gradient.is_sparse],
-        "buffers": [_own_tensors(model) if engine.sharding.grid.world.size > 1 else {} for model in engine.models],
-        "wrappers": [
-            it.replica_state() if isinstance(it, Replicated) else None for it in map(wrappers.replicated, engine.models)
-        ],
-        "mean": asdict(engine.mean) if step.micro_step else {},
+        "gradients": gradients,
+        "zeroed": zeroed,
+        "buffers": [_own_tensors(model) if engine.topology.world.size > 1 else {} for model in prepared.models],
+        "wrappers": [engine.strategy.wrapper_state(model) for model in prepared.models],
+        "mean": window["mean"],
         "weighted": engine.weighted,
-        "reproducible": engine.reproducible.state() if engine.reproducible else {},
-        "optimizers": [(it.step_was_skipped, it.holds_unused_gradients) for it in engine.optimizers],
+        "reproducible": window["reproducible"],
+        "optimizers": [(one.step_was_skipped, one.holds_unused_gradients) for one in prepared.optimizers],
     }
 
 
-def restore(engine: Engine, state: dict[str, Any], own: bool, complete: bool) -> None:
-    """`own`: this very rank saved `state`. `complete`: the run has the models and optimizers that were saved."""
-    parameters = engine.all_parameters()
+def restore(engine: Engine, state: dict[str, Any], is_own: bool, is_complete: bool) -> None:
+    """`is_own`: this very rank saved `state`. `is_complete`: the run has the models and optimizers that were saved."""
+    prepared = engine.prepared
+    parameters = prepared.all_parameters()
     for parameter in parameters:
         parameter.grad = None
-    engine.mean, engine.weighted = WeightedMean(**{**state["mean"], "turn": -1}), state["weighted"]
-    if engine.reproducible:
-        engine.reproducible.load_state(state["reproducible"])
-    if not complete:
+    engine.weighted = state["weighted"]
+    engine.strategy.load_window_state(state)
+    if not is_complete:
         return
     zeroed = set(state["zeroed"])
-    for at, parameter in enumerate(parameters):
-        if at in state["gradients"]:
-            parameter.grad = state["gradients"][at].to(parameter.device)
-        elif at in zeroed:
+    for index, parameter in enumerate(parameters):
+        if index in state["gradients"]:
+            parameter.grad = state["gradients"][index].to(parameter.device)
+        elif index in zeroed:
             parameter.grad = torch.zeros_like(parameter)
-    for optimizer, (skipped, waiting) in zip(engine.optimizers, state["optimizers"], strict=True):
-        optimizer.step_was_skipped, optimizer._backwards = skipped, engine.step.backwards - waiting
-    for model, buffers, saved in zip(engine.models, state["buffers"], state["wrappers"], strict=True):
-        if isinstance(wrapper := wrappers.replicated(model), Replicated):
-            wrapper.load_replica_state(saved if own and saved else {"syncs_buffers": True})
-        if own and buffers:
+    for optimizer, (was_skipped, holds_gradients) in zip(prepared.optimizers, state["optimizers"], strict=True):
+        optimizer._restore(was_skipped, holds_gradients)
+    for model, buffers, wrapper_state in zip(prepared.models, state["buffers"], state["wrappers"], strict=True):
+        engine.strategy.load_wrapper_state(model, wrapper_state if is_own else None)
+        if is_own and buffers:
             wrappers.bare(model).load_state_dict(buffers, strict=False)
 
 
 def _pending_parameters(engine: Engine) -> set[torch.Tensor]:
-    if engine.step.micro_step:
-        return set(engine.all_parameters())
-    waiting = [optimizer for optimizer in engine.optimizers if optimizer.holds_unused_gradients]
+    if engine.loop.micro_step:
+        return set(engine.prepared.all_parameters())
+    waiting = [optimizer for optimizer in engine.prepared.optimizers if optimizer.holds_unused_gradients]
     return {parameter for optimizer in waiting for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _own_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    module, wrapper = wrappers.bare(model), wrappers.replicated(model)
+    module = wrappers.bare(model)
+    wrapper = wrappers.ddp_of(model)
     ignored = wrapper.parameters_to_ignore if wrapper else ()
-    return wrappers.persistent_buffers(module) | {name: it for name, it in module.named_parameters() if name in ignored}
+    unsynced = {name: parameter for name, parameter in module.named_parameters() if name in ignored}
+    return wrappers.persistent_buffers(module) | unsynced

@@ -1,54 +1,63 @@
-"""The prepared learning-rate scheduler."""
+"""The prepared learning-rate scheduler.
 
+A scheduler's *stride* is how many times it steps in each update. That is the number of processes, as in Accelerate,
+because scripts size their schedule by the unprepared loader. After a resize the schedule must keep its curve, so the
+stride is carried over from the save and follows the global batch, with the fraction of a step that is left kept as
+`_owed`.
+"""
+
+import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from paceline.core.errors import TrainingWarning, warn
+from paceline.core import pickling
+from paceline.core.errors import ResumeWarning, warn
 from paceline.distributed.process import Runtime
 from paceline.loop.state import Loop
 from paceline.training import lr_curve
+from paceline.training.lr_curve import Agreement
 from paceline.training.optimizer import PreparedOptimizer
 
-_OWN = frozenset(
-    {
-        "scheduler",
-        "optimizers",
-        "_step_state",
-        "_runtime",
-        "_follows_optimizer",
-        "_per_process",
-        "_pace",
-        "_owed",
-        "_copied",
-    }
-)
+_PICKLED = ("scheduler", "optimizers", "_loop", "_runtime", "_follows_optimizer", "_per_process", "_pace", "_owed")
+_OWN = frozenset({*_PICKLED, "_is_copy"})
+"""The wrapper's attributes. All others are the user's scheduler's."""
 
 
 class PreparedScheduler:
-    """Steps when its optimizer has: once for each process, since that many batches were used."""
+    """A scheduler that steps when its optimizer has: once for each process, since that many batches were used.
+
+    `Accelerator.prepare` makes these. Attributes that it lacks, such as `get_last_lr`, are those of your scheduler.
+
+    Attributes:
+        scheduler: Your scheduler.
+        optimizers: The prepared optimizers that it follows.
+    """
 
     def __init__(
         self,
         scheduler: Any,
         optimizers: Sequence[PreparedOptimizer],
-        step: Loop,
+        loop: Loop,
         runtime: Runtime,
         follows_optimizer: bool,
         per_process: bool,
     ) -> None:
-        self.scheduler, self.optimizers = scheduler, list(optimizers)
-        self._step_state, self._runtime = step, runtime
+        self.scheduler = scheduler
+        self.optimizers = list(optimizers)
+        self._loop = loop
+        self._runtime = runtime
         self._follows_optimizer = follows_optimizer
         # Stepping this kind again with the same metric would use up its patience.
         self._per_process = per_process and follows_optimizer and not isinstance(scheduler, ReduceLROnPlateau)
         self._pace: tuple[Fraction, int | None] | None = None
-        """After a resize: the steps per update, and the global batch for which they hold."""
+        """After a resize: the stride, and the global batch for which it holds."""
         self._owed = Fraction(0)
-        self._copied = False
+        self._is_copy = False
+        """It came out of a pickle, and has not stepped since."""
 
     def __getattr__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):
@@ -62,24 +71,32 @@ class PreparedScheduler:
             setattr(self.scheduler, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_copied": True, "made_on": (self._runtime.size, self._state().global_batch)}
+        return pickling.pack(self, _PICKLED, made_on=(self._runtime.size, self._current_loop().global_batch))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        processes, global_batch = state.pop("made_on")
-        vars(self).update(state)
+        processes, global_batch = pickling.unpack(self, state, _PICKLED)["made_on"]
+        self._is_copy = True
         if self._per_process and self._pace is None and processes != self._runtime.size:
             self._pace = Fraction(processes), global_batch  # The copy keeps its schedule, so it keeps its pace.
 
     def step(self, *args: Any, **kwargs: Any) -> None:
-        state = self._state()
-        if self._follows_optimizer and (not state.sync_gradients or any(it.step_was_skipped for it in self.optimizers)):
+        """Advance the schedule, unless a window is open or fp16 skipped the step. Every rank calls this.
+
+        Args:
+            *args: For your scheduler's `step`, such as a metric.
+            **kwargs: Likewise.
+        """
+        loop = self._current_loop()
+        if self._follows_optimizer and (
+            not loop.sync_gradients or any(optimizer.step_was_skipped for optimizer in self.optimizers)
+        ):
             return
-        state.epochs.note_change()
+        loop.epochs.note_change()
         count = self._runtime.size if self._per_process else 1
         if self._pace is not None:
             count, self._owed = divmod(self._owed + self._stride(), 1)
-        if self._copied:
-            self._copied = False
+        if self._is_copy:
+            self._is_copy = False
             with warnings.catch_warnings():
                 # torch looks for marks on the optimizer that no copy of one has.
                 warnings.filterwarnings("ignore", "Seems like `optimizer.step|Detected call of `lr_scheduler")
@@ -88,13 +105,27 @@ class PreparedScheduler:
             self._advance(count, args, kwargs)
 
     def state_dict(self) -> dict[str, Any]:
+        """Get your scheduler's state. It needs no other rank.
+
+        Returns:
+            What your scheduler's `state_dict` gives.
+        """
         return dict(self.scheduler.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state into your scheduler. Every rank calls this, or their rates differ.
+
+        Args:
+            state_dict: What `state_dict` gave.
+        """
         self.scheduler.load_state_dict(state_dict)
 
     def saved_state(self) -> dict[str, Any]:
-        """The scheduler's state, with what a run on another number of processes needs to stay on its curve."""
+        """Get what a checkpoint holds of this scheduler. It needs no other rank.
+
+        Returns:
+            Its state, with what a run on another number of processes needs to stay on its curve.
+        """
         stride = self._stride()
         return {
             "kind": type(self.scheduler).__name__,
@@ -102,50 +133,70 @@ class PreparedScheduler:
             "processes": self._runtime.size,
             "stride": stride.as_integer_ratio(),
             "owed": self._owed.as_integer_ratio(),
-            "global_batch": self._state().global_batch,
+            "global_batch": self._current_loop().global_batch,
             "curve": lr_curve.sample(self.scheduler, stride) if self._per_process else [],
         }
 
     def load_saved_state(self, saved: dict[str, Any]) -> None:
+        """Go on from a checkpoint, on any number of processes. Every rank calls this.
+
+        Args:
+            saved: What `saved_state` gave.
+        """
         self.load_state_dict(saved["state"])
-        self._pace, self._owed = None, Fraction(*saved["owed"])
-        stride, size = Fraction(*saved["stride"]), self._runtime.size
+        self._pace = None
+        self._owed = Fraction(*saved["owed"])
+        stride = Fraction(*saved["stride"])
+        size = self._runtime.size
         if not self._per_process or saved["processes"] == stride == size:
             return
         self._pace = stride, saved["global_batch"]
-        if lr_curve.agreement(self.scheduler, saved["curve"], Fraction(1)) == lr_curve.WHOLE:
+        agreement = lr_curve.agreement(self.scheduler, saved["curve"], Fraction(1))
+        if agreement is Agreement.EVERYWHERE:
             return
         # The script may size its schedule by the number of processes.
         factor = size / stride
-        kept, rescaled = (lr_curve.agreement(self.scheduler, saved["curve"], scale) for scale in (Fraction(1), factor))
-        if rescaled > kept and lr_curve.move(self.scheduler, factor):
-            self._pace, kept = None, rescaled
-        if kept != lr_curve.WHOLE and saved["processes"] != size:
+        if_rescaled = lr_curve.agreement(self.scheduler, saved["curve"], factor)
+        if if_rescaled > agreement and lr_curve.move(self.scheduler, factor):
+            self._pace = None
+            agreement = if_rescaled
+        if agreement is not Agreement.EVERYWHERE and saved["processes"] != size:
+            result = "another rate" if agreement is Agreement.NOWHERE else "the saved rate but another curve"
             warn(
                 f"The learning-rate schedule was saved on {saved['processes']} processes, and on {size} it gives "
-                f"{'the saved rate but another curve' if kept else 'another rate'}, from its saved position and from "
-                "the rescaled one. Give the schedule a length that is fixed, or proportional to the number of "
-                "processes.",
-                TrainingWarning,
+                f"{result}, from its saved position and from the rescaled one. Give the schedule a length that is "
+                "fixed, or proportional to the number of processes.",
+                ResumeWarning,
             )
 
-    def _state(self) -> Loop:
-        return self.optimizers[0]._step_state if self.optimizers else self._step_state
+    def _back_up(self) -> Callable[[], None]:
+        """The result undoes a load."""
+        state = copy.deepcopy(self.state_dict())
+        pace = self._pace
+        owed = self._owed
+
+        def undo() -> None:
+            self.load_state_dict(state)
+            self._pace = pace
+            self._owed = owed
+
+        return undo
+
+    def _current_loop(self) -> Loop:
+        return self.optimizers[0]._loop if self.optimizers else self._loop
 
     def _stride(self) -> Fraction:
         if self._pace is None:
             return Fraction(self._runtime.size if self._per_process else 1)
-        (stride, then), now = self._pace, self._state().global_batch
-        return stride * Fraction(now, then) if now and then else stride
+        stride, saved_batch = self._pace
+        batch = self._current_loop().global_batch
+        return stride * Fraction(batch, saved_batch) if batch and saved_batch else stride
 
     def _advance(self, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         scheduler = self.scheduler
+        # An epoch's filled-up last step can take it past an end that was counted in unprepared batches.
+        has_end = self._per_process and isinstance(scheduler, OneCycleLR)
         for _ in range(count):
-            # An epoch's filled-up last step can take it past an end that was counted in unprepared batches.
-            if (
-                self._per_process
-                and isinstance(scheduler, OneCycleLR)
-                and scheduler.last_epoch >= scheduler.total_steps
-            ):
+            if has_end and scheduler.last_epoch >= scheduler.total_steps:
                 return
             scheduler.step(*args, **kwargs)

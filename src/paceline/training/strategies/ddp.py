@@ -1,17 +1,24 @@
-"""One copy of the model on each rank, with averaged gradients."""
+"""One copy of each model on each rank, with averaged gradients."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.join import Join, Joinable
+from torch.nn import Module, Parameter
 
-from paceline.config.options import DDPCommunicationHookType as Hook
-from paceline.config.options import DistributedDataParallelKwargs
+from paceline.config.options import DDPCommunicationHookType as Hook, DistributedDataParallelKwargs
 from paceline.core import dtensor, nested, torch_private
+from paceline.core.errors import ConfigurationError, TrainingWarning, warn
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
+from paceline.loop.iteration import Iteration
+from paceline.training import wrappers
+from paceline.training.strategies.base import TRAINED_MARK, SingleProcessStrategy
 
 _HOOKS: dict[Hook, Any] = {
     Hook.NO: default_hooks.allreduce_hook,
@@ -20,11 +27,124 @@ _HOOKS: dict[Hook, Any] = {
     Hook.POWER_SGD: powerSGD_hook.powerSGD_hook,
     Hook.BATCHED_POWER_SGD: powerSGD_hook.batched_powerSGD_hook,
 }
-_WRAPPERS: dict[Hook, Any] = {
+_HOOK_WRAPPERS: dict[Hook, Any] = {
     Hook.FP16: default_hooks.fp16_compress_wrapper,
     Hook.BF16: default_hooks.bf16_compress_wrapper,
 }
 _POWER_SGD_MEMORY = ("error_dict", "p_memory_dict", "q_memory_dict", "iter")
+
+
+class DDPStrategy(SingleProcessStrategy):
+    """torch's DDP. It also averages the gradients of trained models that the script calls without their DDP."""
+
+    _is_joining = False
+    _has_looked_for_strays = False
+
+    def _replicate(self, model: Module) -> Module:
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            return model
+        return Replicated(model, self._topology.loss, self._settings.ddp, sync=True)
+
+    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool) -> None:
+        if not is_reentry:
+            for wrapper in self._own_wrappers():
+                wrapper.has_run = False
+
+    def defer_sync(self, models: Sequence[Any]) -> AbstractContextManager[None]:
+        return wrappers.unsynced(models)
+
+    def backward(self, loss: Tensor, weight: float | None, options: dict[str, Any]) -> None:
+        batch = self._loop.current_batch()
+        if batch and batch.uneven and not self._is_joining:
+            warn(
+                "Some processes have no batch in this step, so DDP will wait for their gradients. Use "
+                "even_batches=True, or run the loop inside accelerator.join_uneven_inputs.",
+                TrainingWarning,
+            )
+        super().backward(loss, weight, options)
+        if not self._has_looked_for_strays:
+            self._warn_of_strays()
+        if self._loop.sync_gradients and (models := self._called_without_ddp()):
+            average_gradients(self._topology.loss, (parameter for model in models for parameter in model.parameters()))
+
+    @contextmanager
+    def join_uneven_inputs(self, joinables: Sequence[Any]) -> Iterator[None]:
+        members = [wrappers.ddp_of(joinable) or joinable for joinable in joinables]
+        if not members or not all(isinstance(member, Joinable) for member in members):
+            kinds = [type(joinable).__name__ for joinable in joinables]
+            raise ConfigurationError(f"joinables must be prepared models or other Joinables, but are {kinds}.")
+        self._is_joining = True
+        try:
+            with Join(members):
+                yield
+        finally:
+            self._is_joining = False
+        self._catch_up()
+
+    def wrapper_state(self, model: Module) -> dict[str, Any] | None:
+        wrapper = wrappers.ddp_of(model)
+        return wrapper.replica_state() if isinstance(wrapper, Replicated) else None
+
+    def load_wrapper_state(self, model: Module, state: dict[str, Any] | None) -> None:
+        if isinstance(wrapper := wrappers.ddp_of(model), Replicated):
+            wrapper.load_replica_state(state or {"syncs_buffers": True})
+
+    def _own_wrappers(self) -> list["Replicated"]:
+        return [wrapper for wrapper in map(wrappers.ddp_of, self._prepared.models) if isinstance(wrapper, Replicated)]
+
+    def _called_without_ddp(self) -> list[Module]:
+        """Trained models whose gradients no DDP has averaged.
+
+        skorch goes on with the bare module or a copy of it, and a model that one process pickled never had a DDP.
+        """
+        prepared = self._prepared
+        trained = [model for model in _without_ddp(prepared.models) if _is_marked(model)]
+        for model in _without_ddp(prepared.accumulated):
+            if _is_marked(model) or type(model) in prepared.classes_before_marks:
+                trained.append(model)
+        if not trained:
+            return []
+        ran = {id(parameter) for ddp in self._own_wrappers() if ddp.has_run for parameter in ddp.parameters()}
+        return [model for model in trained if ran.isdisjoint(map(id, model.parameters()))]
+
+    def _warn_of_strays(self) -> None:
+        self._has_looked_for_strays = True
+        prepared = self._prepared
+        models = [model for model in (*prepared.models, *prepared.accumulated) if wrappers.ddp_of(model)]
+        models += [model for model in prepared.models if any(map(dtensor.is_sharded, model.parameters()))]
+        models += self._called_without_ddp()
+        averaged = {parameter for model in models for parameter in model.parameters()}
+        groups = [group["params"] for optimizer in prepared.optimizers for group in optimizer.param_groups]
+        strays = sum(
+            parameter.grad is not None and parameter not in averaged for group in groups for parameter in group
+        )
+        if strays and averaged:
+            warn(
+                f"{strays} trained parameters belong to no prepared model, so their gradients are not averaged over "
+                "the processes. Put them in a module, and pass that to prepare().",
+                TrainingWarning,
+            )
+
+    def _catch_up(self) -> None:
+        """torch's Join hands on the weights alone. Ranks that missed steps would go on with older moments and rates."""
+        group = self._topology.loss
+        updates = objects.exchange(group, self._loop.updates)
+        if min(updates) == max(updates):
+            return
+        source = updates.index(max(updates))
+        # An optimizer that joins by itself keeps a different part of its state on each rank.
+        optimizers = self._prepared.optimizers
+        holders: list[Any] = [optimizer for optimizer in optimizers if not isinstance(optimizer.optimizer, Joinable)]
+        holders += self._prepared.schedulers
+        if scaling := self._loop.scaling:
+            scaling.settle()
+            holders.append(scaling.scaler)
+        own_states = [holder.state_dict() for holder in holders] if group.rank == source else []
+        states = objects.share(group, own_states, source)
+        if group.rank != source:
+            for holder, state in zip(holders, states, strict=True):
+                holder.load_state_dict(state)
+        self._loop.updates = max(updates)
 
 
 class Replicated(torch_private.FixedBuckets):
@@ -33,16 +153,16 @@ class Replicated(torch_private.FixedBuckets):
     has_run = False
     """In this micro-batch."""
 
-    def __init__(
-        self, module: torch.nn.Module, runtime: Runtime, options: DistributedDataParallelKwargs, sync: bool
-    ) -> None:
+    def __init__(self, module: Module, runtime: Runtime, options: DistributedDataParallelKwargs, sync: bool) -> None:
         runtime.start()
         arguments = {name: value for name, value in options.to_kwargs().items() if not name.startswith("comm_")}
         devices = None if runtime.device.type == "cpu" or next(module.parameters()).is_cpu else [runtime.device]
         # DDP's constructor takes a gloo group that compares calls for a plain one, and crashes.
         plain = runtime.host_group() if runtime.debug and "gloo" in dist.get_backend() else None
         super().__init__(module, plain, device_ids=devices, init_sync=sync, **arguments)
-        self._runtime, self._options = runtime, options
+        vars(wrappers.bare(module))[TRAINED_MARK] = True
+        self._runtime = runtime
+        self._options = options
         self._has_restored_gradients = False
         self._compression: Any = None
         if options.comm_hook in (Hook.POWER_SGD, Hook.BATCHED_POWER_SGD):
@@ -50,13 +170,14 @@ class Replicated(torch_private.FixedBuckets):
         if options.comm_hook != Hook.NO or options.comm_wrapper != Hook.NO:
             hook = _HOOKS[options.comm_hook]
             if options.comm_wrapper != Hook.NO:
-                hook = _WRAPPERS[options.comm_wrapper](hook)
+                hook = _HOOK_WRAPPERS[options.comm_wrapper](hook)
             self.register_comm_hook(self._compression, hook)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _attach, (self.module, self._runtime, self._options, self.training)
+        return attach, (self.module, self._runtime, self._options, self.training)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """The module's forward pass."""
         self.has_run = True
         if self._has_restored_gradients and torch.is_grad_enabled():
             # DDP divides a gradient that lies in its bucket, and multiplies one that does not. The two round apart.
@@ -74,6 +195,7 @@ class Replicated(torch_private.FixedBuckets):
         return state
 
     def load_replica_state(self, state: dict[str, Any]) -> None:
+        """Go on from what `replica_state` gave."""
         self.require_forward_param_sync = state["syncs_buffers"]
         self._has_restored_gradients = state.get("gradients_apart", False)
         if self._compression is not None and "compression" in state:
@@ -82,25 +204,12 @@ class Replicated(torch_private.FixedBuckets):
             self._compression.rng.set_state(state["compression_generator"])
 
 
-def average_gradients(runtime: Runtime, parameters: Iterable[torch.nn.Parameter]) -> None:
-    """What DDP would have done, for weights that it has not seen."""
-    trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
-    used = objects.exchange(runtime, [parameter.grad is not None for parameter in trained])
-    for parameter, *flags in zip(trained, *used, strict=True):
-        if any(flags):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            dist.all_reduce(dtensor.local(parameter.grad.div_(runtime.size)), group=runtime.group_for(parameter))
-
-
-def _attach(
-    module: torch.nn.Module, runtime: Runtime, options: DistributedDataParallelKwargs, training: bool
-) -> torch.nn.Module:
-    if (
-        runtime.size == 1
-        or torch.utils.data.get_worker_info()
-        or not any(it.requires_grad for it in module.parameters())
-    ):
+def attach(module: Module, runtime: Runtime, options: DistributedDataParallelKwargs, training: bool) -> Module:
+    """What a pickled `Replicated` becomes: DDP in a job of several ranks, and otherwise the module."""
+    if runtime.size == 1 or torch.utils.data.get_worker_info():
+        vars(module)[TRAINED_MARK] = True
+        return module
+    if not any(parameter.requires_grad for parameter in module.parameters()):
         return module
     if not next(module.parameters()).is_cpu:
         module.to(runtime.device)
@@ -108,3 +217,22 @@ def _attach(
     wrapper = Replicated(module, runtime, options, sync=False)
     wrapper.training = training
     return wrapper
+
+
+def average_gradients(group: Runtime, parameters: Iterable[Parameter]) -> None:
+    """What DDP would have done, for weights that it has not seen."""
+    trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
+    used = objects.exchange(group, [parameter.grad is not None for parameter in trained])
+    for parameter, *used_by_rank in zip(trained, *used, strict=True):
+        if any(used_by_rank):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            dist.all_reduce(dtensor.local(parameter.grad.div_(group.size)), group=group.group_for(parameter))
+
+
+def _without_ddp(models: Sequence[Any]) -> list[Module]:
+    return [model for model in models if isinstance(model, Module) and wrappers.ddp_of(model) is None]
+
+
+def _is_marked(model: Module) -> bool:
+    return any(TRAINED_MARK in vars(layer) for layer in wrappers.layers(model))

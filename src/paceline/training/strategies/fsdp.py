@@ -1,13 +1,23 @@
-"""Training with sharded models. Their gradients are reduced after each backward pass, and so always lie in shards."""
+"""Training with sharded models, by FSDP2 and tensor parallelism.
+
+What holds from step to step:
+
+- Gradients are reduced after each backward pass, and so always lie in shards.
+- FSDP pairs up the ranks' tensors by their order. So after each forward and backward pass the ranks compare which
+  units ran, and raise if those differ.
+- Parameters that FSDP does not manage, such as scalars, are averaged here, before anything uses their gradients.
+- Models that are not sharded, such as one for evaluation, are left to the strategy for whole models.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,8 +27,14 @@ from paceline.core import dtensor, nested, torch_private
 from paceline.core.errors import ConfigurationError, DataError, TrainingWarning, warn
 from paceline.distributed import objects
 from paceline.distributed.topology import Topology
+from paceline.loop.batch_info import BatchInfo
+from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
-from paceline.training.strategies import ddp, units
+from paceline.training import loss_weighting, wrappers
+from paceline.training.optimizer import has_shards, parameters_of
+from paceline.training.prepared import Prepared
+from paceline.training.strategies.base import TRAINED_MARK, ModelSettings, Strategy, with_precision_and_compiler
+from paceline.training.strategies.ddp import average_gradients
 
 _MIXED_UP = (
     "The processes ran different parts of a sharded model, so its weights and gradients are mixed up. Take the same "
@@ -26,185 +42,195 @@ _MIXED_UP = (
 )
 
 
-class Sharding:
+def is_to_be_sharded(model: Module, topology: Topology, evaluation_mode: bool) -> bool:
+    """Whether a model came in shards, or the topology cuts it."""
+    if wrappers.ddp_of(model) is not None:
+        return False
+    parameters = list(model.parameters())
+    is_cut_here = bool(parameters) and topology.splits_models and not evaluation_mode
+    return is_cut_here or any(map(dtensor.is_sharded, parameters))
+
+
+class FSDPStrategy(Strategy):
     """The sharded models of one accelerator."""
 
-    def __init__(self, grid: Topology, plugin: FullyShardedDataParallelPlugin | None, step: Loop) -> None:
-        self.grid, self.plugin, self._step = grid, plugin, step
-        self.models: list[Module] = []
-        self._successors: Any = WeakIdKeyDictionary()
+    has_shards = True
+
+    def __init__(
+        self, loop: Loop, topology: Topology, settings: ModelSettings, prepared: Prepared, for_whole_models: Strategy
+    ) -> None:
+        self._loop = loop
+        self._topology = topology
+        self._settings = settings
+        self._prepared = prepared
+        self._whole = for_whole_models
+        self._models: list[Module] = []
         self._units: list[Any] = []
-        self._shards: list[Parameter] = []
+        """The modules that FSDP gathers as one."""
+        self._parameters: list[Parameter] = []
         self._numbers: dict[int, int] = {}
-        self._hooked: dict[int, torch.Tensor] = {}
-        self._unsharded: list[Parameter] = []
-        """What FSDP does not manage."""
+        """Each parameter's place in that list, by its id."""
+        self._successors: Any = WeakIdKeyDictionary()
+        """For each parameter that sharding has replaced, the one in its place."""
+        self._unmanaged: list[Parameter] = []
         self._owes_average = False
-        self._ran = 0
+        """The unmanaged parameters have gradients that are not averaged yet."""
+        self._units_run = 0
         """A digest of the units that have run since the ranks last compared it, in order."""
+        self._hooked: dict[int, Tensor] = {}
         self._used: set[int] = set()
-        self._checked = False
+        """The numbers of the parameters that this backward pass has reached."""
+        self._has_looked_for_stale = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Sharding, (self.grid, None, self._step)
+    @property
+    def saves_shards(self) -> bool:  # type: ignore[override]
+        """Unless the plugin asks for a full state dict."""
+        plugin = self._settings.fsdp
+        return plugin is None or bool(plugin.state_dict_type.name != "FULL_STATE_DICT")
 
-    def prepare(self, model: Module, precision: str, evaluation_mode: bool) -> bool:
-        """Shard a model if it is to be. Returns whether it is sharded now."""
-        parameters, plugin = list(model.parameters()), self.plugin
-        came_in_pieces = any(map(dtensor.is_sharded, parameters))
-        if model in self.models:
-            return True
-        if not came_in_pieces and (evaluation_mode or not parameters or not self.grid.splits_models):
-            if plugin and plugin.activation_checkpointing and parameters and not evaluation_mode:
-                units.recompute(model, units.choose(model, plugin._policy_for(model)))
-            return False
-        from paceline.training.strategies import fsdp_wrap
+    # Preparing
 
-        if any(it in self._successors for it in parameters) or set(map(id, parameters)) & set(map(id, self._shards)):
+    def prepare(self, model: Module, place: bool, evaluation_mode: bool) -> Module:
+        module = wrappers.bare(model)
+        if module not in self._models:
+            if not is_to_be_sharded(model, self._topology, evaluation_mode):
+                return self._whole.prepare(model, place, evaluation_mode)
+            self._shard(module, evaluation_mode)
+        for optimizer in self._prepared.optimizers:
+            self.adopt(optimizer.optimizer)
+        return with_precision_and_compiler(model, self._settings, self._topology.world)
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
+                group["params"][index] = new = self._successors.get(old, old)
+                if new is not old and old in optimizer.state:
+                    optimizer.state[new] = nested.map_tensors(partial(_cut_like, new), optimizer.state.pop(old))
+            if len({getattr(parameter, "device_mesh", None) for parameter in group["params"]}) > 1:
+                # torch's kernels for lists of tensors want all of them on one mesh.
+                group.update({name: False for name in ("foreach", "fused") if name in group})
+        if has_shards(optimizer):
+            optimizer.register_step_pre_hook(lambda *_: self._settle())
+
+    def can_pickle(self, model: Module) -> bool:
+        return wrappers.bare(model) not in self._models
+
+    def _shard(self, model: Module, evaluation_mode: bool) -> None:
+        from paceline.training.strategies import fsdp_wrap  # It imports parts of torch that take a second.
+
+        if any(parameter in self._successors or id(parameter) in self._numbers for parameter in model.parameters()):
             raise ConfigurationError(
                 "This model shares weights with one that is sharded already. Put both in one module, and prepare that."
             )
-        fsdp_wrap.check_mesh(model, self.grid)
-        if not (fsdp_wrap.is_sharded_already(model) or evaluation_mode):
-            for old, new in fsdp_wrap.shard(model, self.grid, plugin or FullyShardedDataParallelPlugin(), precision):
+        fsdp_wrap.check_mesh(model, self._topology)
+        if not (fsdp_wrap.has_units(model) or evaluation_mode):
+            plugin = self._settings.fsdp or FullyShardedDataParallelPlugin()
+            for old, new in fsdp_wrap.shard(model, self._topology, plugin, self._settings.precision.mode):
                 self._successors[old] = new
+        vars(model).pop(TRAINED_MARK, None)  # It may be a copy of a model that DDP averages.
         self._watch(model)
-        self.grid.level_rngs()
-        return True
-
-    def relink(self, optimizer: Optimizer) -> None:
-        """Give an optimizer that was built before its model was sharded the shards, and its state likewise."""
-        for group in optimizer.param_groups if self.models else ():
-            for at, old in enumerate(group["params"]):
-                group["params"][at] = new = self._successors.get(old, old)
-                if new is not old and old in optimizer.state:
-                    optimizer.state[new] = nested.map_tensors(partial(_cut_like, new), optimizer.state.pop(old))
-            if len({getattr(it, "device_mesh", None) for it in group["params"]}) > 1:
-                # torch's kernels for lists of tensors want all of them on one mesh.
-                group.update({name: False for name in ("foreach", "fused") if name in group})
-        if self.owns(optimizer):
-            optimizer.register_step_pre_hook(lambda *_: self.settle())
-
-    def current(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-        """A list that was made before `prepare` holds what the shards have replaced."""
-        return [self._successors.get(it, it) for it in parameters] if self.models else parameters
-
-    def gathered(self) -> dict[int, Any]:
-        """What gets the gradient in each trained shard's place, by the shard's number."""
-        pairs = (pair for unit in self._units for pair in torch_private.gathered_parameters(unit))
-        return {self._numbers[id(part)]: whole for part, whole in pairs if whole.requires_grad}
-
-    def owns(self, optimizer: Optimizer) -> bool:
-        return any(dtensor.is_sharded(it) for group in optimizer.param_groups for it in group["params"])
-
-    def reshard(self) -> None:
-        """With `reshard_after_forward=False`, a forward pass leaves copies in place that a step would not reach."""
-        _reshard(self._units)
-
-    def settle(self) -> None:
-        """Before gradients are used. A script that calls `loss.backward()` has not had the whole ones averaged."""
-        self.reshard()
-        if self._owes_average and self._step.sync_gradients:
-            self._owes_average = False
-            ddp.average_gradients(self.grid.data, self._unsharded)
-
-    @contextmanager
-    def backward(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-        """FSDP pairs up the ranks' tensors by their order, and would add one layer's gradient to another's."""
-        fills = all(hasattr(unit, "set_reduce_scatter_unused_params") for unit in self._units)
-        gathered = self.gathered()
-        for at, whole in gathered.items():
-            if self._hooked.get(at) is not whole:
-                self._hooked[at] = whole
-                whole.register_post_accumulate_grad_hook(lambda _, at=at: self._used.add(at))
-        without = {at for at in gathered if self._shards[at].grad is None}
-        self._used.clear()
-        self._fill_unused(fills, True)
-        try:
-            yield
-        finally:
-            self._fill_unused(fills, False)
-        ran, used = zip(*objects.exchange(self.grid.data, (self._ran, self._used)), strict=True)
-        if len(set(ran)) > 1 or (not fills and any(it != used[0] for it in used)):
-            raise DataError(_MIXED_UP)
-        for at in without.difference(*used):
-            self._shards[at].grad = None
-        self._owes_average = bool(self._unsharded) and self.grid.data.size > 1
-        if self._owes_average and self._step.sync_gradients:
-            self.settle()
-        if not self._checked:
-            self._warn_of_stale(optimizers)
-
-    def norm(self, parameters: list[torch.Tensor], order: float) -> torch.Tensor:
-        """The norm of the whole gradient. Each rank adds what it holds, divided by the ranks that hold the same."""
-        world, order = self.grid.world, float(order)
-        if not order > 0:
-            raise ConfigurationError(f"norm_type={order:g} is not valid for a sharded model. Use a positive one.")
-        terms = [torch.zeros((), device=world.device)]
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad = gradient = dtensor.summed(parameter.grad)
-                if (part := dtensor.local(gradient)).numel():
-                    norm = torch.linalg.vector_norm(part, order, dtype=torch.promote_types(part.dtype, torch.float32))
-                    share = dtensor.count(gradient) / world.size
-                    terms.append((norm if order == math.inf else norm.double() ** order * share).to(world.device))
-        stacked = torch.stack(terms).double()
-        total = stacked.max() if order == math.inf else stacked.sum()
-        # A maximum over the ranks may drop a NaN.
-        total = total.nan_to_num(math.inf, math.inf) if order == math.inf else total
-        dist.all_reduce(total, dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM, world.group_for(total))
-        return (total if order == math.inf else total ** (1 / order)).float()
+        self._topology.level_rngs()
 
     def _watch(self, model: Module) -> None:
         from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
-        own: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        for unit in own:
-            unit.register_forward_pre_hook(torch.compiler.disable(partial(self._unit_runs, len(self._units))))
+        units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        for unit in units:
+            unit.register_forward_pre_hook(torch.compiler.disable(partial(self._before_unit, len(self._units))))
             self._units.append(unit)
             # FSDP makes its buffers on first use, and those made under inference_mode could never be trained.
             unit.unshard()
             unit.reshard()
-        self.models.append(model)
-        managed = {id(part) for unit in own for part, _ in torch_private.gathered_parameters(unit)}
-        self._unsharded += [it for it in model.parameters() if id(it) not in managed]
-        self._shards += model.parameters()
-        self._numbers = {id(it): at for at, it in enumerate(self._shards)}
-        model.register_forward_pre_hook(torch.compiler.disable(self._model_runs), prepend=True)
-        model.register_forward_hook(torch.compiler.disable(partial(self._model_ran, own)))
+        self._models.append(model)
+        managed = {id(shard) for unit in units for shard, _ in torch_private.gathered_parameters(unit)}
+        self._unmanaged += [parameter for parameter in model.parameters() if id(parameter) not in managed]
+        self._parameters += model.parameters()
+        self._numbers = {id(parameter): number for number, parameter in enumerate(self._parameters)}
+        model.register_forward_pre_hook(torch.compiler.disable(self._before_model), prepend=True)
+        model.register_forward_hook(torch.compiler.disable(partial(self._after_model, units)))
         model.register_load_state_dict_pre_hook(_cut_whole_weights)
-        if own and hasattr(model, "generate"):
+        if units and hasattr(model, "generate"):
             register_fsdp_forward_method(model, "generate")
-            for module in (it for it in model.modules() if hasattr(it, "generate")):
-                # transformers then keeps every rank generating until all have finished.
-                vars(module)["_is_fsdp_managed_module"] = True
+            for module in model.modules():
+                if hasattr(module, "generate"):  # transformers then keeps every rank generating until all are done.
+                    vars(module)["_is_fsdp_managed_module"] = True
 
-    def _model_runs(self, *_: Any) -> None:
-        current = self._step.current_iteration()
-        if current and current.batch_info and current.batch_info.uneven:
+    # The forward pass
+
+    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool) -> None:
+        self._topology.level_rngs()
+        self._whole.begin_micro_batch(iteration, is_reentry)
+
+    def defer_sync(self, models: Sequence[Any]) -> AbstractContextManager[None] | None:
+        return self._whole.defer_sync(models)
+
+    def _before_model(self, *_: Any) -> None:
+        batch = self._loop.current_batch()
+        if batch and batch.uneven:
             raise DataError(
                 "A sharded model needs every process, and some have no batch in this step. Use even_batches=True."
             )
-        self.grid.level_rngs()
-        self._owes_average |= torch.is_grad_enabled() and bool(self._unsharded) and self.grid.data.size > 1
+        self._topology.level_rngs()
+        self._owes_average |= torch.is_grad_enabled() and self._has_unmanaged_to_average()
 
-    def _unit_runs(self, number: int, *_: Any) -> None:
-        self._ran = hash((self._ran, number))
+    def _before_unit(self, number: int, *_: Any) -> None:
+        self._units_run = hash((self._units_run, number))
 
-    def _model_ran(self, own: list[Any], *_: Any) -> None:
-        ran, self._ran = objects.exchange(self.grid.data, self._ran), 0
-        if len(set(ran)) > 1:
+    def _after_model(self, units: list[Any], *_: Any) -> None:
+        units_run = objects.exchange(self._topology.loss, self._units_run)
+        self._units_run = 0
+        if len(set(units_run)) > 1:
             raise DataError(_MIXED_UP)
         if not torch.is_grad_enabled():
-            _reshard(own)
+            for unit in units:
+                unit.reshard()
 
-    def _fill_unused(self, possible: bool, on: bool) -> None:
-        for unit in self._units if possible else ():
-            unit.set_reduce_scatter_unused_params(on, recurse=False)
+    # The backward pass
 
-    def _warn_of_stale(self, optimizers: Sequence[Optimizer]) -> None:
-        self._checked = True
-        trained = {id(it) for optimizer in optimizers for group in optimizer.param_groups for it in group["params"]}
+    def loss_factor(self, weight: float, batch: BatchInfo | None) -> float:
+        return self._whole.loss_factor(weight, batch)
+
+    def backward(self, loss: Tensor, weight: float | None, options: dict[str, Any]) -> None:
+        gathered = self._gathered()
+        self._note_use_of(gathered)
+        without_gradient = {number for number in gathered if self._parameters[number].grad is None}
+        fills = all(hasattr(unit, "set_reduce_scatter_unused_params") for unit in self._units)
+        discarded = gathered.values() if weight == 0 else ()
+        with loss_weighting.gradients_discarded(discarded), _filling_unused(self._units if fills else ()):
+            self._whole.backward(loss, weight, options)
+        for number in without_gradient - self._used_on_any_rank(may_differ=fills):
+            self._parameters[number].grad = None
+        self._owes_average = self._has_unmanaged_to_average()
+        if self._owes_average and self._loop.sync_gradients:
+            self._settle()
+        if not self._has_looked_for_stale:
+            self._warn_of_stale()
+
+    def _gathered(self) -> dict[int, Any]:
+        """What gets the gradient in each trained shard's place, by the shard's number."""
+        pairs = (pair for unit in self._units for pair in torch_private.gathered_parameters(unit))
+        return {self._numbers[id(shard)]: gathered for shard, gathered in pairs if gathered.requires_grad}
+
+    def _note_use_of(self, gathered: dict[int, Any]) -> None:
+        self._used.clear()
+        for number, parameter in gathered.items():
+            if self._hooked.get(number) is not parameter:
+                self._hooked[number] = parameter
+                parameter.register_post_accumulate_grad_hook(lambda _, number=number: self._used.add(number))
+
+    def _used_on_any_rank(self, may_differ: bool) -> set[int]:
+        """Raises if FSDP has added one layer's gradient to another's."""
+        units_run, used = zip(*objects.exchange(self._topology.loss, (self._units_run, self._used)), strict=True)
+        if len(set(units_run)) > 1 or (not may_differ and any(numbers != used[0] for numbers in used)):
+            raise DataError(_MIXED_UP)
+        return set().union(*used)
+
+    def _has_unmanaged_to_average(self) -> bool:
+        return bool(self._unmanaged) and self._topology.loss.size > 1
+
+    def _warn_of_stale(self) -> None:
+        self._has_looked_for_stale = True
+        trained = {id(parameter) for optimizer in self._prepared.optimizers for parameter in parameters_of(optimizer)}
         if stale := sum(new.requires_grad and id(new) not in trained for new in self._successors.values()):
             warn(
                 f"Something still holds {stale} parameters that sharding has replaced. If that is an optimizer, it "
@@ -212,53 +238,114 @@ class Sharding:
                 TrainingWarning,
             )
 
+    # Using the gradients
 
-class LeftOut(Module):
-    """Stands for a sharded model in a pickled accelerator."""
+    def settle_gradients(self, parameters: list[Tensor]) -> list[Tensor]:
+        self._settle()
+        # A list that was made before `prepare` holds what the shards have replaced.
+        return [self._successors.get(parameter, parameter) for parameter in parameters]
 
-    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ConfigurationError(
-            "This accelerator is a copy, and sharded models and their optimizers cannot be copied. Build and prepare "
-            "them again on a new one, and load a checkpoint."
-        )
+    def _settle(self) -> None:
+        """A script that calls `loss.backward()` itself has not had the unmanaged gradients averaged."""
+        self.settle_weights()
+        if self._owes_average and self._loop.sync_gradients:
+            self._owes_average = False
+            average_gradients(self._topology.loss, self._unmanaged)
 
-    state_dict = load_state_dict = forward
+    def gradient_norm(self, parameters: list[Tensor], order: float) -> Tensor:
+        # Each rank adds what it holds, divided by the ranks that hold the same.
+        world = self._topology.world
+        order = float(order)
+        if not order > 0:
+            raise ConfigurationError(f"norm_type={order:g} is not valid for a sharded model. Use a positive one.")
+        terms = [torch.zeros((), device=world.device)]
+        for gradient in _summed_gradients(parameters):
+            if (shard := dtensor.local(gradient)).numel():
+                norm = torch.linalg.vector_norm(shard, order, dtype=torch.promote_types(shard.dtype, torch.float32))
+                share = dtensor.count(gradient) / world.size
+                terms.append((norm if order == math.inf else norm.double() ** order * share).to(world.device))
+        stacked = torch.stack(terms).double()
+        if order == math.inf:
+            largest = stacked.max().nan_to_num(math.inf, math.inf)  # A maximum over the ranks may drop a NaN.
+            dist.all_reduce(largest, dist.ReduceOp.MAX, world.group_for(largest))
+            return largest.float()
+        total = stacked.sum()
+        dist.all_reduce(total, dist.ReduceOp.SUM, world.group_for(total))
+        return (total ** (1 / order)).float()
+
+    def clip_norm(self, parameters: list[Tensor], max_norm: float, order: float) -> Tensor:
+        norm = self.gradient_norm(parameters, order)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        factors = {norm.device: factor}
+        for shard in map(dtensor.local, _summed_gradients(parameters)):
+            if shard.device not in factors:
+                factors[shard.device] = factor.to(shard.device)
+            shard.detach().mul_(factors[shard.device])
+        return norm
+
+    def clip_value(self, parameters: list[Tensor], limit: float) -> None:
+        for gradient in _summed_gradients(parameters):
+            dtensor.local(gradient).detach().clamp_(-limit, limit)
+
+    def join_uneven_inputs(self, joinables: Sequence[Any]) -> AbstractContextManager[None]:
+        if self._topology.data.size > 1:
+            raise ConfigurationError("A sharded model needs every process in every step. Use even_batches=True.")
+        return self._whole.join_uneven_inputs(joinables)
+
+    # Checkpoints
+
+    def settle_weights(self) -> None:
+        # With `reshard_after_forward=False`, a forward pass leaves copies in place that a step would not reach.
+        for unit in self._units:
+            unit.reshard()
+
+    def window_state(self) -> dict[str, Any]:
+        return self._whole.window_state()
+
+    def load_window_state(self, state: dict[str, Any]) -> None:
+        self._whole.load_window_state(state)
+
+    def wrapper_state(self, model: Module) -> dict[str, Any] | None:
+        return self._whole.wrapper_state(model)
+
+    def load_wrapper_state(self, model: Module, state: dict[str, Any] | None) -> None:
+        self._whole.load_wrapper_state(model, state)
 
 
-def clip(parameters: list[torch.Tensor], norm: torch.Tensor, max_norm: float) -> None:
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    factors = {norm.device: factor}
-    for part in (dtensor.local(it.grad) for it in parameters if it.grad is not None):
-        if part.device not in factors:
-            factors[part.device] = factor.to(part.device)
-        part.detach().mul_(factors[part.device])
+@contextmanager
+def _filling_unused(units: Sequence[Any]) -> Iterator[None]:
+    """A rank then sends zeros for a parameter that only others have used."""
+    for unit in units:
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.set_reduce_scatter_unused_params(False, recurse=False)
 
 
-def clamp(parameters: list[torch.Tensor], limit: float) -> None:
-    for parameter in (it for it in parameters if it.grad is not None):
-        parameter.grad = dtensor.summed(parameter.grad)
-        dtensor.local(parameter.grad).detach().clamp_(-limit, limit)
-
-
-def _reshard(chosen: list[Any]) -> None:
-    for unit in chosen:
-        unit.reshard()
+def _summed_gradients(parameters: list[Tensor]) -> Iterator[Tensor]:
+    """The gradients, with the sums that tensor parallelism has left pending done in place."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad = gradient = dtensor.summed(parameter.grad)
+            yield gradient
 
 
 def _cut_whole_weights(model: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """`load_state_dict` then takes whole weights too, if every process has them."""
+    """`load_state_dict` then takes unsharded weights too, if every process has them."""
     from torch.distributed.tensor import distribute_tensor
 
     for name, own in model.state_dict(prefix=prefix).items():
         given: Any = state.get(name)
-        if dtensor.is_sharded(own) and type(given) in (torch.Tensor, Parameter) and given.shape == own.shape:
+        if dtensor.is_sharded(own) and type(given) in (Tensor, Parameter) and given.shape == own.shape:
             state[name] = distribute_tensor(given.detach(), own.device_mesh, own.placements, src_data_rank=None)
 
 
-def _cut_like(parameter: Any, state: torch.Tensor) -> torch.Tensor:
+def _cut_like(parameter: Any, state: Tensor) -> Tensor:
     if state.shape != parameter.shape or not dtensor.is_sharded(parameter):
         return state
     from torch.distributed.tensor import distribute_tensor
 
-    whole = torch.zeros_like(state, device="cpu") if state.is_meta else state
-    return distribute_tensor(whole, parameter.device_mesh, parameter.placements).to(parameter.device)
+    unsharded = torch.zeros_like(state, device="cpu") if state.is_meta else state
+    return distribute_tensor(unsharded, parameter.device_mesh, parameter.placements).to(parameter.device)

@@ -13,12 +13,12 @@ from paceline.core.errors import ConfigurationError
 _IS_SPARSE = attrgetter("is_sparse")
 
 
-class Rows:
+class GradientRows:
     """The layout of one update. Each row is padded to a multiple of `ranks`."""
 
     def __init__(self, parameters: list[Parameter], ranks: int) -> None:
         self.known = parameters
-        self.trained = [it for it in parameters if it.requires_grad]
+        self.trained = [parameter for parameter in parameters if parameter.requires_grad]
         kinds: dict[tuple[torch.device, torch.dtype], list[Parameter]] = {}
         for parameter in self.trained:
             kinds.setdefault((parameter.device, parameter.dtype), []).append(parameter)
@@ -28,10 +28,13 @@ class Rows:
                 "reproducible=True cannot train a model that is spread over several GPUs. Use one."
             )
         self._sizes = {name: list(map(Tensor.numel, group)) for name, group in self._groups.items()}
-        self._padding = {name: self._groups[name][0].new_zeros(-sum(it) % ranks) for name, it in self._sizes.items()}
+        self._padding = {
+            name: self._groups[name][0].new_zeros(-sum(sizes) % ranks) for name, sizes in self._sizes.items()
+        }
 
     def check(self, parameters: list[Parameter]) -> None:
-        trained = [it for it in parameters if it.requires_grad]
+        """Raise unless the same parameters are trained as when the update began."""
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
         if len(trained) != len(self.trained) or not all(map(is_, trained, self.trained)):
             raise ConfigurationError(
                 "With reproducible=True the trained parameters must stay the same throughout an update. Freeze, "
@@ -39,18 +42,21 @@ class Rows:
             )
 
     def drop_gradients(self) -> None:
+        """Set the trained parameters' gradients to None."""
         for parameter in self.trained:
             parameter.grad = None
 
     def used(self) -> list[int]:
         """The numbers of the parameters that have a gradient."""
-        return [at for at, parameter in enumerate(self.trained) if parameter.grad is not None]
+        return [number for number, parameter in enumerate(self.trained) if parameter.grad is not None]
 
     def take(self) -> dict[str, Tensor]:
         """Move the gradients into new rows, with zeros for those that are missing."""
         rows = {}
         for name, group in self._groups.items():
-            gradients = [torch.zeros_like(it) if (gradient := it.grad) is None else gradient for it in group]
+            gradients = [
+                torch.zeros_like(parameter) if (gradient := parameter.grad) is None else gradient for parameter in group
+            ]
             if any(map(_IS_SPARSE, gradients)):
                 raise ConfigurationError("reproducible=True cannot sum sparse gradients. Use sparse=False.")
             row = torch_private.flatten([*gradients, self._padding[name]])
@@ -64,7 +70,7 @@ class Rows:
 
     def give(self, rows: dict[str, Tensor], used: Collection[int]) -> None:
         """Make the rows the gradients of the parameters whose numbers are in `used`."""
-        wanted = {id(self.trained[at]) for at in used}
+        wanted = {id(self.trained[number]) for number in used}
         for name, row in rows.items():
             *parts, _ = row.split_with_sizes([*self._sizes[name], len(self._padding[name])])
             for parameter, part in zip(self._groups[name], parts, strict=True):

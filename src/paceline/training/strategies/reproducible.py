@@ -1,33 +1,46 @@
-"""Updates whose bits do not depend on the number of processes. This takes the place of DDP."""
+"""Updates whose bits do not depend on the number of processes. This takes the place of DDP.
+
+An update is a fixed list of micro-batches, whichever ranks compute them:
+
+1. `begin_micro_batch` seeds the generators by the micro-batch's place, and gives it the buffers of the update's start.
+2. `loss_factor` divides its weight by an estimate of the total, which all ranks share.
+3. `backward` moves its gradients out of the parameters, into a leaf of the tree of sums.
+4. After the last one the ranks finish the tree, correct the estimate, and put the mean into the parameters. The buffers
+   become those that micro-batch 0 left.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module, Parameter, SyncBatchNorm
+from torch.nn import Module, SyncBatchNorm
 
 from paceline.config import environment
-from paceline.core import nested, rng
+from paceline.core import dtensor, nested, rng
 from paceline.core.errors import ConfigurationError
 from paceline.distributed import collectives, objects
-from paceline.distributed.process import Runtime
-from paceline.loop.batch_info import Window
+from paceline.distributed.topology import Topology
+from paceline.loop.batch_info import BatchInfo, Window
+from paceline.loop.iteration import Iteration
+from paceline.loop.state import Loop
+from paceline.training import wrappers
+from paceline.training.prepared import Prepared
 from paceline.training.strategies import ordered_sum
-from paceline.training.strategies.gradient_rows import Rows
-from paceline.training.wrappers import persistent_buffers
+from paceline.training.strategies.base import ModelSettings, SingleProcessStrategy
+from paceline.training.strategies.gradient_rows import GradientRows
 
 Sums = dict[str, Tensor]
 """All gradients of one type in one row, by the name of the type."""
-Parameters = Callable[[], list[Parameter]]
+
+_STORED_KEYS = ("estimate", "steps", "key", "weights", "partial", "used", "buffers_before", "buffers_after")
 
 
 @dataclass
-class Update:
-    """One rank's part in the update that is being accumulated."""
+class OpenUpdate:
+    """One rank's part in the update that is being accumulated. Checkpoints hold the fields in `_STORED_KEYS`."""
 
     estimate: float = 0.0
     """Of the total weight: the last update's, or else from micro-batch 0. It keeps fp16 gradients in range."""
@@ -42,66 +55,88 @@ class Update:
     buffers_after: list[Tensor] = field(default_factory=list)
 
 
-class Reproducible:
-    _rows: Rows | None = None
-    """Kept for an update, because walking a model's modules takes as long as copying a small one's gradients."""
+class ReproducibleStrategy(SingleProcessStrategy):
+    """Sums gradients along a fixed tree."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self.update = Update()
-        self._awaits_backward = False
-        fix_numerics()
+    def __init__(self, loop: Loop, topology: Topology, settings: ModelSettings, prepared: Prepared) -> None:
+        super().__init__(loop, topology, settings, prepared)
+        self._group = topology.loss
+        self._update = OpenUpdate()
+        self._window: Window | None = None
+        """Of the micro-batch that awaits its backward pass."""
+        self._rows: GradientRows | None = None
+        """Kept for an update, because walking a model's modules takes as long as copying a small one's gradients."""
+        _fix_numerics()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_rows": None}
+    def prepare(self, model: Module, place: bool, evaluation_mode: bool) -> Module:
+        if wrappers.ddp_of(model):
+            raise ConfigurationError(
+                "reproducible=True sums gradients itself. Prepare the model without DDP around it."
+            )
+        if any(map(dtensor.is_sharded, model.parameters())):
+            raise ConfigurationError("reproducible=True cannot train a sharded model. Prepare a whole one.")
+        return super().prepare(model, place, evaluation_mode)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        fix_numerics()
-
-    def adopt(self, model: Module) -> None:
-        """Start all ranks from the main one's weights."""
+    def _replicate(self, model: Module) -> Module:
         if any(isinstance(module, SyncBatchNorm) for module in model.modules()):
             raise ConfigurationError(
                 "reproducible=True cannot train with SyncBatchNorm, whose statistics depend on the number of "
                 "processes. Use BatchNorm, GroupNorm or LayerNorm."
             )
-        collectives.broadcast(self._runtime, [*model.parameters(), *model.buffers()], 0)
+        collectives.broadcast(self._group, [*model.parameters(), *model.buffers()], 0)
+        return model
 
-    def enter(self, window: Window, key: int, models: Sequence[Module], again: bool) -> None:
-        """Give a micro-batch the randomness and the buffers that it has on any number of processes."""
-        if again or self._awaits_backward or window.step != self.update.steps:
+    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool) -> None:
+        assert iteration is not None and iteration.batch_info is not None and iteration.batch_info.window is not None
+        window = iteration.batch_info.window
+        if is_reentry or self._window is not None or window.step != self._update.steps:
             raise ConfigurationError(
                 "With reproducible=True every batch must enter accumulate() once and call backward() once. To leave a "
                 "batch out, call backward(loss, weight=0)."
             )
-        self._awaits_backward = True
+        self._window = window
         if window.step == 0:
-            self.update.key = key
-            self.update.buffers_before = [buffer.clone() for buffer in _buffers(models)]
+            self._update.key = iteration.key
+            self._update.buffers_before = [buffer.clone() for buffer in self._buffers()]
         else:
-            _set_buffers(models, self.update.buffers_before)
-        rng.seed_loop(rng.derive(key, "accumulate"), self._runtime.device)
+            self._set_buffers(self._update.buffers_before)
+        rng.seed_loop(rng.derive(iteration.key, "accumulate"), self._group.device)
 
-    def next_factor(self, weight: float, window: Window, parameters: Parameters) -> float:
-        if not self._awaits_backward:
+    def loss_factor(self, weight: float, batch: BatchInfo | None) -> float:
+        if self._window is None:
             raise ConfigurationError(
                 "With reproducible=True each micro-batch has one backward(). Add the losses, and call it once."
             )
-        if not self.update.estimate:
-            self.update.estimate = window.size * (objects.share(self._runtime, weight) or 1.0)
+        if not self._update.estimate:
+            self._update.estimate = self._window.size * (objects.share(self._group, weight) or 1.0)
         if self._rows is None:
-            self._rows = Rows(parameters(), self._runtime.size)
+            self._rows = GradientRows(self._prepared.all_parameters(), self._group.size)
         else:
-            self._rows.check(parameters() if window.closes else self._rows.known)
+            self._rows.check(self._prepared.all_parameters() if self._window.closes else self._rows.known)
         self._rows.drop_gradients()
-        return weight / self.update.estimate
+        return weight / self._update.estimate
 
-    def collect(self, weight: float, window: Window, models: Sequence[Module]) -> None:
-        """Take a micro-batch's gradients. After the last one, leave the update's mean in the parameters."""
-        self._awaits_backward = False
-        update, rows, micro_batch = self.update, self._rows, window.micro_batches[self._runtime.rank]
-        assert rows is not None
+    def backward(self, loss: Tensor, weight: float | None, options: dict[str, Any]) -> None:
+        assert weight is not None and self._window is not None and self._rows is not None
+        loss.backward(**options)
+        window = self._window
+        self._window = None
+        self._collect(weight, window, self._rows)
+        if window.closes:
+            self._finish(window, self._rows)
+
+    def window_state(self) -> dict[str, Any]:
+        update = {key: getattr(self._update, key) for key in _STORED_KEYS}
+        return super().window_state() | {"reproducible": update}
+
+    def load_window_state(self, state: dict[str, Any]) -> None:
+        self._update = OpenUpdate(**nested.send_to_device(state["reproducible"], self._group.device))
+        self._window = None
+        self._rows = None
+
+    def _collect(self, weight: float, window: Window, rows: GradientRows) -> None:
+        update = self._update
+        micro_batch = window.micro_batches[self._topology.data.rank]
         update.steps += 1
         if micro_batch is None or not weight:
             rows.drop_gradients()
@@ -111,60 +146,38 @@ class Reproducible:
                 update.used.update(rows.used())
             ordered_sum.fold(update.partial, (0, micro_batch), rows.take(), window.size, _add)
         if micro_batch == 0 and update.buffers_before:
-            update.buffers_after = [buffer.clone() for buffer in _buffers(models)]
-        if window.closes:
-            self.update, self._rows = Update(), None
-            self._finish(update, window, rows, models)
+            update.buffers_after = [buffer.clone() for buffer in self._buffers()]
 
-    def state(self) -> dict[str, Any]:
-        return dict(vars(self.update))
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self.update, self._awaits_backward = Update(**nested.send_to_device(state, self._runtime.device)), False
+    def _finish(self, window: Window, rows: GradientRows) -> None:
+        group = self._group
+        update = self._update
+        self._update = OpenUpdate()
         self._rows = None
-
-    def _finish(self, update: Update, window: Window, rows: Rows, models: Sequence[Module]) -> None:
-        runtime = self._runtime
-        reports = objects.exchange(runtime, (list(update.partial), update.weights, update.used, update.key))
-        total = math.fsum(weight for _, weights, _, _ in reports for weight in weights) or update.estimate
-        self.update.estimate = total
+        reports = objects.exchange(group, (list(update.partial), update.weights, update.used, update.key))
+        nodes, weights, used, keys = zip(*reports, strict=True)
+        total = math.fsum(weight for of_rank in weights for weight in of_rank) or update.estimate
+        self._update.estimate = total
         means = {}
         for name, (like, length) in rows.shapes().items():
             own = [sums.pop(name) for sums in update.partial.values()]
-            row = self._sum(own, [nodes for nodes, *_ in reports], window.size, like, length)
-            means[name] = row.mul_(update.estimate / total)
-        rows.give(means, {at for _, _, numbers, _ in reports for at in numbers})
+            own_slice = ordered_sum.reduce_scatter(group, own, list(nodes), window.size, like, length)
+            means[name] = ordered_sum.all_gather(group, own_slice).mul_(update.estimate / total)
+        rows.give(means, set().union(*used))
         if update.buffers_before:
-            _set_buffers(models, objects.share(runtime, update.buffers_after))
+            self._set_buffers(objects.share(group, update.buffers_after))
         # The optimizer may draw too, and must draw the same on every rank.
-        rng.seed_loop(rng.derive(reports[0][3], "update"), runtime.device)
+        rng.seed_loop(rng.derive(keys[0], "update"), group.device)
 
-    def _sum(
-        self, own: list[Tensor], nodes: list[list[ordered_sum.Node]], leaves: int, like: Tensor, length: int
-    ) -> Tensor:
-        """Each rank finishes the tree for one slice of the row, so the traffic is near an all-reduce's."""
-        runtime = self._runtime
-        if runtime.size == 1:
-            return own[0]
-        width, group = length // runtime.size, runtime.group_for(like)
-        received = like.new_empty(sum(map(len, nodes)), width)
-        if len(own) == 1:
-            sent = own[0].view(runtime.size, width)
-        else:
-            sent = (
-                torch.stack([row.view(runtime.size, width) for row in own], 1).view(-1, width) if own else received[:0]
-            )
-        dist.all_to_all_single(received, sent, list(map(len, nodes)), [len(own)] * runtime.size, group)
-        partial: dict[ordered_sum.Node, Tensor] = {}
-        for node, values in zip((node for some in nodes for node in some), received, strict=True):
-            ordered_sum.fold(partial, node, values, leaves, Tensor.add_)
-        (finished,) = partial.values()
-        row = like.new_empty(runtime.size, width)
-        dist.all_gather(list(row), finished, group)
-        return row.view(-1)
+    def _buffers(self) -> list[Tensor]:
+        return [buffer for model in self._prepared.models for buffer in wrappers.persistent_buffers(model).values()]
+
+    def _set_buffers(self, values: Sequence[Tensor]) -> None:
+        if values:
+            for buffer, value in zip(self._buffers(), values, strict=True):
+                buffer.detach().copy_(value)
 
 
-def fix_numerics() -> None:
+def _fix_numerics() -> None:
     """Launchers give a lone process all cores and several processes one each, and the count changes the bits."""
     torch.set_num_threads(environment.number("OMP_NUM_THREADS", 1))
     environment.set_default("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -173,29 +186,5 @@ def fix_numerics() -> None:
     torch.backends.cudnn.benchmark = False
 
 
-def numerics(device: torch.device) -> dict[str, Any]:
-    """What decides the bits, apart from the script."""
-    if device.type == "cpu":
-        kind = f"cpu ({torch.backends.cpu.get_cpu_capability()})"
-    else:
-        kind = getattr(torch.get_device_module(device), "get_device_name", str)(device)
-    return {
-        "torch": str(torch.__version__),
-        "device": kind,
-        "threads": torch.get_num_threads(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-    }
-
-
 def _add(left: Sums, right: Sums) -> Sums:
     return {name: row.add_(right[name]) for name, row in left.items()}
-
-
-def _buffers(models: Sequence[Module]) -> list[Tensor]:
-    return [buffer for model in models for buffer in persistent_buffers(model).values()]
-
-
-def _set_buffers(models: Sequence[Module], values: Sequence[Tensor]) -> None:
-    if values:
-        for buffer, value in zip(_buffers(models), values, strict=True):
-            buffer.detach().copy_(value)

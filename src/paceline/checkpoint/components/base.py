@@ -1,0 +1,107 @@
+"""`Component`, which is one kind of thing that checkpoints hold, and what a save and a load hand to it.
+
+A checkpoint has these parts, whose keys are the format:
+
+| Part | Stored | Holds |
+|---|---|---|
+| a file for each model | once | its weights |
+| `optimizer`, `optimizer_1`, ... | once | an optimizer's state |
+| `state` | once | `loop`, `models`, `optimizers`, `schedulers`, `scaler`, `settings` |
+| `process` | for each rank | `generators`, `loaders` |
+| `replica` | for each rank | buffers, and the gradients of an open window |
+| `registered` | for each rank | the states of registered objects |
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from paceline.checkpoint.reshard import Resharder
+from paceline.distributed.topology import Topology
+from paceline.storage.reader import CheckpointReader
+from paceline.storage.writer import Snapshot
+
+Undo = Callable[[], None]
+
+
+@dataclass
+class Capture:
+    """One rank's save while the components add to it. It holds their own tensors, and not copies."""
+
+    writes: bool
+    """This rank may write the files that all ranks share."""
+    safe_serialization: bool
+    hooks_folder: Callable[[], Path]
+    """Makes a folder whose files join the checkpoint."""
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    state: dict[str, Any] = field(default_factory=lambda: {"loop": {}})
+    """Becomes the part `state`."""
+    process: dict[str, Any] = field(default_factory=dict)
+    """Becomes the part `process`."""
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOptions:
+    """What the script asks of a load."""
+
+    seek: bool
+    """Loaders go to the saved batch, and not to the start of its epoch."""
+    is_resume: bool
+    """The run must have all the objects that were saved. Otherwise it may only evaluate, and have no optimizer."""
+    restart_epoch: bool
+    weights_only: bool
+    strict: bool = True
+
+
+class SavedCheckpoint:
+    """A verified checkpoint, as one rank of the loading run sees it."""
+
+    def __init__(self, reader: CheckpointReader, topology: Topology, run_has_shards: bool) -> None:
+        self.reader = reader
+        self.location = reader.location
+        self.info = reader.manifest.info
+        self.state: dict[str, Any] = reader.part("state")
+        self.grid: list[int] = self.info.get("grid", [self.info["processes"], 1, 1])
+        self.is_resized = self.grid != topology.grid
+        self.was_saved_alone = None in self.info["parts"]["process"]
+        """The main rank saved it without the others."""
+        self.resharder = Resharder() if run_has_shards or reader.manifest.version > 1 else None
+        """None if the tensors are whole both in the files and in the run."""
+        self._rank = topology.world.rank
+
+    @cached_property
+    def processes(self) -> dict[int, dict[str, Any]]:
+        """The parts `process` that this rank needs, by the rank that saved them in its `data` group."""
+        files = self.info["parts"]["process"]
+        if self.is_resized or self.was_saved_alone:
+            ranks = [rank for rank, file in enumerate(files) if file]
+        else:
+            ranks = sorted({0, self._rank})
+        # Of the ranks that shared a batch one speaks for all: this rank, if it is among them.
+        ranks.sort(key=lambda rank: rank == self._rank)
+        return {rank // self.grid[2]: self.reader.part("process", files[rank]) for rank in ranks}
+
+
+@dataclass(frozen=True)
+class Restore:
+    """A component's checked plan. Making it has changed nothing."""
+
+    apply: Callable[[], None]
+    warnings: Sequence[str] = ()
+    """Given as `ResumeWarning`s once all components have a plan."""
+    may_refuse: bool = False
+    """`apply` has a check that no plan can make, because it runs the user's code."""
+    back_up: Callable[[], Undo] | None = None
+    """Copies what `apply` will change. A component needs this if it is applied before one that `may_refuse`."""
+
+
+class Component(Protocol):
+    """One kind of thing that checkpoints hold."""
+
+    def capture(self, capture: Capture) -> None:
+        """Add this component's entries. Every rank calls this, for all components in the same order."""
+
+    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
+        """Read and validate this component's entries, and change nothing. Raise `ResumeError` if they do not fit."""

@@ -1,0 +1,227 @@
+"""The components that say where the run stands: its loaders, its window, its random generators and its epoch."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint
+from paceline.core import rng
+from paceline.core.errors import CheckpointWarning, ResumeError, warn
+from paceline.core.fingerprint import fingerprint
+from paceline.data.registry import Loaders, LoadersRestore
+from paceline.data.state import RESTART
+from paceline.storage import codec
+from paceline.storage.writer import ALONE
+from paceline.training import rank_state
+from paceline.training.engine import Engine
+
+_CUT_SHORT = (
+    "If that cut a training step short, the checkpoint holds half of the step, and a resume from it is not exact. "
+    "To stop exactly, call checkpoint() in the loop and send SIGTERM."
+)
+
+
+class DataPosition(Component):
+    """The state of each prepared loader."""
+
+    plan: LoadersRestore
+    """What `plan_restore` has made."""
+
+    def __init__(self, loaders: Loaders) -> None:
+        self.loaders = loaders
+
+    def capture(self, capture: Capture) -> None:
+        state = capture.process["loaders"] = self.loaders.state()
+        capture.snapshot.info["loaders"] = [
+            _summary(ordinal, loader_state) for ordinal, loader_state in sorted(state["states"].items())
+        ]
+
+    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
+        known = {rank: process["loaders"] for rank, process in saved.processes.items()}
+        by_rank = [known.get(rank) for rank in range(saved.grid[0] * saved.grid[1])]
+        plan = self.plan = self.loaders.plan_restore(by_rank, options.seek, options.restart_epoch)
+        return Restore(plan.apply, plan.warnings, plan.may_refuse, plan.back_up)
+
+
+def _summary(ordinal: int, state: dict[str, Any]) -> dict[str, Any]:
+    position = {name: state["position"][name] for name in ("epoch", "samples", "steps", "finished")}
+    return {"loader": ordinal, "length": state["shape"]["length"], **position}
+
+
+@dataclass
+class Accumulation(Component):
+    """The count of updates, the loss scale, and the open window with this rank's gradients and buffers."""
+
+    engine: Engine
+
+    def capture(self, capture: Capture) -> None:
+        loop = self.engine.loop
+        capture.snapshot.own["replica"] = codec.encode(rank_state.capture(self.engine), "A model's buffers")
+        capture.snapshot.info.update(updates=loop.updates, micro_step=loop.micro_step)
+        capture.state["scaler"] = loop.scaling.scaler.state_dict() if loop.scaling else None
+        capture.state["loop"].update(
+            updates=loop.updates,
+            micro_step=loop.micro_step,
+            window_is_open=self.engine.window_is_open,
+            sync_gradients=loop.sync_gradients,
+            num_steps=loop.num_steps,
+            global_batch=loop.global_batch,
+            cut_short=self._may_be_cut_short(),
+        )
+
+    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
+        engine = self.engine
+        world = engine.topology.world
+        window = saved.state["loop"]
+        replica = saved.reader.of_rank("replica", 0 if saved.is_resized else world.rank)
+        if window["window_is_open"] and self._drops_window(options):
+            window = window | {"window_is_open": False, "micro_step": 0, "sync_gradients": True}
+            replica |= rank_state.CLOSED_WINDOW
+        elif window["window_is_open"]:
+            self._check_window_fits(saved)
+        if saved.resharder:
+            parameters = dict(enumerate(engine.prepared.all_parameters()))
+            replica["gradients"] = saved.resharder.like(replica["gradients"], parameters)
+        has_all_models = len(replica["buffers"]) == len(engine.prepared.models)
+        has_all_optimizers = len(replica["optimizers"]) == len(engine.prepared.optimizers)
+
+        def apply() -> None:
+            engine.loop.restore_window(
+                window["updates"],
+                window["micro_step"],
+                window["sync_gradients"],
+                window["global_batch"],
+                window["window_is_open"],
+            )
+            if engine.loop.scaling and saved.state["scaler"]:
+                engine.loop.scaling.load_state_dict(saved.state["scaler"], world.device)
+            is_own = not (saved.is_resized or saved.was_saved_alone)
+            rank_state.restore(engine, replica, is_own, has_all_models and has_all_optimizers and options.strict)
+
+        return Restore(apply, self._warnings(saved))
+
+    def _may_be_cut_short(self) -> bool:
+        last = self.engine.loop.last_iteration
+        error = sys.exception()
+        if not isinstance(error, Exception | KeyboardInterrupt) or last is None or not last.trained or last.completed:
+            return False
+        warn(f"This save comes while a {type(error).__name__} is being handled. {_CUT_SHORT}", CheckpointWarning)
+        return True
+
+    def _drops_window(self, options: LoadOptions) -> bool:
+        trains = self.engine.prepared.optimizers or self.engine.loop.num_steps > 1 or options.is_resume
+        return options.restart_epoch or not trains
+
+    def _check_window_fits(self, saved: SavedCheckpoint) -> None:
+        saved_steps = saved.state["loop"]["num_steps"]
+        steps = self.engine.loop.num_steps
+        if saved.is_resized or (saved_steps != steps and not self.engine.global_batch_size):
+            raise ResumeError(
+                f"The checkpoint was saved inside an accumulation window, on {_described(saved.grid)} processes with "
+                f"{saved_steps} accumulation steps, but this run has {_described(self.engine.topology.grid)} and "
+                f"{steps}. Use the same until the next checkpoint, or {RESTART}"
+            )
+        if saved.was_saved_alone:
+            raise ResumeError(
+                "The checkpoint was saved inside an accumulation window by the main process alone, so it lacks the "
+                f"other processes' gradients. Use an earlier one, or {RESTART}"
+            )
+
+    def _warnings(self, saved: SavedCheckpoint) -> list[str]:
+        warnings = []
+        if saved.state["loop"]["cut_short"] and self.engine.prepared.optimizers:
+            warnings.append(
+                f"The checkpoint {saved.location} was saved while an exception was being handled. {_CUT_SHORT}"
+            )
+        if saved.was_saved_alone and len(saved.info["parts"]["process"]) == self.engine.topology.world.size:
+            warnings.append(f"The checkpoint {saved.location} {ALONE}")
+        return warnings
+
+
+def _described(grid: list[int]) -> str:
+    return str(grid[0]) if grid[1:] == [1, 1] else "{} replicated x {} sharded x {} tensor-parallel".format(*grid)
+
+
+@dataclass
+class RandomGenerators(Component):
+    """The global generators of Python, numpy and torch."""
+
+    engine: Engine
+
+    def capture(self, capture: Capture) -> None:
+        capture.process["generators"] = rng.capture(self.engine.topology.world.device)
+
+    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
+        topology = self.engine.topology
+        if (own := saved.processes.get(topology.data.rank)) is not None:
+            return Restore(lambda: rng.restore(own["generators"], topology.world.device))
+        # A rank that is new must not repeat another's random numbers.
+        key = fingerprint(saved.processes[0]["generators"])
+        seed = rng.derive(key, saved.state["loop"]["updates"], topology.data.rank)
+        return Restore(lambda: rng.seed_all(seed))
+
+
+@dataclass
+class EpochCounter(Component):
+    """The epoch, and how far its body had come. It is planned after `data`, and applied after the generators."""
+
+    engine: Engine
+    data: DataPosition
+    has_registered: bool
+
+    def capture(self, capture: Capture) -> None:
+        loop = self.engine.loop
+        epochs = loop.epochs
+        live = loop.live_iterations()
+        repeated = self.data.loaders.with_untouched_batch()
+        in_iteration = bool(repeated) or any(loop.drives(iteration) or iteration.delivered > 1 for iteration in live)
+        epoch = epochs.resumes_at(in_iteration)
+        if not repeated:
+            epochs.note_save(in_iteration, has_batch=bool(live))
+        done = epochs.done if epochs.body is not None else epochs.owed
+        capture.snapshot.info["epoch"] = epoch
+        capture.state["loop"].update(
+            epoch=epoch,
+            repeated=repeated,
+            in_epochs=epochs.body is not None,
+            between_epochs=epoch > epochs.epoch,
+            passes_done=dict(done) if epoch == epochs.epoch else {},
+        )
+
+    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
+        point = saved.state["loop"]
+        positions = {ordinal: state.position for ordinal, state in self.data.plan.states.items()}
+        started = {ordinal for ordinal, position in positions.items() if position.started}
+        is_in_body = point["in_epochs"] and not point["between_epochs"]
+        has_finished = bool(started) and all(positions[ordinal].finished for ordinal in started)
+        is_past_first_epoch = any(position.epoch for position in positions.values())
+
+        def apply() -> None:
+            epochs = self.engine.loop.epochs
+            if is_in_body and has_finished and not (options.seek or options.restart_epoch):
+                # Without seeking, a loader that was on its last batch restores as the next epoch. So does the counter.
+                epochs.restore(point["epoch"] + 1, {})
+            else:
+                epochs.restore(point["epoch"], point["passes_done"])
+            if options.seek and not options.restart_epoch and point["in_epochs"]:
+                self._rejoin_later(point, started)
+            if options.is_resume and not self.has_registered:  # A registered object may count the epochs.
+                epochs.expect_use(is_past_first_epoch and not point["in_epochs"])
+
+        return Restore(apply)
+
+    def _rejoin_later(self, point: dict[str, Any], started: set[int]) -> None:
+        """What the script does on its way back to the point of the save was done before the save too. Undo it there."""
+        interrupted = set() if point["between_epochs"] else {*started, *point["repeated"]}
+        if not (interrupted or point["between_epochs"]):
+            return
+        device = self.engine.topology.world.device
+        generators = rng.capture(device)
+        restore_used_loaders = self.data.plan.apply_again_if_used
+
+        def rejoin(has_arrived: bool) -> None:
+            restore_used_loaders()
+            if has_arrived:
+                rng.restore(generators, device)
+
+        self.engine.loop.epochs.rejoin_at(interrupted, rejoin)

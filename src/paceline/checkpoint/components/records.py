@@ -1,0 +1,78 @@
+"""The components that are about a run and no part of its training: its settings, and its trackers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint
+from paceline.tracking.session import Trackers
+from paceline.training.engine import Engine
+
+
+@dataclass
+class RunSettings(Component):
+    """What decides the bits besides the script. A load compares these, and restores nothing."""
+
+    engine: Engine
+
+    def capture(self, capture: Capture) -> None:
+        capture.state["settings"] = self._settings()
+
+    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
+        then = dict(saved.state["settings"])
+        now = self._settings()
+        promises_bits = then["reproducible"] and now["reproducible"]
+        for settings in (then, now):
+            numerics = settings.pop("numerics")
+            if promises_bits:
+                settings.update(numerics)
+        changes = [f"{name} was {then[name]!r} and is {now[name]!r}" for name in now if then[name] != now[name]]
+        warnings = []
+        if changes and self.engine.prepared.optimizers:
+            warnings.append(
+                "The run goes on with other settings, and so with other bits than if it had not stopped: "
+                f"{'; '.join(changes)}."
+            )
+        return Restore(lambda: None, warnings)
+
+    def _settings(self) -> dict[str, Any]:
+        engine = self.engine
+        return {
+            "mixed_precision": engine.settings.precision.mode,
+            "global_batch_size": engine.global_batch_size,
+            "reproducible": engine.settings.reproducible,
+            "numerics": _numerics(engine.topology.world.device),
+        }
+
+
+def _numerics(device: torch.device) -> dict[str, Any]:
+    if device.type == "cpu":
+        kind = f"cpu ({torch.backends.cpu.get_cpu_capability()})"
+    else:
+        kind = getattr(torch.get_device_module(device), "get_device_name", str)(device)
+    return {
+        "torch": str(torch.__version__),
+        "device": kind,
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+
+
+@dataclass
+class TrackerRuns(Component):
+    """The trackers' runs and steps. They are in the manifest, where `init_trackers` can read them before a load."""
+
+    engine: Engine
+    trackers: Trackers
+
+    def capture(self, capture: Capture) -> None:
+        capture.snapshot.info["trackers"] = self.trackers.state()
+
+    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
+        def apply() -> None:
+            # A script that only evaluates is not the job that saved.
+            if options.is_resume or self.engine.prepared.optimizers:
+                self.trackers.restore(saved.info.get("trackers"), saved.info["created"] / 1e9)
+
+        return Restore(apply)

@@ -1,0 +1,66 @@
+"""Everything of one accelerator that checkpoints hold, and the order in which it is saved and restored."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from paceline.checkpoint.components.base import Component
+from paceline.checkpoint.components.objects import Hooks, Models, Optimizers, Registered, Schedulers
+from paceline.checkpoint.components.position import Accumulation, DataPosition, EpochCounter, RandomGenerators
+from paceline.checkpoint.components.records import RunSettings, TrackerRuns
+from paceline.core import pickling
+from paceline.data.registry import Loaders
+from paceline.tracking.session import Trackers
+from paceline.training.engine import Engine
+
+
+class Components(NamedTuple):
+    """The same components, in the order of each use."""
+
+    to_capture: list[Component]
+    to_plan: list[Component]
+    to_apply: list[Component]
+
+
+@pickling.pickled("engine", "loaders", "trackers", "registered", "save_hooks", "load_hooks", "created", "unclaimed")
+@dataclass
+class RunState:
+    """The objects that an accelerator has prepared or been given."""
+
+    engine: Engine
+    loaders: Loaders
+    trackers: Trackers
+    registered: list[Any] = field(default_factory=list)
+    save_hooks: Hooks = field(default_factory=OrderedDict)  # A hook's handle refers to it weakly, as no dict allows.
+    load_hooks: Hooks = field(default_factory=OrderedDict)
+    created: int = 0
+    """The time of the last checkpoint that was saved or loaded. The next one is later, whatever the clock says."""
+    unclaimed: dict[str, int] = field(default_factory=dict)
+    """How many models, optimizers and schedulers the loaded checkpoint had."""
+
+    def components(self) -> Components:
+        """New components, for one save or one load. A new kind of state is added here."""
+        engine = self.engine
+        has_registered = bool(self.registered)
+        models = Models(engine, self.save_hooks, self.load_hooks)
+        optimizers = Optimizers(engine, has_registered)
+        schedulers = Schedulers(engine)
+        registered = Registered(engine, self.registered)
+        data = DataPosition(self.loaders)
+        accumulation = Accumulation(engine)
+        generators = RandomGenerators(engine)
+        epochs = EpochCounter(engine, data, has_registered)
+        records: list[Component] = [RunSettings(engine), TrackerRuns(engine, self.trackers)]
+
+        objects: list[Component] = [models, optimizers, schedulers, registered]
+        # Loaders can still refuse as they are applied, so they go first, when there is nothing else to undo. But a
+        # sampler may be a registered object, or read one, and a registered object may read the models.
+        objects_and_data = [*objects, data] if has_registered else [data, *objects]
+        return Components(
+            # Save hooks run with the models. They may draw random numbers, or change what is registered.
+            to_capture=[optimizers, models, data, generators, accumulation, registered, epochs, schedulers, *records],
+            # Load hooks run with the models, and what they do cannot be undone. So all other checks come first.
+            to_plan=[accumulation, registered, optimizers, schedulers, data, generators, epochs, *records, models],
+            # Any `load_state_dict` may draw random numbers.
+            to_apply=[*objects_and_data, accumulation, generators, epochs, *records],
+        )
