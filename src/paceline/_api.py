@@ -3,6 +3,8 @@
 `name as name` tells type checkers that a name is public.
 """
 
+import typing as _typing
+
 from paceline.accelerator import Accelerator as Accelerator
 from paceline.bigmodel.dispatch import (
     cpu_offload as cpu_offload,
@@ -34,4 +36,5 @@ from paceline.launchers import debug_launcher as debug_launcher, notebook_launch
 from paceline.logging import get_logger as get_logger
 from paceline.utils import *  # noqa: F403
 
-__all__ = [name for name in dir() if not name.startswith("_")]
+if not _typing.TYPE_CHECKING:  # Type checkers cannot follow this, and would find no name.
+    __all__ = [name for name in dir() if not name.startswith("_")]

@@ -1,5 +1,7 @@
 """The names that scripts import from `accelerate.utils`. `paceline` has all of them too."""
 
+import typing as _typing
+
 from paceline.bigmodel.align import (
     align_module_device as align_module_device,
     has_offloaded_params as has_offloaded_params,
@@ -71,4 +73,5 @@ from paceline.tracking import LoggerType as LoggerType
 from paceline.tracking.profiler import ProfileKwargs as ProfileKwargs
 from paceline.training.wrappers import extract_model_from_parallel as extract_model_from_parallel
 
-__all__ = [name for name in dir() if not name.startswith("_")]
+if not _typing.TYPE_CHECKING:  # Type checkers cannot follow this, and would find no name.
+    __all__ = [name for name in dir() if not name.startswith("_")]

@@ -35,10 +35,21 @@ def test_run_gives_the_bits_that_it_gave(mode, size, has_the_recorded_kernels):
         assert got["usual"] == want["usual"]
 
 
+# The release warned that this module's gradients were not averaged, although they were.
+FALSELY_WARNED = {"bare copy beside ddp"}
+
+
+def assert_as_recorded(outcomes, name):
+    wanted = recorded("pickles")[name][str(len(outcomes))]
+    if name in FALSELY_WARNED:
+        wanted = [outcome | {"warns": False} for outcome in wanted]
+    assert as_json(outcomes) == wanted
+
+
 @pytest.mark.parametrize(("name", "size"), [(name, size) for name, row in released.PICKLES.items() for size in row[1]])
 def test_pickle_goes_on_as_it_did(name, size, tmp_path):
     data = (STORED / f"{released.file_name(name)}.pickle").read_bytes()
-    assert as_json(ranks.run(size, released.use_pickle, name, data, tmp_path)) == recorded("pickles")[name][str(size)]
+    assert_as_recorded(ranks.run(size, released.use_pickle, name, data, tmp_path), name)
 
 
 @pytest.mark.parametrize("name", released.PICKLES)
@@ -46,7 +57,7 @@ def test_pickle_of_today_goes_on_like_the_stored_one(name, tmp_path_factory):
     made_on, sizes, *_ = released.PICKLES[name]
     data = ranks.run(made_on, released.make_pickle, name, tmp_path_factory.mktemp("made"))[0]
     got = ranks.run(sizes[-1], released.use_pickle, name, data, tmp_path_factory.mktemp("used"))
-    assert as_json(got) == recorded("pickles")[name][str(sizes[-1])]
+    assert_as_recorded(got, name)
 
 
 def keys(node):

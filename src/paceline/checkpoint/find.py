@@ -75,7 +75,7 @@ def _verified(location: str, ranks: Runtime | None) -> Manifest:
     storage = storage_for(location)
     manifest = _outcome(lambda: storage.manifest(location))
     report = manifest if isinstance(manifest, Exception) else (manifest.info["id"], storage.copy_id(location))
-    reports = objects.exchange(ranks, report)
+    reports: list[Any] = objects.exchange(ranks, report)
     for rank, other in enumerate(reports):
         if isinstance(other, Exception):
             hint = f" (On process {rank}. Machines that share no file system need save_on_each_node=True.)"

@@ -65,7 +65,7 @@ def _variables() -> dict[str, Any]:
 
 
 def _attributes(variables: dict[str, Any]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in variables.items():
         if not _is_library(type(value).__module__) and not isinstance(value, type | Dataset):
             found |= {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
