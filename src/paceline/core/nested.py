@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
+SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes, range, torch.dtype})
+"""Values of exactly these types cannot change, hold no other object, and run none of the user's code."""
+
 # The built-in types come first, because a check for an abstract one is slow.
 _MAPPINGS = (dict, Mapping)
 _CONTAINERS = (list, tuple, *_MAPPINGS)
-_SCALARS = (int, float, str, torch.dtype, type(None))
+_SCALAR_BASES = tuple(SCALAR_TYPES)
 
 
 def map_children(function: Callable[[Any], Any], value: Any) -> Any:
@@ -22,7 +25,7 @@ def map_children(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
         items = [function(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if _is_record(value):
+    if _is_dataclass(value):
         # A copy keeps attributes that are not fields, and does not run __post_init__ again.
         clone = copy.copy(value)
         for field in dataclasses.fields(value):
@@ -35,29 +38,30 @@ def map_children(function: Callable[[Any], Any], value: Any) -> Any:
 def map_to_equals(function: Callable[[Any], Any], value: Any) -> Any:
     """`map_children` for a function that only moves tensors, after which a container's attributes still hold."""
     clone = map_children(function, value)
-    if clone is value or not hasattr(clone, "__dict__") or _is_record(value):
+    if clone is value or not hasattr(clone, "__dict__") or _is_dataclass(value):
         return clone
     # A constructor that got only the items has left the rest at its defaults.
     for name, attribute in vars(value).items():
         default = vars(clone).get(name)
-        if default is not attribute and (
-            isinstance(default, _SCALARS) or (type(default) in (list, tuple, dict) and not default)
-        ):
+        if default is not attribute and _looks_like_a_default(default):
             vars(clone)[name] = attribute
     return clone
 
 
 def is_container(value: object) -> bool:
-    return not isinstance(value, torch.Tensor) and (isinstance(value, _CONTAINERS) or _is_record(value))
+    """Whether this is a mapping, list, tuple or dataclass. Anything else is a leaf."""
+    return not isinstance(value, torch.Tensor) and (isinstance(value, _CONTAINERS) or _is_dataclass(value))
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Rebuild nested containers with `function` applied to each leaf."""
     if not is_container(value):
         return function(value)
     return map_children(lambda item: map_leaves(function, item), value)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Rebuild nested containers with `function` applied to each tensor."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
 
 
@@ -67,7 +71,7 @@ def children(value: Any) -> Collection[Any]:
         return value
     if isinstance(value, _MAPPINGS):
         return value.values()
-    if _is_record(value):
+    if _is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)]
     return ()
 
@@ -78,6 +82,7 @@ def leaves(value: Any) -> list[Any]:
 
 
 def tensors(value: Any) -> list[torch.Tensor]:
+    """The leaves that are tensors, in order."""
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
@@ -93,7 +98,18 @@ def send_to_device(
     non_blocking: bool = False,
     skip_keys: str | Collection[str] | None = None,
 ) -> Any:
-    """Move everything in a nested batch that has a `to` method, except the values of `skip_keys`."""
+    """Move the tensors in a nested batch to a device. It involves no other rank.
+
+    Args:
+        tensor: A tensor, or mappings, lists, tuples and dataclasses nested to any depth. Any other object that has a
+            `to` method is moved by that, and the rest is kept as it is.
+        device: Where the tensors go.
+        non_blocking: Passed to each tensor's `to`. Other objects' `to` gets only the device.
+        skip_keys: A key, or several, whose values stay where they are, in mappings at any depth.
+
+    Returns:
+        A batch of the same structure and types. Its containers are new, unless one moves itself in place.
+    """
     skipped = {skip_keys} if isinstance(skip_keys, str) else set(skip_keys or ())
 
     def move(value: Any) -> Any:
@@ -109,7 +125,11 @@ def send_to_device(
     return move(tensor)
 
 
-def _is_record(value: object) -> bool:
+def _looks_like_a_default(value: object) -> bool:
+    return isinstance(value, _SCALAR_BASES) or (type(value) in (list, tuple, dict) and not value)
+
+
+def _is_dataclass(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
