@@ -1,10 +1,10 @@
-"""Keys, and the state of the global random generators."""
+"""Keys, and the state of the global random number generators (RNGs): torch's, numpy's and Python's."""
 
 import ctypes
 import random
 import struct
 from array import array
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,13 +12,34 @@ import xxhash
 
 from paceline.core.errors import ConfigurationError
 
+Label = Literal["order", "read", "collate", "open", "workers", "loop", "accumulate", "update", "after"]
+"""What a key from `derive` is for. A run's bits depend on these texts, so none can change. New ones may be added.
+
+| Label        | The key seeds                                                                       |
+|--------------|-------------------------------------------------------------------------------------|
+| `order`      | The permutation of an epoch's indices                                               |
+| `read`       | The host's RNGs, before a map-style sample or batch is read                         |
+| `collate`    | The host's RNGs, before a batch is collated                                         |
+| `open`       | The host's RNGs, before a stream's iterator is made                                 |
+| `workers`    | The generator from which torch draws its workers' seeds                             |
+| `loop`       | Under `reproducible=True`, the loop's RNGs when it gets a batch                     |
+| `accumulate` | Under `reproducible=True`, the loop's RNGs when that batch enters `accumulate()`    |
+| `update`     | Under `reproducible=True`, the loop's RNGs once an update's gradients are summed    |
+| `after`      | Under `reproducible=True`, the loop's RNGs when a loader has run out                |
+"""
+
+NumpyState = tuple[str, list[int], int, int, float]
+"""As `np.random.get_state` gives it: a name, the words, the position, whether a normal number is kept, and that one."""
+
 HostState = tuple[torch.Tensor, Any, Any]
+"""The states of torch's CPU generator, numpy's and Python's."""
 
 _WORDS = 624  # In a Mersenne Twister.
-_Twister = ctypes.c_char * (4 * (_WORDS + 1))
+_TwisterMemory = ctypes.c_char * (4 * (_WORDS + 1))
+_numpy_random: Any = np.random  # Some versions have no types for `get_bit_generator` and `set_bit_generator`.
 
 
-def derive(*parts: int | str) -> int:
+def derive(*parts: int | Label) -> int:
     """A 63-bit key. Stored positions depend on this function, so it can never change."""
     return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
 
@@ -36,25 +57,106 @@ def seed_host(key: int) -> None:
     random.seed(key)
 
 
-class RngSnapshot:
-    """The place of the host's generators. As a context, it leaves no trace of what is seeded or drawn inside.
+def seed_all(key: int) -> None:
+    """Seed the generators of the host and of all devices."""
+    torch.manual_seed(key)
+    seed_host(key)
 
-    It reads numpy's state from memory, because `np.random.get_state` takes as long as reading a small batch.
-    """
 
-    def __init__(self) -> None:
-        self._generator = np.random.get_bit_generator()  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
-        if type(self._generator) is not np.random.MT19937:
-            raise ConfigurationError(
-                f"numpy's global generator was replaced by a {type(self._generator).__name__}, whose state Paceline "
-                "cannot save. Give that to a numpy.random.Generator of your own instead."
-            )
-        self._memory = _Twister.from_address(self._generator.ctypes.state_address)
-        self._torch, self._words, self._python = torch.get_rng_state(), self._memory.raw, random.getstate()
+def seed_loop(key: int, device: torch.device) -> None:
+    """Seed the generators that a training step on `device` draws from."""
+    seed_host(key)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(key)
+
+
+class _NumpyByApi:
+    """A snapshot of numpy's global RNG through `get_state`, which takes as long as reading a small batch."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._state = _numpy_random.get_state()
+
+    def go_back(self) -> None:
+        _numpy_random.set_bit_generator(self._generator)
+        _numpy_random.set_state(self._state)
+
+    def state(self) -> NumpyState:
+        name, words, position, has_normal, normal = self._state
+        return name, words.tolist(), position, has_normal, normal
+
+
+class _NumpyByMemory:
+    """The same from the generator's memory, in a fifth of the time. numpy does not promise that memory's layout."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._memory = _TwisterMemory.from_address(generator.ctypes.state_address)
+        self._words = self._memory.raw
         # numpy makes normal numbers in pairs, and keeps the second apart. Drawing that one changes no word.
         normal = np.random.standard_normal()
         self._normal = normal if self._memory.raw == self._words else None
-        self._return_numpy()
+        self.go_back()
+
+    def go_back(self) -> None:
+        if self._normal is None:
+            _numpy_random.set_bit_generator(self._generator)  # That drops a kept normal number.
+            self._memory.raw = self._words
+        else:
+            _numpy_random.set_state(self.state())
+
+    def state(self) -> NumpyState:
+        *words, position = array("I", self._words).tolist()
+        return "MT19937", words, position, int(self._normal is not None), self._normal or 0.0
+
+
+def _choose_numpy_snapshot() -> type[_NumpyByMemory | _NumpyByApi]:
+    """The quick way if it works with this numpy. The global RNG is left as it was."""
+    users_generator = _numpy_random.get_bit_generator()
+    users_state = _numpy_random.get_state(legacy=False)
+    try:
+        return _NumpyByMemory if _memory_agrees_with_api() else _NumpyByApi
+    except (AttributeError, TypeError, ValueError):
+        return _NumpyByApi
+    finally:
+        _numpy_random.set_bit_generator(users_generator)
+        _numpy_random.set_state(users_state)
+
+
+def _memory_agrees_with_api() -> bool:
+    trial = np.random.MT19937(1)
+    _numpy_random.set_bit_generator(trial)
+    # Nothing is written to the memory before it is known to hold the words and the position.
+    _, words, position, _, _ = _NumpyByApi(trial).state()
+    if _TwisterMemory.from_address(trial.ctypes.state_address).raw != array("I", [*words, position]).tobytes():
+        return False
+    for _ in range(2):  # Without a kept normal number, and with one.
+        expected = _NumpyByApi(trial).state()
+        snapshot = _NumpyByMemory(trial)
+        np.random.standard_normal(3)
+        snapshot.go_back()
+        if not snapshot.state() == _NumpyByApi(trial).state() == expected:
+            return False
+        np.random.standard_normal()
+    return True
+
+
+_NumpySnapshot = _choose_numpy_snapshot()
+
+
+class RngSnapshot:
+    """The state of the host's generators. As a context, it leaves no trace of what is seeded or drawn inside."""
+
+    def __init__(self) -> None:
+        generator = _numpy_random.get_bit_generator()
+        if type(generator) is not np.random.MT19937:
+            raise ConfigurationError(
+                f"numpy's global generator was replaced by a {type(generator).__name__}, whose state Paceline "
+                "cannot save. Give that to a numpy.random.Generator of your own instead."
+            )
+        self._torch = torch.get_rng_state()
+        self._numpy = _NumpySnapshot(generator)
+        self._python = random.getstate()
 
     def __enter__(self) -> None:
         pass
@@ -63,47 +165,48 @@ class RngSnapshot:
         self.go_back()
 
     def go_back(self) -> None:
+        """Put the generators where they were when the snapshot was taken."""
         torch.set_rng_state(self._torch)
-        self._return_numpy()
+        self._numpy.go_back()
         random.setstate(self._python)
 
     def state(self) -> HostState:
-        *words, place = array("I", self._words).tolist()
-        return self._torch, ("MT19937", words, place, int(self._normal is not None), self._normal or 0.0), self._python
-
-    def _return_numpy(self) -> None:
-        if self._normal is None:
-            # Setting the generator drops a kept normal number.
-            np.random.set_bit_generator(self._generator)  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
-            self._memory.raw = self._words
-        else:
-            np.random.set_state(self.state()[1])
+        """The snapshot in a form that can be stored."""
+        return self._torch, self._numpy.state(), self._python
 
 
 def host_state() -> HostState:
+    """The present state of the host's generators."""
     return RngSnapshot().state()
 
 
 def set_host_state(state: HostState) -> None:
-    torch.set_rng_state(state[0])
-    np.random.set_state(state[1])
-    random.setstate(state[2])
+    """Put the host's generators in a state from `host_state`."""
+    torch_state, numpy_state, python_state = state
+    torch.set_rng_state(torch_state)
+    np.random.set_state(numpy_state)
+    random.setstate(python_state)
 
 
 def pack(state: HostState) -> bytes:
-    _, (_, words, place, has_gauss, gauss), (_, python, python_gauss) = state
-    numbers = array("I", [*words, place, has_gauss, *python, python_gauss is not None])
-    return numbers.tobytes() + struct.pack("<dd", gauss, python_gauss or 0.0) + state[0].numpy().tobytes()
+    """A state as bytes, as loader states store it: 32-bit integers, two kept normal numbers, and torch's bytes."""
+    torch_state, numpy_state, python_state = state
+    _, words, position, has_normal, normal = numpy_state
+    _, python_words, python_normal = python_state
+    integers = array("I", [*words, position, has_normal, *python_words, python_normal is not None])
+    return integers.tobytes() + struct.pack("<dd", normal, python_normal or 0.0) + torch_state.numpy().tobytes()
 
 
 def unpack(data: bytes) -> HostState:
+    """The state that `pack` was given."""
     end = 4 * (2 * _WORDS + 4)
-    numbers, (gauss, python_gauss) = array("I", data[:end]).tolist(), struct.unpack_from("<dd", data, end)
-    place, has_gauss, *python, has_python_gauss = numbers[_WORDS:]
+    integers = array("I", data[:end]).tolist()
+    normal, python_normal = struct.unpack_from("<dd", data, end)
+    position, has_normal, *python_words, has_python_normal = integers[_WORDS:]
     return (
         torch.frombuffer(bytearray(data[end + 16 :]), dtype=torch.uint8),
-        ("MT19937", numbers[:_WORDS], place, has_gauss, gauss),
-        (3, tuple(python), python_gauss if has_python_gauss else None),
+        ("MT19937", integers[:_WORDS], position, has_normal, normal),
+        (3, tuple(python_words), python_normal if has_python_normal else None),
     )
 
 
@@ -116,19 +219,7 @@ def capture(device: torch.device) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:
+    """Put the generators in a state from `capture`. That of another kind of device is left out."""
     set_host_state(state["host"])
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
-
-
-def seed_all(key: int) -> None:
-    """Seed the generators of the host and of all devices."""
-    torch.manual_seed(key)
-    seed_host(key)
-
-
-def seed_loop(key: int, device: torch.device) -> None:
-    """Seed the generators that a training step on `device` draws from."""
-    seed_host(key)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(key)
