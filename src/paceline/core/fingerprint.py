@@ -1,4 +1,4 @@
-"""A digest of a sample or an index that is the same in every process."""
+"""A digest of a sample or an index that is the same in every process. Checkpoints hold these, so it cannot change."""
 
 import numbers
 from collections.abc import Mapping
@@ -31,13 +31,9 @@ def _feed(digest: Any, value: Any) -> None:
     if raw_memory.is_plain(value):
         digest.update(raw_memory.view(value))
     elif isinstance(value, torch.Tensor):
-        if value.layout == torch.strided and not value.is_nested:
-            digest.update(tensor_bytes(dtensor.local(value)).cpu().numpy())
+        _feed_tensor(digest, value)
     elif isinstance(value, np.ndarray):
-        if value.dtype.hasobject:
-            _feed(digest, value.tolist())
-        else:
-            digest.update(value.tobytes())
+        _feed(digest, value.tolist() if value.dtype.hasobject else value.tobytes())
     elif isinstance(value, bytes):
         digest.update(value)
     elif isinstance(value, Mapping):
@@ -46,13 +42,30 @@ def _feed(digest: Any, value: Any) -> None:
             _feed(digest, value[key])
     elif isinstance(value, str | numbers.Number | PurePath | range | slice):
         digest.update(ascii(str(value)).encode())
-    elif isinstance(value, list) and all(type(item) is int for item in value):
-        digest.update(str(value).encode())
+    elif isinstance(value, list | tuple):
+        _feed_sequence(digest, value)
     elif nested.is_container(value):
-        for item in value if isinstance(value, list | tuple) else nested.leaves(value):
-            _feed(digest, item)
+        for leaf in nested.leaves(value):
+            _feed(digest, leaf)
     else:
-        digest.update(type(value).__name__.encode())
-        for name, item in sorted(getattr(value, "__dict__", {}).items()):
-            if not name.startswith("_") and isinstance(item, str | bytes | numbers.Number | np.ndarray | torch.Tensor):
-                _feed(digest, item)
+        _feed_object(digest, value)
+
+
+def _feed_tensor(digest: Any, tensor: torch.Tensor) -> None:
+    if tensor.layout == torch.strided and not tensor.is_nested:
+        digest.update(tensor_bytes(dtensor.local(tensor)).cpu().numpy())
+
+
+def _feed_sequence(digest: Any, items: list[Any] | tuple[Any, ...]) -> None:
+    if isinstance(items, list) and all(type(item) is int for item in items):
+        digest.update(str(items).encode())
+    else:
+        for item in items:
+            _feed(digest, item)
+
+
+def _feed_object(digest: Any, value: Any) -> None:
+    digest.update(type(value).__name__.encode())
+    for name, item in sorted(getattr(value, "__dict__", {}).items()):
+        if not name.startswith("_") and isinstance(item, str | bytes | numbers.Number | np.ndarray | torch.Tensor):
+            _feed(digest, item)

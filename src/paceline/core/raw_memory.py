@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 # Unlike ctypes.memmove, this keeps the interpreter's lock, whose hand-over costs more than a small copy.
-_move = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+_memmove = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
-_window = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-_READ = 0x100
+_READ_ONLY = 0x100  # PyBUF_READ
 _CPU = torch.device("cpu")
 
 
@@ -32,17 +32,17 @@ def is_plain(value: Any) -> bool:
 
 
 def write(tensor: torch.Tensor, address: int) -> None:
-    """Copy out a plain tensor."""
-    _move(address, tensor.data_ptr(), tensor.nbytes)
+    """Copy a plain tensor's values to `address`."""
+    _memmove(address, tensor.data_ptr(), tensor.nbytes)
 
 
 def read(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """A new tensor with the values that lie at `address`."""
     tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-    _move(tensor.data_ptr(), address, tensor.nbytes)
+    _memmove(tensor.data_ptr(), address, tensor.nbytes)
     return tensor
 
 
 def view(tensor: torch.Tensor) -> Any:
     """A plain tensor's bytes, valid for as long as the tensor is."""
-    return _window(tensor.data_ptr(), tensor.nbytes, _READ) if tensor.nbytes else b""
+    return _memory_view(tensor.data_ptr(), tensor.nbytes, _READ_ONLY) if tensor.nbytes else b""

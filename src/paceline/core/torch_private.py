@@ -1,4 +1,7 @@
-"""Every private name of torch that Paceline uses. tests/test_torch_private.py fails when one of them changes."""
+"""The private names of torch that Paceline uses, in one place for when a release of torch changes them.
+
+tests/core/test_torch_private.py tests the most fragile ones directly. The tests of their callers cover the rest.
+"""
 
 import copy
 import json
@@ -37,7 +40,8 @@ class FixedBuckets(DistributedDataParallel):
             parameter.grad = gradient
 
     def has_gradients_in_buckets(self) -> bool:
-        return any(it.grad is not None and it.grad._is_view() for it in self.parameters())
+        """Whether some gradient is a view of a bucket, as under `gradient_as_bucket_view`."""
+        return any(parameter.grad is not None and parameter.grad._is_view() for parameter in self.parameters())
 
     def _build_params_for_reducer(self) -> tuple[list[Any], list[bool]]:
         parameters, sparse = super()._build_params_for_reducer()  # type: ignore[no-untyped-call]
@@ -47,6 +51,7 @@ class FixedBuckets(DistributedDataParallel):
 
 
 def default_store() -> Any:
+    """The key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -67,7 +72,8 @@ def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
 
 def parameters_in(model: torch.nn.Module) -> Iterable[torch.nn.Parameter]:
     """`model.parameters()`, though tied ones may repeat. torch's walk spends most of its time on building names."""
-    kind, plain = type(model), torch.nn.Module
+    kind = type(model)
+    plain = torch.nn.Module
     if kind.parameters is not plain.parameters or kind.named_parameters is not plain.named_parameters:
         return model.parameters()
     found: list[torch.nn.Parameter | None] = []
@@ -137,7 +143,7 @@ def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
 def dead_workers(iterator: Any) -> list[tuple[int, int, int]]:
     """The number, process id and exit code of each worker that has died, or does within a moment."""
     multiprocessing.connection.wait([worker.sentinel for worker in iterator._workers], 0.5)
-    return [(at, it.pid, it.exitcode) for at, it in enumerate(iterator._workers) if it.exitcode]
+    return [(number, worker.pid, worker.exitcode) for number, worker in enumerate(iterator._workers) if worker.exitcode]
 
 
 def is_stock_collation(function: Any) -> bool:
@@ -146,7 +152,7 @@ def is_stock_collation(function: Any) -> bool:
     return (
         function is collation.default_collate
         and functions[torch.Tensor] in (collation.collate_tensor_fn, _stack_unshared)
-        and all(it is _stack_unshared or is_torchs(it) for it in functions.values())
+        and all(collate is _stack_unshared or is_torchs(collate) for collate in functions.values())
     )
 
 
@@ -181,11 +187,17 @@ def collation_into(stack: Callable[[list[torch.Tensor]], torch.Tensor | None]) -
 
 def collective_counts() -> tuple[int, int]:
     """How many collectives this process has begun in all its groups, and how many of those are not finished."""
-    engine = torch._C._distributed_c10d
-    recorders = [getattr(engine, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
-    groups = [it for dump in recorders if dump for it in json.loads(dump(False, True)).get("pg_status", {}).values()]
-    counts = [(int(it["last_enqueued_collective"]), max(int(it["last_completed_collective"]), 0)) for it in groups]
-    return sum(begun for begun, _ in counts), sum(max(begun - finished, 0) for begun, finished in counts)
+    all_begun = 0
+    unfinished = 0
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        dump = getattr(torch._C._distributed_c10d, name, None)
+        statuses = json.loads(dump(False, True)).get("pg_status", {}) if dump else {}
+        for status in statuses.values():
+            begun = int(status["last_enqueued_collective"])
+            finished = max(int(status["last_completed_collective"]), 0)
+            all_begun += begun
+            unfinished += max(begun - finished, 0)
+    return all_begun, unfinished
 
 
 def sequence_number(group: Any) -> int:
@@ -196,14 +208,16 @@ def sequence_number(group: Any) -> int:
 def compare_calls(group: Any, store: Any, seconds: float) -> None:
     """Have a group compare its ranks' calls, as it would if it had been made under TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     backends = {device: group._get_backend(device) for device in group._device_types}
-    device = next((it for it in backends if it.type != "cpu" and torch.accelerator.is_available()), torch.device("cpu"))
-    if not hasattr(backends[device], "wrapped_pg"):
-        wrapper = dist.distributed_c10d._create_process_group_wrapper(
-            backends[device], group.group_name, store, group.rank(), group.size(), timedelta(seconds=seconds)
-        )
-        for it in backends:
-            if backends[it] is backends[device]:
-                group._register_backend(it, group.BackendType.CUSTOM, wrapper)
+    accelerators = [device for device in backends if device.type != "cpu" and torch.accelerator.is_available()]
+    backend = backends[accelerators[0] if accelerators else torch.device("cpu")]
+    if hasattr(backend, "wrapped_pg"):
+        return
+    wrapper = dist.distributed_c10d._create_process_group_wrapper(
+        backend, group.group_name, store, group.rank(), group.size(), timedelta(seconds=seconds)
+    )
+    for device in backends:
+        if backends[device] is backend:
+            group._register_backend(device, group.BackendType.CUSTOM, wrapper)
 
 
 def tensor_table(module: torch.nn.Module, name: str) -> dict[str, Any]:
@@ -217,6 +231,7 @@ def unsaved_buffers(module: torch.nn.Module) -> set[str]:
 
 
 def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    """Whether torch runs a hook of this module's own before its `forward`."""
     return bool(module._forward_pre_hooks)
 
 
@@ -239,5 +254,5 @@ def gathered_parameters(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each shard of an FSDP unit that has run, with the whole parameter that stands in its place meanwhile."""
     state = unit._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)])
-    held = [it for group in groups for it in group.fsdp_params]
-    return [(it.sharded_param, it._unsharded_param) for it in held if hasattr(it, "_unsharded_param")]
+    records = [record for group in groups for record in group.fsdp_params if hasattr(record, "_unsharded_param")]
+    return [(record.sharded_param, record._unsharded_param) for record in records]

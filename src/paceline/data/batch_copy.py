@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from paceline.core import nested, raw_memory
+from paceline.core.nested import SCALAR_TYPES
 
-_SCALARS = {type(None), bool, int, float, str, bytes}
+_BUILT_IN_BASES = (list, tuple, OrderedDict, dict)
 
 
 def with_own_memory(batch: Any) -> Any:
@@ -23,12 +24,14 @@ def with_own_memory(batch: Any) -> Any:
 
 
 class _Copies:
+    """The copies of one batch's parts. What the batch holds twice is copied once, so it may refer to itself."""
+
     def __init__(self) -> None:
         self._made: dict[int, Any] = {}
         self._storages: dict[tuple[int, int], torch.UntypedStorage] = {}
 
     def of(self, value: Any) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in SCALAR_TYPES:
             return value
         if id(value) not in self._made:
             if isinstance(value, torch.Tensor):
@@ -62,16 +65,17 @@ class _Copies:
 
     def _container(self, value: Any) -> None:
         kind = type(value)
-        base: Any = next((it for it in (list, tuple, OrderedDict, dict) if isinstance(value, it)), object)
+        base: Any = next((base for base in _BUILT_IN_BASES if isinstance(value, base)), object)
         items = ([self.of(item) for item in tuple.__iter__(value)],) if base is tuple else ()
         try:
-            clone = self._made[id(value)] = base.__new__(kind, *items)
+            clone = base.__new__(kind, *items)
         except TypeError:  # A type written in C, such as the result of `max(0)`.
             self._made[id(value)] = kind(*items) if items else value
             return
+        self._made[id(value)] = clone  # Before it is filled, for the items that refer to it.
         if base is list:
             elements = list.copy(value)
-            list.extend(clone, elements if set(map(type, elements)) <= _SCALARS else map(self.of, elements))
+            list.extend(clone, elements if set(map(type, elements)) <= SCALAR_TYPES else map(self.of, elements))
         elif isinstance(value, dict):
             for key, item in base.items(value):
                 base.__setitem__(clone, key, self.of(item))
@@ -81,7 +85,8 @@ class _Copies:
     def _attributes(self, value: Any, clone: Any) -> None:
         if type(value).__dictoffset__:
             object.__setattr__(clone, "__dict__", self.of(vars(value)))
-        for slot in (it for kind in type(value).__mro__ for it in vars(kind).values()):
-            if type(slot) is MemberDescriptorType:
-                with suppress(AttributeError):  # It is not set.
-                    slot.__set__(clone, self.of(slot.__get__(value)))
+        for kind in type(value).__mro__:
+            for member in vars(kind).values():
+                if type(member) is MemberDescriptorType:  # One of its `__slots__`.
+                    with suppress(AttributeError):  # It is not set.
+                        member.__set__(clone, self.of(member.__get__(value)))

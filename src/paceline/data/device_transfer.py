@@ -1,4 +1,13 @@
-"""Putting batches on the device. On CUDA they go through pinned memory, and the host never waits."""
+"""Putting batches on the device. On CUDA they go through pinned memory, and the host never waits.
+
+A batch crosses in two steps, and the loop may compute on the batch before it between them:
+
+1. `_start`: its large tensors are sent on a side stream, into memory of that stream's own.
+2. `_finish`: the loop's stream waits for the side stream, clones those tensors, and sends the small ones itself. Then
+   the side stream waits for the loop's, so that it cannot overwrite what is still being cloned.
+
+The loop never gets a tensor that was allocated on the side stream.
+"""
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
@@ -21,11 +30,12 @@ Staged = dict[int, tuple[Tensor, Tensor]]
 
 
 def overlaps(device: torch.device) -> bool:
+    """Whether batches for this device go through a `Copier`."""
     return device.type == "cuda"
 
 
 def is_on_host(batch: Any) -> bool:
-    """A quick look at the usual kinds of batch."""
+    """Whether this is a CPU tensor, or a flat list or dict of them. For any other batch it is false, to be quick."""
     kind = type(batch)
     values: Iterable[Any]
     if kind is list or kind is dict:
@@ -46,9 +56,13 @@ class Copier:
     """
 
     def __init__(self, device: torch.device, rank: int, owns_pinned: bool, pins: bool, non_blocking: bool) -> None:
-        """With `pins`, objects that have a `pin_memory` method are still to be pinned by it."""
-        self._device, self._rank = device, rank
-        self._owns_pinned, self._pins, self._non_blocking = owns_pinned, pins, non_blocking
+        self._device = device
+        self._rank = rank
+        self._owns_pinned = owns_pinned
+        """Pinned tensors come from the loader, not from the user, so nothing writes to them any more."""
+        self._pins = pins
+        """Objects that have a `pin_memory` method are still to be pinned by it."""
+        self._non_blocking = non_blocking
         self._module = torch.get_device_module(device)
         self._side = _side_stream(device, self._module.current_device())
 

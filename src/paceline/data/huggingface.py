@@ -20,6 +20,7 @@ _DEPENDS_ON_SHARDING = {
 
 
 def is_stream(dataset: Any) -> bool:
+    """Whether this is a `datasets.IterableDataset`."""
     return _is_a(dataset, "IterableDataset")
 
 
@@ -44,10 +45,12 @@ def split_by_node(dataset: Any) -> tuple[int, int] | None:
 
 
 def state_is_whole(dataset: Any) -> bool:
+    """Whether loading the streams' `state_dict` loses no row. It does not hold a shuffle buffer's."""
     return not any(_stages(stream) & _LOSES_ROWS_ON_LOAD for stream in streams_in(dataset))
 
 
 def can_shard(dataset: Any, ranks: int) -> bool:
+    """Whether this is a stream whose shards, divided among the ranks, give the rows that all of it gives."""
     if not is_stream(dataset) or dataset.num_shards < ranks or _stages(dataset) & _DEPENDS_ON_SHARDING:
         return False
     maps = [node for node in _nodes(dataset._ex_iterable) if hasattr(node, "with_indices")]
@@ -55,17 +58,19 @@ def can_shard(dataset: Any, ranks: int) -> bool:
 
 
 def forget_state(dataset: Any) -> None:
-    """A stream would start from a loaded state again, each time that it is read in the same epoch."""
+    """Drop a loaded state, from which a stream would start again each time that it is read in the same epoch."""
     for stream in streams_in(dataset):
         stream.load_state_dict(None)
 
 
 def shuffle_seeds(dataset: Any) -> int:
+    """A fingerprint of the RNGs with which the streams shuffle and interleave."""
     nodes = [node for stream in streams_in(dataset) for node in _nodes(stream._ex_iterable)]
     return fingerprint([node.generator.bit_generator.state for node in nodes if hasattr(node, "generator")])
 
 
 def is_table(dataset: Any) -> bool:
+    """Whether this is a `datasets.Dataset`."""
     return _is_a(dataset, "Dataset")
 
 
@@ -80,7 +85,7 @@ def is_plain_table(dataset: Any) -> bool:
 
 
 def is_unformatted(dataset: Any) -> bool:
-    """A format is set in place, so this can change at any time."""
+    """Whether a table gives all its columns as Python objects. A format is set in place, so this can change."""
     shown = dataset._format_columns
     return not (dataset._format_type or dataset._format_kwargs) and (
         shown is None or {*shown} == {*dataset.column_names}
@@ -94,7 +99,8 @@ def only_pads(collate: Any) -> bool:
         return False
     if type(collate) is collators.DataCollatorWithPadding:
         methods = [getattr(collate.tokenizer, name, None) for name in ("pad", "_pad")]
-        return all(str(getattr(it, "__module__", "")).startswith("transformers.tokenization_utils") for it in methods)
+        modules = [str(getattr(method, "__module__", "")) for method in methods]
+        return all(module.startswith("transformers.tokenization_utils") for module in modules)
     return collate is collators.default_data_collator or type(collate) is collators.DefaultDataCollator
 
 

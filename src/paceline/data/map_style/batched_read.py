@@ -15,31 +15,35 @@ from torch.utils.data import Subset, TensorDataset
 from paceline.core import raw_memory, torch_private
 from paceline.data import huggingface
 
-_UNUSUAL = (IndexError, OverflowError, RuntimeError, TypeError, ValueError)
+_ERRORS_OF_UNUSUAL_INDICES = (IndexError, OverflowError, RuntimeError, TypeError, ValueError)
 
 
 class TensorRows:
     """A plain `TensorDataset`, perhaps inside plain `Subset`s, under torch's own collation."""
 
     def __init__(self, dataset: Any) -> None:
-        self._outer, self._inner = dataset, _inside(dataset)
+        self._outer = dataset
+        self._inner = _inside_subsets(dataset)
         self._tensors = self._inner.tensors
 
     @staticmethod
     def of(dataset: Any, collate: Any) -> "TensorRows | None":
-        inner = _inside(dataset)
+        """A reader, if the dataset and its collation are such."""
+        inner = _inside_subsets(dataset)
         if type(inner) is not TensorDataset or not inner.tensors or not torch_private.is_stock_collation(collate):
             return None
         return TensorRows(dataset) if all(map(raw_memory.is_plain, inner.tensors)) else None
 
     def holds(self) -> bool:
-        return _inside(self._outer) is self._inner and self._inner.tensors is self._tensors
+        """Whether the dataset still has the tensors that it had."""
+        return _inside_subsets(self._outer) is self._inner and self._inner.tensors is self._tensors
 
     def read(self, indices: Sequence[Any]) -> list[torch.Tensor] | None:
+        """The collated batch, or None if the dataset has to be asked."""
         try:
-            rows = torch.frombuffer(_numbers(self._outer, indices), dtype=torch.int64)
+            rows = torch.frombuffer(_inner_indices(self._outer, indices), dtype=torch.int64)
             return [tensor.index_select(0, rows) for tensor in self._tensors]
-        except _UNUSUAL:
+        except _ERRORS_OF_UNUSUAL_INDICES:
             return None
 
 
@@ -47,38 +51,42 @@ class TableRows:
     """A plain `datasets.Dataset`, perhaps inside plain `Subset`s. It gives samples, for any collation."""
 
     def __init__(self, dataset: Any) -> None:
-        self._outer, self._inner = dataset, _inside(dataset)
+        self._outer = dataset
+        self._inner = _inside_subsets(dataset)
 
     @staticmethod
     def of(dataset: Any) -> "TableRows | None":
-        inner = _inside(dataset)
+        """A reader, if the dataset is such a table and has no format."""
+        inner = _inside_subsets(dataset)
         return TableRows(dataset) if huggingface.is_plain_table(inner) and huggingface.is_unformatted(inner) else None
 
     def holds(self) -> bool:
-        return _inside(self._outer) is self._inner and huggingface.is_unformatted(self._inner)
+        """Whether it is still the same table, and has no format."""
+        return _inside_subsets(self._outer) is self._inner and huggingface.is_unformatted(self._inner)
 
     def read(self, indices: Sequence[Any]) -> list[dict[str, Any]] | None:
+        """The samples, or None if the dataset has to be asked."""
         try:
-            return huggingface.stored_rows(self._inner, _numbers(self._outer, indices))
-        except _UNUSUAL:
+            return huggingface.stored_rows(self._inner, _inner_indices(self._outer, indices))
+        except _ERRORS_OF_UNUSUAL_INDICES:
             return None
 
 
-def _inside(dataset: Any) -> Any:
+def _inside_subsets(dataset: Any) -> Any:
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return dataset
 
 
-def _numbers(dataset: Any, indices: Sequence[Any]) -> "array[int]":
-    """The rows of the innermost dataset."""
+def _inner_indices(dataset: Any, indices: Sequence[Any]) -> "array[int]":
+    """The indices into the innermost dataset that these stand for."""
     while type(dataset) is Subset:
-        subset: Any = dataset.indices
+        chosen: Any = dataset.indices
         dataset = dataset.dataset
-        if type(subset) in (np.ndarray, torch.Tensor) and all(type(index) is int for index in indices):
-            indices = subset[list(indices)].tolist()
+        if type(chosen) in (np.ndarray, torch.Tensor) and all(type(index) is int for index in indices):
+            indices = chosen[list(indices)].tolist()
         else:
-            indices = [subset[index] for index in indices]
+            indices = [chosen[index] for index in indices]
     if type(indices) is array and indices.typecode == "q":
         return indices
     if not all(type(index) is int for index in indices):

@@ -1,6 +1,8 @@
 """A keyed shuffle of any length, any part of which can be computed without the rest.
 
 Stored positions refer to this order, so it can never change. That is why it uses no library's generator.
+
+A short range is sorted by random tags. A long one goes through a Feistel network, a block of positions at a time.
 """
 
 from array import array
@@ -18,13 +20,17 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Permutation:
+    """The numbers below `length`, in the order that `key` chooses. It is read by slices."""
+
     def __init__(self, length: int, key: int) -> None:
         self.length = length
         self._key = np.uint64(key)
         self._block = -1
         self._values = array("q")
+        """Those of `_block`, the latest that was asked for."""
         bits = (length - 1).bit_length()
-        self._widths = np.uint64(bits // 2), np.uint64(bits - bits // 2)
+        self._low_bits = np.uint64(bits // 2)
+        self._high_bits = np.uint64(bits - bits // 2)
         self._rounds: list[Callable[[Words], Words]] = []
 
     def __len__(self) -> int:
@@ -39,39 +45,51 @@ class Permutation:
         while start < stop:
             block, offset = divmod(start, _BLOCK)
             if block != self._block:
-                self._block, self._values = block, array("q", self._compute(block).tobytes())
+                self._values = array("q", self._compute(block).tobytes())
+                self._block = block
             part = self._values[offset : offset + stop - start]
             values += part
             start += len(part)
         return values
 
     def _compute(self, block: int) -> Words:
-        places = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self.length), dtype=np.uint64)
+        positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self.length), dtype=np.uint64)
         if self.length <= _SMALL:
             # A Feistel network over a few bits is visibly biased. Sorting by random tags is not.
-            return np.argsort(_mix(_mix(places * _GOLDEN + self._key) ^ self._key), kind="stable").astype(np.uint64)
-        values = self._encipher(places)
+            return np.argsort(_mix(_mix(positions * _GOLDEN + self._key) ^ self._key), kind="stable").astype(np.uint64)
+        values = self._encipher(positions)
         # The network permutes up to the next power of two. Following a value until it is in range permutes the range.
         outside = np.flatnonzero(values >= self.length)
         while outside.size:
-            values[outside] = again = self._encipher(values[outside])
+            again = self._encipher(values[outside])
+            values[outside] = again
             outside = outside[again >= self.length]
         return values
 
     def _encipher(self, values: Words) -> Words:
         if not self._rounds:
-            keys = _mix(np.arange(1, _ROUNDS + 1, dtype=np.uint64) * _GOLDEN + self._key)
-            self._rounds = [_round(key, *self._widths[:: -1 if at % 2 else 1]) for at, key in enumerate(keys)]
-        low = self._widths[0]
-        left, right = values >> low, values & _mask(low)
+            self._rounds = self._make_rounds()
+        left = values >> self._low_bits
+        right = values & _mask(self._low_bits)
         for scramble in self._rounds:
             left ^= scramble(right)
             left, right = right, left
-        joined: Words = (left << low) | right
+        joined: Words = (left << self._low_bits) | right
         return joined
+
+    def _make_rounds(self) -> list[Callable[[Words], Words]]:
+        bits_in = self._low_bits
+        bits_out = self._high_bits
+        rounds = []
+        for key in _mix(np.arange(1, _ROUNDS + 1, dtype=np.uint64) * _GOLDEN + self._key):
+            rounds.append(_round(key, bits_in, bits_out))
+            bits_in, bits_out = bits_out, bits_in  # The halves change places in each round.
+        return rounds
 
 
 def _round(key: np.uint64, bits_in: np.uint64, bits_out: np.uint64) -> Callable[[Words], Words]:
+    """One round's function from one half to the other. For a narrow half, a table of its results is quicker."""
+
     def scramble(half: Words) -> Words:
         return _mix(half * _GOLDEN + key) & _mask(bits_out)
 

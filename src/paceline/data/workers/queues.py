@@ -33,7 +33,7 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     _thread: Any
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-        """The stock queue leaves the writing to a thread, which takes the GIL from the loop in its next step."""
+        """Write a small message at once. The stock queue's thread would take the GIL from the loop's next step."""
         # Once that thread has had a message, a later one must not overtake it.
         if self._thread is None and get_worker_info() is None:
             data = bytes(ForkingPickler.dumps(obj))
@@ -43,6 +43,7 @@ class Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         super().put(obj, block, timeout)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """The next message. It takes no lock, since there is no other reader."""
         if not _is_ready(self._reader, select.POLLIN, timeout if block else 0):
             raise queue.Empty
         data = self._reader.recv_bytes()
@@ -74,7 +75,8 @@ class _Pickled:
 
 class _Context(BaseContext):
     def __init__(self, base: Any) -> None:
-        self._base, self.Process = base, base.Process
+        self._base = base
+        self.Process = base.Process
 
     def get_context(self, method: str | None = None) -> Any:
         return self._base.get_context(method)
