@@ -107,7 +107,7 @@ class Source:
         """Whether the next answer may seed the global generators."""
         return self.seeded
 
-    def seed(self, purpose: str, place: int) -> None:
+    def seed(self, purpose: rng.Label, place: int) -> None:
         if self.seeded:
             rng.seed_host(rng.derive(self.key, purpose, place))
 
