@@ -220,6 +220,11 @@ def compare_calls(group: Any, store: Any, seconds: float) -> None:
             group._register_backend(device, group.BackendType.CUSTOM, wrapper)
 
 
+def open_event_file(writer: Any) -> None:
+    """Have a `SummaryWriter` that was closed begin a new file, as it would for its next value."""
+    writer._get_file_writer()
+
+
 def tensor_table(module: torch.nn.Module, name: str) -> dict[str, Any]:
     """Where a module keeps this parameter or buffer. Writing there is quick, and runs no registration hook."""
     return module._parameters if name in module._parameters else module._buffers

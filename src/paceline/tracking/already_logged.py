@@ -4,40 +4,48 @@ import math
 from collections import deque
 from typing import Any
 
-from paceline.tracking.values import kept_first
+from paceline.tracking.values import warn_first_value_stays
 
 
-class Held:
-    """A tracker that `merges` has only the last of the values that a key was given in one step."""
+class AlreadyLogged:
+    """The values that an earlier job logged beyond the checkpoint. It is false once this job has passed them all.
+
+    A tracker that `merges` has only the last of the values that a key was given in one step.
+    """
 
     def __init__(self, tracker: str, merges: bool) -> None:
-        self._tracker, self._merges = tracker, merges
+        self._tracker = tracker
+        self._merges = merges
         self._values: dict[str, deque[tuple[int, Any]]] = {}
+        """By key, the earlier job's steps and values in the order in which it logged them."""
         self._latest: dict[str, Any] = {}
+        """With `merges`: this job's latest value for each key, which is compared when the key's next step comes."""
 
     def __bool__(self) -> bool:
         return bool(self._values)
 
     def add(self, key: str, step: int, value: Any) -> None:
+        """Note a value of the earlier job."""
         self._values.setdefault(key, deque()).append((step, value))
 
     def take(self, key: str, step: int, value: Any) -> bool:
-        """Whether the tracker has this key at this step."""
+        """Whether the tracker has this key at this step. It warns if that is with another value."""
         queue = self._values.pop(key, deque())
         while queue and queue[0][0] < step:
-            first = queue.popleft()[1]
+            _, first = queue.popleft()
             if queue:  # The job may have been killed before its last step's last value.
                 self._compare(key, first, self._latest.pop(key, None))
         found = bool(queue) and queue[0][0] == step
         if found and self._merges:
             self._latest[key] = value
         elif found:
-            self._compare(key, queue.popleft()[1], value)
+            _, first = queue.popleft()
+            self._compare(key, first, value)
         if queue:
             self._values[key] = queue
         return found
 
     def _compare(self, key: str, first: Any, again: Any) -> None:
-        numbers = isinstance(first, int | float) and isinstance(again, int | float)
-        if numbers and first != again and not (math.isnan(first) and math.isnan(again)):
-            kept_first(self._tracker, key)
+        are_numbers = isinstance(first, int | float) and isinstance(again, int | float)
+        if are_numbers and first != again and not (math.isnan(first) and math.isnan(again)):
+            warn_first_value_stays(self._tracker, key)

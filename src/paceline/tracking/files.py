@@ -1,20 +1,31 @@
-"""Resuming on a tracker that writes files: records that the job logs again are moved out of them."""
+"""Resuming on a tracker that writes files: records that the job logs again are moved out of them.
+
+1. At a resume, `_ahead` gets the records that are later than the checkpoint.
+2. The first time that the job writes one of their keys, `_make_way` finds that key's first record at this step or
+   a later one. That record and all that were logged after it will come again, so they are cut out of their files.
+3. The key's other records stay for good, and leave `_ahead`.
+
+Invariants: what is cut is first appended to a file in `superseded/`, and each record in `_ahead` has its present place.
+"""
 
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from paceline.config.options import StrPath
 from paceline.core.errors import ConfigurationError
-from paceline.tracking.builtin import BuiltIn, Position
+from paceline.tracking.builtin import BuiltInTracker, RunPosition
 from paceline.tracking.values import to_json
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class LogRecord:
+    """A line or an event in a tracker's file: where its bytes are, and what it is about."""
+
     path: Path
     start: int
     size: int
@@ -23,10 +34,15 @@ class Record:
     keys: tuple[str, ...]
 
 
-class FileTracker(BuiltIn):
+class FileTracker(BuiltInTracker):
+    """The base of trackers whose run is a local folder."""
+
     requires_logging_directory = True
-    _ahead: list[Record] | None
-    _undecided: set[str]
+    _PICKLED: tuple[str, ...] = (*BuiltInTracker._PICKLED, "run_name", "logging_dir", "_created")
+    _NOT_PICKLED = (*BuiltInTracker._NOT_PICKLED, "_keys_ahead")
+    _ahead: list[LogRecord] | None
+    _keys_ahead: frozenset[str] = frozenset()
+    """The keys of `_ahead`'s records, so that other keys are written without a search."""
 
     def __init__(self, run_name: str, logging_dir: StrPath) -> None:
         if not isinstance(logging_dir, str | os.PathLike) or "://" in os.fspath(logging_dir):
@@ -39,75 +55,94 @@ class FileTracker(BuiltIn):
     def _folder(self) -> Path:
         return self._scratch or Path(self.logging_dir)
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterable[LogRecord]:
         """Those later than `_since`, in the order in which they were logged."""
         raise NotImplementedError
 
     def _configure(self, values: dict[str, Any]) -> None:
-        path, text = self._folder / "config.json", to_json(values, indent=1) + "\n"
+        path = self._folder / "config.json"
+        text = to_json(values, indent=1) + "\n"
         if path.exists() and (earlier := path.read_bytes()) != text.encode():
-            self._keep(path, earlier)
+            self._keep_superseded(path, earlier)
         path.write_text(text)
 
-    def _join(self, position: Position, repeats: bool) -> None:
-        super()._join(position, repeats)
+    def _resume(self, position: RunPosition, repeats: bool) -> None:
+        super()._resume(position, repeats)
         if repeats and self._has_logged and self._since < self._created:
-            self._remove([it for it in self._ahead or () if it.time >= self._created])
+            # What this job logged on its way to the resume is in the files twice.
+            self._remove([record for record in self._ahead or () if record.time >= self._created])
 
-    def _look_ahead(self, position: Position) -> None:
-        self._close(discard=False)
-        self._ahead = list(self._records())
+    def _look_ahead(self, position: RunPosition) -> None:
+        records = list(self._records())
+        self._set_ahead(records)
         if not self._since:  # The job begins again.
-            self._remove([it for it in self._ahead if it.time < self._created])
-            self._ahead = None
-        self._undecided = {key for it in self._ahead or () for key in it.keys}
+            self._remove([record for record in records if record.time < self._created])
+            self._set_ahead([])
+
+    def _set_ahead(self, records: list[LogRecord]) -> None:
+        self._ahead = records
+        self._keys_ahead = frozenset(key for record in records for key in record.keys)
 
     def _make_way(self, keys: Collection[str], step: int) -> None:
         """Remove what the records about to be written replace.
 
         Not all that came after the checkpoint: a loop that logs after it saves will not log that step again.
         """
-        if not self._ahead or not (wanted := self._undecided.intersection(keys)):
+        if not self._ahead or self._keys_ahead.isdisjoint(keys):
             return
-        same = [it for it in self._ahead if not wanted.isdisjoint(it.keys)]
+        wanted = set(keys)
+        matching = [record for record in self._ahead if not wanted.isdisjoint(record.keys)]
         if self._has_trained is not None and not self._has_trained():
             # This may be an evaluation of an old checkpoint, which repeats none of the training after it.
-            firsts = {(it.path.parent, it.keys): it for it in reversed(same) if it.step == step}
-            self._remove(list(firsts.values()))
+            self._remove(_first_of_each_series(matching, step))
             return
-        if (first := next((it for it in same if it.step >= step), None)) is not None:
+        first = next((record for record in matching if record.step >= step), None)
+        if first is not None:
             self._remove(self._ahead[self._ahead.index(first) :])
-        self._ahead = [it for it in self._ahead if wanted.isdisjoint(it.keys)]
-        self._undecided = {key for it in self._ahead for key in it.keys}
+        self._set_ahead([record for record in self._ahead if wanted.isdisjoint(record.keys)])
 
-    def _remove(self, records: list[Record]) -> None:
-        if not records:
-            return
-        self._close(discard=False)
+    def _remove(self, records: list[LogRecord]) -> None:
+        """Move records of `_ahead` from their files to `superseded/`."""
         gone = set(records)
-        for path in {it.path for it in records}:
-            ours = sorted((it for it in self._ahead or () if it.path == path), key=lambda it: it.start)
-            origin = min(it.start for it in ours if it in gone)
-            with path.open("r+b") as file:
-                file.seek(origin)
-                tail, removed, kept, at = file.read(), bytearray(), bytearray(), 0
-                for record in ours:
-                    start = record.start - origin
-                    record.start -= len(removed)
-                    if record in gone:
-                        kept += tail[at:start]
-                        at = start + record.size
-                        removed += tail[start:at]
-                self._keep(path, bytes(removed))
-                file.seek(origin)
-                file.write(kept + tail[at:])
-                file.truncate()
-        self._ahead = [it for it in self._ahead or () if it not in gone]
+        for path in {record.path for record in records}:
+            self._cut(path, gone)
+        self._set_ahead([record for record in self._ahead or () if record not in gone])
 
-    def _keep(self, path: Path, data: bytes) -> None:
-        """Nothing is deleted. TensorBoard reads every file that has `tfevents` in its name."""
+    def _cut(self, path: Path, gone: set[LogRecord]) -> None:
+        """Rewrite one file from its first record that goes. Bytes that belong to no record in `gone` stay."""
+        records = sorted((record for record in self._ahead or () if record.path == path), key=attrgetter("start"))
+        tail_start = min(record.start for record in records if record in gone)
+        with path.open("r+b") as file:
+            file.seek(tail_start)
+            tail = file.read()
+            removed = bytearray()
+            kept = bytearray()
+            done = 0
+            for record in records:
+                start = record.start - tail_start
+                record.start -= len(removed)
+                if record in gone:
+                    kept += tail[done:start]
+                    done = start + record.size
+                    removed += tail[start:done]
+            self._keep_superseded(path, bytes(removed))
+            file.seek(tail_start)
+            file.write(kept + tail[done:])
+            file.truncate()
+
+    def _keep_superseded(self, path: Path, data: bytes) -> None:
+        # TensorBoard reads every file that has `tfevents` in its name.
         name = path.relative_to(self._folder).with_name(path.name.replace("tfevents", "old") + ".old")
         target = self._folder / "superseded" / name
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("ab") as file:
             file.write(data)
+
+
+def _first_of_each_series(records: list[LogRecord], step: int) -> list[LogRecord]:
+    """For each folder and set of keys, the first record at `step`."""
+    firsts: dict[tuple[Path, tuple[str, ...]], LogRecord] = {}
+    for record in records:
+        if record.step == step:
+            firsts.setdefault((record.path.parent, record.keys), record)
+    return list(firsts.values())

@@ -4,32 +4,47 @@ import importlib
 import json
 import os
 import time
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from paceline.config import environment
 from paceline.config.options import StrPath
 from paceline.core.errors import ConfigurationError, TrackingWarning, warn
-from paceline.tracking.already_logged import Held
-from paceline.tracking.builtin import BuiltIn, Position
+from paceline.tracking.already_logged import AlreadyLogged
+from paceline.tracking.builtin import BuiltInTracker, RunPosition
 from paceline.tracking.general import on_main_process
-from paceline.tracking.values import flat, left_out
+from paceline.tracking.values import flatten, warn_left_out
 
 
 def _mlflow() -> Any:
     return importlib.import_module("mlflow")
 
 
-class MLflowTracker(BuiltIn):
-    """Logs to a run of an experiment. A new experiment keeps its artifacts in `logging_dir`.
+class MLflowTracker(BuiltInTracker):
+    """Logs to a run of an MLflow experiment, on the main rank. `log_with="mlflow"` makes one.
 
-    MLFLOW_EXPERIMENT_NAME, MLFLOW_RUN_ID, MLFLOW_TAGS and MLFLOW_NESTED_RUN take precedence over the arguments.
+    The store is the one that MLflow's own settings name, such as MLFLOW_TRACKING_URI. `tracker` and `active_run` are
+    the run. It needs the package `mlflow`. An environment variable that is named below takes precedence.
+
+    Args:
+        experiment_name: The experiment, which is made if it does not exist: MLFLOW_EXPERIMENT_NAME, or "Default".
+        logging_dir: Where a new experiment keeps its artifacts, as a path or a URI.
+        run_id: An existing run to log to, whichever one a checkpoint names: MLFLOW_RUN_ID.
+        tags: The run's tags, as a dict or as JSON: MLFLOW_TAGS.
+        nested_run: Start the run inside the one that is active: MLFLOW_NESTED_RUN.
+        run_name: The run's name. By default MLflow makes one up.
+        description: The run's description.
+
+    Raises:
+        ConfigurationError: The tags are text that is not JSON.
     """
 
     name = "mlflow"
     requires_logging_directory = False
     _package = "mlflow"
-    _ahead: Held | None
+    _PICKLED = (*BuiltInTracker._PICKLED, "experiment_name", "logging_dir", "_options", "_pinned", "_new")
+    _ahead: AlreadyLogged | None
 
     def __init__(
         self,
@@ -44,7 +59,8 @@ class MLflowTracker(BuiltIn):
         self.experiment_name = environment.text("MLFLOW_EXPERIMENT_NAME") or experiment_name or "Default"
         self.logging_dir = logging_dir
         self._run_id = environment.text("MLFLOW_RUN_ID") or run_id
-        self._pinned, self._new = self._run_id is not None, False
+        self._pinned = self._run_id is not None
+        self._new = False
         if environment.text("MLFLOW_NESTED_RUN"):
             nested_run = environment.switch("MLFLOW_NESTED_RUN")
         tags = _tags(environment.text("MLFLOW_TAGS") or tags)
@@ -52,21 +68,38 @@ class MLflowTracker(BuiltIn):
 
     @property
     def active_run(self) -> Any:
+        """MLflow's run, or None on a rank that does not log."""
         return self.tracker
 
     @on_main_process
     def log_figure(self, figure: Any, artifact_file: str, **save_kwargs: Any) -> None:
-        """Store a matplotlib or plotly figure."""
+        """Store a figure as an artifact of the run. On other ranks than the main one it does nothing.
+
+        Args:
+            figure: A matplotlib or plotly figure.
+            artifact_file: Its path among the artifacts. The suffix chooses the format.
+            **save_kwargs: Passed to `MlflowClient.log_figure`.
+        """
         self._client().log_figure(self._run_id, figure, artifact_file, **save_kwargs)
 
     @on_main_process
     def log_artifacts(self, local_dir: str, artifact_path: str | None = None) -> None:
-        """Store what a directory holds."""
+        """Store what a directory holds as artifacts of the run. On other ranks than the main one it does nothing.
+
+        Args:
+            local_dir: The directory.
+            artifact_path: The folder among the artifacts that it goes to. By default, the top.
+        """
         self._client().log_artifacts(self._run_id, local_dir, artifact_path)
 
     @on_main_process
     def log_artifact(self, local_path: str, artifact_path: str | None = None) -> None:
-        """Store a file."""
+        """Store a file as an artifact of the run. On other ranks than the main one it does nothing.
+
+        Args:
+            local_path: The file.
+            artifact_path: The folder among the artifacts that it goes to. By default, the top.
+        """
         self._client().log_artifact(self._run_id, local_path, artifact_path)
 
     def _client(self) -> Any:
@@ -84,7 +117,9 @@ class MLflowTracker(BuiltIn):
         if self._scratch is not None:  # The script's own calls of MLflow go there too.
             environment.update({"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_RUN_ID": "", "MLFLOW_EXPERIMENT_ID": ""})
             mlflow.set_tracking_uri((self._scratch / "store").as_uri())
-            self._run_id, self._pinned, self.logging_dir = None, False, None
+            self._run_id = None
+            self._pinned = False
+            self.logging_dir = None
         if self._run_id and not self._pinned and not self._exists():
             warn(
                 f"The checkpoint's MLflow run {self._run_id} is not at {mlflow.get_tracking_uri()}, so a new one "
@@ -95,7 +130,7 @@ class MLflowTracker(BuiltIn):
         self._new = self._run_id is None
         if self._is_active():
             return mlflow.active_run()
-        run = mlflow.start_run(self._run_id, self._experiment() if self._new else None, **self._options)
+        run = mlflow.start_run(self._run_id, self._experiment_id() if self._new else None, **self._options)
         self._run_id = run.info.run_id
         return run
 
@@ -110,7 +145,7 @@ class MLflowTracker(BuiltIn):
                 raise
             return False
 
-    def _experiment(self) -> Any:
+    def _experiment_id(self) -> Any:
         if (found := _mlflow().get_experiment_by_name(self.experiment_name)) is not None:
             return found.experiment_id
         place = self.logging_dir and os.fspath(self.logging_dir)
@@ -118,9 +153,10 @@ class MLflowTracker(BuiltIn):
         return _mlflow().create_experiment(self.experiment_name, place)
 
     def _configure(self, values: dict[str, Any]) -> None:
-        stored, new = _mlflow().get_run(self._run_id).data.params, {}
+        stored = _mlflow().get_run(self._run_id).data.params
+        new = {}
         limit = _mlflow().utils.validation.MAX_PARAM_VAL_LENGTH
-        for key, value in flat(values).items():
+        for key, value in flatten(values).items():
             if len(str(value)) > limit:
                 warn(
                     f"MLflow takes parameters of up to {limit} characters, so {key!r} is left out. Shorten it.",
@@ -134,27 +170,28 @@ class MLflowTracker(BuiltIn):
 
     def _write(self, values: dict[str, Any], step: int | None, options: dict[str, Any]) -> None:
         metrics = {}
-        for key, value in flat(values).items():
+        for key, value in flatten(values).items():
             if not isinstance(value, int | float | None):
-                left_out(self.name, key, value)
+                warn_left_out(self.name, key, value)
             elif value is not None and not (self._ahead and self._ahead.take(key, step or 0, value)):
                 metrics[key] = float(value)
         if metrics:
             # Given an id, MLflow reads the run from its store in each call.
             _mlflow().log_metrics(metrics, step, **{"run_id": None if self._is_active() else self._run_id, **options})
 
-    def _position(self) -> Position:
+    def _position(self) -> RunPosition:
         if self._handle is not None:
             _mlflow().flush_async_logging()
         position = super()._position()
         time.sleep(0.002)  # MLflow's clock counts milliseconds, and what comes next must be later by it.
         return position
 
-    def _look_ahead(self, position: Position) -> None:
-        client, self._ahead = self._client(), Held(self.name, merges=False)
+    def _look_ahead(self, position: RunPosition) -> None:
+        client = self._client()
+        self._ahead = AlreadyLogged(self.name, merges=False)
         for key in client.get_run(self._run_id).data.metrics:
             history = () if key.startswith("system/") else client.get_metric_history(self._run_id, key)
-            for metric in sorted(history, key=lambda it: (it.timestamp, it.step)):
+            for metric in sorted(history, key=attrgetter("timestamp", "step")):
                 if metric.timestamp > self._since * 1000:
                     self._ahead.add(key, metric.step, metric.value)
 
@@ -164,6 +201,7 @@ class MLflowTracker(BuiltIn):
             mlflow.end_run()
         elif mlflow.get_run(self._run_id).info.status == "RUNNING":
             mlflow.MlflowClient().set_terminated(self._run_id)
+        # If only the script's own calls of MLflow have logged metrics, no other run has them.
         if discard and (self._has_logged or not mlflow.get_run(self._run_id).data.metrics):
             mlflow.delete_run(self._run_id)
 

@@ -15,12 +15,31 @@ from paceline.core import checks
 from paceline.core.errors import ConfigurationError, TrackingWarning, warn
 
 _FLAGS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
-_SCHEDULE = ("wait", "warmup", "active", "repeat", "skip_first", "skip_first_wait")
+_SCHEDULE_NEEDS = {"wait", "warmup", "active"}
+_SCHEDULE_TAKES = {*_SCHEDULE_NEEDS, "repeat", "skip_first", "skip_first_wait"}
 
 
 @dataclass
 class ProfileKwargs(KwargsHandler):
-    """Arguments of `torch.profiler.profile` and of its schedule, and where the traces go."""
+    """Settings for `Accelerator.profile`. Pass them to it, or in the accelerator's `kwargs_handlers`.
+
+    Args:
+        activities: What to record, such as `["cpu", "cuda"]`. By default, all that is available.
+        schedule_option: Arguments of `torch.profiler.schedule`: `wait`, `warmup` and `active`, and optionally
+            `repeat`, `skip_first` and `skip_first_wait`. The loop then calls the profiler's `step()`. Without it, the
+            whole block is recorded.
+        on_trace_ready: Called with the profiler at the end of each cycle.
+        record_shapes: Record the shapes of each operator's inputs.
+        profile_memory: Record when tensors' memory is allocated and freed.
+        with_stack: Record the source file and line of each operator's call.
+        with_flops: Estimate the floating-point operations of matrix products and convolutions.
+        with_modules: Record the module that each operator belongs to. torch does that for TorchScript models only.
+        output_trace_dir: A folder in which each rank writes a Chrome trace, `profile_RANK.json`. Later cycles go to
+            `profile_RANK_CYCLE.json`.
+
+    Raises:
+        ConfigurationError: An activity is unknown, the schedule is incomplete or invalid, or a flag is no bool.
+    """
 
     activities: list[str] | None = None
     schedule_option: dict[str, int] | None = None
@@ -36,7 +55,11 @@ class ProfileKwargs(KwargsHandler):
         self._arguments()
 
     def build(self) -> torch.profiler.profile:
-        """A profiler with these settings."""
+        """Make a profiler with these settings, except `output_trace_dir`, which `Accelerator.profile` applies.
+
+        Returns:
+            torch's profiler, not yet started.
+        """
         arguments = self._arguments()
         if self.schedule_option is not None:
             arguments["schedule"] = torch.profiler.schedule(**self.schedule_option)
@@ -48,35 +71,37 @@ class ProfileKwargs(KwargsHandler):
             kinds = {name.lower(): kind for name, kind in ProfilerActivity.__members__.items()}
             names = [self.activities] if isinstance(self.activities, str) else self.activities
             arguments["activities"] = [
-                it if isinstance(it, ProfilerActivity) else kinds[checks.choice("activities", it, kinds)]
-                for it in names
+                name if isinstance(name, ProfilerActivity) else kinds[checks.choice("activities", name, kinds)]
+                for name in names
             ]
         if self.schedule_option is not None:
             given = checks.instance("schedule_option", self.schedule_option, dict)
-            if not {*_SCHEDULE[:3]} <= given.keys() <= {*_SCHEDULE}:
+            if not _SCHEDULE_NEEDS <= given.keys() <= _SCHEDULE_TAKES:
                 raise ConfigurationError(
                     f"schedule_option={given!r} is not valid. It needs wait, warmup and active, and may have repeat, "
                     "skip_first and skip_first_wait."
                 )
             for name, value in given.items():
-                checks.integer(f"schedule_option[{name!r}]", value, int(name == "active"))
+                checks.integer(f"schedule_option[{name!r}]", value, 1 if name == "active" else 0)
         return arguments
 
 
 @contextmanager
 def profiling(options: ProfileKwargs, rank: int, output: Callable[[str, object], Path]) -> Iterator[Any]:
-    """Uses no collective, so one process may profile by itself."""
+    """Profile a block. `output` maps the traces' folder to where they go. One rank may do this by itself."""
     checks.instance("profile_handler", options, ProfileKwargs)
     if options.output_trace_dir is None:
         with options.build() as profiler:
             yield profiler
         return
-    folder, cycles = output("output_trace_dir", options.output_trace_dir).absolute(), itertools.count()
+    folder = output("output_trace_dir", options.output_trace_dir).absolute()
+    cycles = itertools.count()
     folder.mkdir(parents=True, exist_ok=True)
 
     def export(profiler: torch.profiler.profile) -> None:
         cycle = next(cycles)
-        profiler.export_chrome_trace(str(folder / f"profile_{rank}{f'_{cycle}' if cycle else ''}.json"))
+        name = f"profile_{rank}_{cycle}.json" if cycle else f"profile_{rank}.json"
+        profiler.export_chrome_trace(str(folder / name))
         if options.on_trace_ready is not None:
             options.on_trace_ready(profiler)
 

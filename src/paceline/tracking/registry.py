@@ -1,13 +1,13 @@
 """From `log_with` to trackers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any
 
 from paceline.config.options import StrPath
 from paceline.core import checks
 from paceline.core.errors import ConfigurationError, TrackingWarning, UnsupportedError, warn
-from paceline.tracking.builtin import BuiltIn
+from paceline.tracking.builtin import BuiltInTracker
 from paceline.tracking.general import GeneralTracker
 from paceline.tracking.jsonl import JSONLinesTracker
 from paceline.tracking.mlflow import MLflowTracker
@@ -16,7 +16,11 @@ from paceline.tracking.wandb import WandBTracker
 
 
 class LoggerType(StrEnum):
-    """The names that `log_with` knows. Scripts compare with Accelerate's other trackers, so those exist too."""
+    """The names that `log_with` knows. Each member equals its text.
+
+    Paceline implements `JSONL`, `TENSORBOARD`, `WANDB` and `MLFLOW`, and `ALL` stands for those that are installed.
+    Scripts compare with Accelerate's other trackers, so those members exist too, but `log_with` refuses them.
+    """
 
     ALL = "all"
     JSONL = "jsonl"
@@ -32,58 +36,89 @@ class LoggerType(StrEnum):
 
     @classmethod
     def list(cls) -> list[str]:
-        return [it.value for it in cls]
+        """Name the members.
+
+        Returns:
+            The text of each, also of `ALL` and of the trackers that are not implemented.
+        """
+        return [member.value for member in cls]
 
 
 LogWith = str | GeneralTracker | Sequence[str | GeneralTracker] | None
 
-CLASSES: dict[str, type[BuiltIn]] = {
-    it.name: it for it in (JSONLinesTracker, TensorBoardTracker, WandBTracker, MLflowTracker)
+CLASSES: dict[str, type[BuiltInTracker]] = {
+    kind.name: kind for kind in (JSONLinesTracker, TensorBoardTracker, WandBTracker, MLflowTracker)
 }
 
 
 def get_available_trackers() -> list[LoggerType]:
-    """The trackers that Paceline implements and that are installed."""
+    """Find the trackers that can be used here. It imports no tracker's library, and involves no other rank.
+
+    Returns:
+        Those that Paceline implements and whose library is installed.
+    """
     return [LoggerType(name) for name, kind in CLASSES.items() if kind._is_installed()]
 
 
 def filter_trackers(log_with: LogWith, logging_dir: StrPath | None = None) -> list[LoggerType | GeneralTracker]:
-    """Check `log_with`, spell out `all`, and drop repeats."""
-    given: Any = log_with if isinstance(log_with, list | tuple) else [] if log_with is None else [log_with]
-    objects = {id(it): it for it in given if isinstance(it, GeneralTracker)}
-    for tracker in objects.values():
+    """Check a `log_with` as `Accelerator` does. It starts no tracker, and involves no other rank.
+
+    Args:
+        log_with: A tracker's name, a `LoggerType` or a `GeneralTracker`; a list or tuple of those; or None.
+        logging_dir: Where trackers would write. Without it, `"all"` leaves out those that need one, with a warning.
+
+    Returns:
+        The trackers in the given order, each once: names as `LoggerType`s, and objects as they are. `"all"` is
+        replaced by the installed trackers, except those whose name one of the objects has.
+
+    Raises:
+        UnsupportedError: A name is that of one of Accelerate's trackers that Paceline does not implement.
+        ConfigurationError: A name is unknown, its tracker is not installed or lacks `logging_dir`, or an object has
+            no `name`.
+    """
+    if log_with is None:
+        return []
+    given: Any = log_with if isinstance(log_with, list | tuple) else [log_with]
+    objects = [item for item in given if isinstance(item, GeneralTracker)]
+    for tracker in objects:
         if not isinstance(getattr(tracker, "name", None), str):
             raise ConfigurationError(f"The tracker {type(tracker).__name__} lacks a name. Define `name`.")
     chosen: dict[object, LoggerType | GeneralTracker] = {}
     for item in given:
         if isinstance(item, GeneralTracker):
             chosen[id(item)] = item
-        elif (name := _name(item)) != "all":
-            CLASSES[name]._require()
+        elif (name := _checked_name(item)) == "all":
+            chosen |= {kind.value: kind for kind in _all_usable(logging_dir, objects)}
+        else:
+            CLASSES[name]._require_installed()
             if _lacks_directory(name, logging_dir):
                 raise ConfigurationError(f"log_with={name!r} needs a directory. Pass project_dir to the Accelerator.")
             chosen[name] = LoggerType(name)
-        else:
-            for kind in get_available_trackers():
-                if _lacks_directory(kind, logging_dir):
-                    warn(
-                        f"log_with='all' leaves out {kind}, which needs a directory. Pass project_dir.", TrackingWarning
-                    )
-                elif all(it.name != kind for it in objects.values()):
-                    chosen[kind.value] = kind
     return list(chosen.values())
 
 
-def build(name: str, project_name: str, logging_dir: StrPath | None, options: dict[str, Any]) -> BuiltIn:
+def build(name: str, project_name: str, logging_dir: StrPath | None, options: Mapping[str, Any]) -> BuiltInTracker:
+    """The built-in tracker of this name, not yet started."""
     kind: Any = CLASSES[name]
+    arguments = [project_name, logging_dir] if kind.requires_logging_directory else [project_name]
     try:
-        tracker: BuiltIn = kind(project_name, *[logging_dir] * kind.requires_logging_directory, **options)
+        tracker: BuiltInTracker = kind(*arguments, **options)
     except TypeError as error:
         raise ConfigurationError(f"init_kwargs for {name} are not valid: {error}.") from error
     return tracker
 
 
-def _name(item: object) -> str:
+def _all_usable(logging_dir: StrPath | None, objects: list[GeneralTracker]) -> list[LoggerType]:
+    usable = []
+    for kind in get_available_trackers():
+        if _lacks_directory(kind, logging_dir):
+            warn(f"log_with='all' leaves out {kind}, which needs a directory. Pass project_dir.", TrackingWarning)
+        elif all(tracker.name != kind for tracker in objects):
+            usable.append(kind)
+    return usable
+
+
+def _checked_name(item: object) -> str:
     text = str(getattr(item, "value", item)).lower()
     if text in LoggerType.list() and text not in ("all", *CLASSES):
         raise UnsupportedError(

@@ -1,52 +1,95 @@
-"""An accelerator's trackers, and their part in its checkpoints."""
+"""An accelerator's trackers, and their part in its checkpoints.
+
+A resumed job has to log to the runs of the killed one, whichever of `init_trackers` and `resume()` comes first:
+
+- `restore`, then `start`: the checkpoint's state waits in `_loaded`, and `start` opens its runs.
+- `start`, then `restore`: scripts use a run as soon as `init_trackers` returns. So `start` looks into the checkpoint
+  that `resume()` would load, and opens its runs at once. They are *provisional*: the config, and calls of `log` that
+  the saved job made too, are held back. `restore` drops those calls. If the script instead logs something new or
+  saves, it is not resuming, and `_leave_provisional_runs` moves to new runs and makes the calls there.
+
+Invariants:
+
+- Nothing that goes through `log` is written to a provisional run.
+- A checkpoint's runs are used only under the project name that they had.
+- Trackers run inside an `RngSnapshot`, so they cannot change the training.
+- Trackers of the user's own get each call as it was made, and have no part in resuming.
+"""
 
 import json
 from argparse import Namespace
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from paceline.config.options import StrPath
-from paceline.core import checks, rng
+from paceline.core import checks, pickling, rng
 from paceline.core.errors import ConfigurationError, TrackingWarning, warn
 from paceline.loop.state import Loop
 from paceline.tracking import registry
-from paceline.tracking.builtin import BuiltIn
+from paceline.tracking.builtin import BuiltInTracker
 from paceline.tracking.general import Blank, GeneralTracker, runs_here
 from paceline.tracking.registry import LoggerType
 from paceline.tracking.steps import Steps
-from paceline.tracking.values import checked, checked_step
-from paceline.tracking.wandb import WandBTracker
+from paceline.tracking.values import checked_step, checked_values
 
 Options = Mapping[str, Mapping[str, Any]] | None
+"""Keyword arguments for each tracker, by its name."""
+
+_PICKLED = (
+    "chosen",
+    "active",
+    "_loop",
+    "_steps",
+    "_project",
+    "_config",
+    "_work_at_start",
+    "_loaded",
+    "_held_back",
+    "_is_finished",
+    "_left_behind",
+)
 
 
 class Trackers:
-    def __init__(self, step: Loop) -> None:
+    """What is behind `init_trackers`, `log` and `get_tracker`."""
+
+    def __init__(self, loop: Loop) -> None:
         self.chosen: list[LoggerType | GeneralTracker] = []
+        """`log_with`, after its checks."""
         self.active: list[GeneralTracker] = []
-        """The trackers that run on this process."""
-        self._step, self._steps = step, Steps()
+        """The trackers that run on this rank."""
+        self._loop = loop
+        self._steps = Steps()
         self._project: str | None = None
-        self._work = 0
+        """None until `start`."""
+        self._config: dict[str, Any] | None = None
+        self._work_at_start = 0
+        """The loop's `work` when the job started or resumed."""
         self._loaded: dict[str, Any] | None = None
         """What the loaded checkpoint says, until the run that it belongs to ends."""
-        self._expected: list[Callable[[], None]] | None = None
-        """While the trackers are on a checkpoint's run that is not yet loaded: what to do if it never is."""
-        self._config: dict[str, Any] | None = None
-        self._finished = False
+        self._held_back: list[Callable[[], None]] | None = None
+        """The calls of `log` that wait while the runs are provisional. None if they are not."""
+        self._is_finished = False
         self._left_behind: list[str] = []
+        """In a pickled copy, the names of the user's own trackers."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A tracker of the user's own may hold anything, and stays behind."""
-        own = [it.name for it in self.chosen if isinstance(it, GeneralTracker) and not isinstance(it, BuiltIn)]
-        return vars(self) | {
-            "chosen": [it for it in self.chosen if isinstance(it, LoggerType | BuiltIn)],
-            "active": self._built_in(),
-            "_left_behind": self._left_behind + own,
-            "_expected": None if self._expected is None else [],
-            "_config": None,
-        }
+        users_own = [choice.name for choice in self.chosen if not isinstance(choice, LoggerType | BuiltInTracker)]
+        return pickling.pack(
+            self,
+            _PICKLED,
+            chosen=[choice for choice in self.chosen if isinstance(choice, LoggerType | BuiltInTracker)],
+            active=self._built_in(),
+            _left_behind=self._left_behind + users_own,
+            _held_back=[] if self._is_provisional() else None,
+            _config=None,
+        )
+
+    def __setstate__(self, state: Any) -> None:
+        pickling.unpack(self, state, _PICKLED)
 
     def start(
         self,
@@ -56,44 +99,36 @@ class Trackers:
         logging_dir: StrPath | None,
         newest: Callable[[], str | None],
     ) -> None:
-        """`newest` gives the trackers' state in the checkpoint that `resume()` would load."""
+        """Finish any earlier runs, and open those of a project.
+
+        `newest` gives the trackers' state in the checkpoint that `resume()` would load.
+        """
         if not self.chosen:
             return
         checks.instance("project_name", project_name, str)
         config = vars(config) if isinstance(config, Namespace) else config
-        plain = None if config is None else checked("config", config)
-        options, observer = self._options("init_kwargs", options), self._step.observer
-        built = [
-            registry.build(it, project_name, logging_dir, dict(options.get(it, {}))) if isinstance(it, str) else it
-            for it in self.chosen
-        ]
+        plain_config = None if config is None else checked_values("config", config)
+        trackers = self._build(project_name, logging_dir, self._checked_options("init_kwargs", options))
         if self._project is not None:
             self.finish()
-        # Nothing can keep a tracker of the user's own out of the real runs, so `paceline verify` does without.
-        self.active = [it for it in built if runs_here(it) and (not observer.is_rehearsal or isinstance(it, BuiltIn))]
-        self._project, self._config, self._finished, self._steps = project_name, plain, False, Steps()
+        self.active = trackers
+        self._project = project_name
+        self._config = plain_config
+        self._is_finished = False
+        self._steps = Steps()
         if self._loaded is None:
-            self._work = self._step.work
-        text = newest() if self._built_in() and self._loaded is None and not observer.is_rehearsal else None
-        expected = self._ours(json.loads(text) if text else {})
+            self._work_at_start = self._loop.work
+        expected = self._expected_state(newest)
         with rng.RngSnapshot():
-            for tracker in self._built_in():
-                tracker._has_trained = self._has_trained
-                tracker._scratch = Path(observer.output_path(tracker.name)) if observer.is_rehearsal else None
-                position = expected.get("positions", {}).get(tracker.name, {})
-                if tracker._handle is None:
-                    tracker._switch(position.get("run"))
-            if self._loaded is not None:
-                self._join(self._loaded)
-            elif expected:
-                # Scripts use a run as soon as `init_trackers` returns, and that is often before `resume()`.
-                self._expected, self._steps.known = [], expected["steps"]["known"]
-            for each in self.active:
-                each.start()
-                if config is not None and not (isinstance(each, BuiltIn) and self._expected is not None):
-                    each.store_init_configuration(dict(config))
+            self._choose_runs(expected)
+            for tracker in self.active:
+                tracker.start()
+                is_held_back = isinstance(tracker, BuiltInTracker) and self._is_provisional()
+                if config is not None and not is_held_back:
+                    tracker.store_init_configuration(dict(config))
 
     def log(self, values: Mapping[str, Any], step: int | None, options: Options) -> None:
+        """Give values to each tracker of this rank."""
         if self._left_behind:
             warn(
                 f"This copy of an accelerator lacks the trackers {self._left_behind}. Log with the original.",
@@ -106,17 +141,19 @@ class Trackers:
                 "log() comes before init_trackers(), so its values go nowhere. Call init_trackers first.",
                 TrackingWarning,
             )
-        step, options = checked_step(step), self._options("log_kwargs", options)
+        step = checked_step(step)
+        options = self._checked_options("log_kwargs", options)
         if not self.active:
             return
         with rng.RngSnapshot():
             if self._built_in():
-                self._log_built_in(checked("values", values), step, options)
+                self._log_built_in(checked_values("values", values), step, options)
             for tracker in self.active:
-                if not isinstance(tracker, BuiltIn):
+                if not isinstance(tracker, BuiltInTracker):
                     tracker.log(dict(values), step=step, **options.get(tracker.name, {}))
 
     def get(self, name: str, unwrap: bool) -> Any:
+        """A tracker or its library's object. Where it does not run, an object whose methods do nothing."""
         for tracker in self.active:
             if tracker.name == name:
                 return tracker.tracker if unwrap else tracker  # type: ignore[attr-defined]
@@ -130,82 +167,127 @@ class Trackers:
         return Blank(_blank=True)
 
     def finish(self) -> None:
+        """Close the runs. A built-in tracker opens its run again when it is used, so it is closed at every call."""
         with rng.RngSnapshot():
             for tracker in self.active:
-                if isinstance(tracker, BuiltIn) or not self._finished:
+                if isinstance(tracker, BuiltInTracker) or not self._is_finished:
                     tracker.finish()
         if self._project is not None:
-            self._loaded, self._expected, self._finished = None, None, True
+            self._loaded = None
+            self._held_back = None
+            self._is_finished = True
 
     def state(self) -> str | None:
         """JSON for a checkpoint. A job without some tracker passes on what it loaded for it."""
         if not self._built_in():
             return json.dumps(self._loaded) if self._loaded and "project" in self._loaded else None
         with rng.RngSnapshot():
-            self._begin_anew()
-            positions = {it.name: it._position() for it in self._built_in()}
-        positions = self._ours(self._loaded or {}).get("positions", {}) | positions
+            self._leave_provisional_runs()
+            positions = {tracker.name: tracker._position() for tracker in self._built_in()}
+        positions = self._of_this_project(self._loaded or {}).get("positions", {}) | positions
         return json.dumps({"project": self._project, "positions": positions, "steps": self._steps.state()})
 
     def restore(self, state: str | None, saved_at: float) -> None:
-        """Go on from a checkpoint. If there is none, `saved_at` is 0."""
-        self._loaded, self._work = {**json.loads(state or "{}"), "saved_at": saved_at}, self._step.work
-        if self._project is not None and not self._finished:
+        """Go on from a checkpoint that was saved at this time, in seconds. If there is none, `saved_at` is 0."""
+        self._loaded = {**json.loads(state or "{}"), "saved_at": saved_at}
+        self._work_at_start = self._loop.work
+        if self._project is not None and not self._is_finished:
             with rng.RngSnapshot():
-                self._join(self._loaded)
+                self._resume(self._loaded)
 
-    def _join(self, loaded: dict[str, Any]) -> None:
-        saved = self._ours(loaded)
+    def _build(self, project: str, logging_dir: StrPath | None, options: Mapping[str, Any]) -> list[GeneralTracker]:
+        """The trackers that run on this rank. Every rank builds all, so that each refuses bad options."""
+        trackers = [
+            registry.build(choice, project, logging_dir, options.get(choice, {})) if isinstance(choice, str) else choice
+            for choice in self.chosen
+        ]
+        if self._loop.observer.is_rehearsal:
+            # Nothing can keep a tracker of the user's own out of the real runs.
+            trackers = [tracker for tracker in trackers if isinstance(tracker, BuiltInTracker)]
+        return [tracker for tracker in trackers if runs_here(tracker)]
+
+    def _expected_state(self, newest: Callable[[], str | None]) -> dict[str, Any]:
+        """The state that a later `resume()` would bring for this project. Empty if there is none."""
+        if not self._built_in() or self._loaded is not None or self._loop.observer.is_rehearsal:
+            return {}
+        return self._of_this_project(json.loads(newest() or "{}"))
+
+    def _choose_runs(self, expected: dict[str, Any]) -> None:
+        """Point the built-in trackers at the loaded checkpoint's runs, the expected one's, or new ones."""
+        observer = self._loop.observer
+        for tracker in self._built_in():
+            tracker._has_trained = self._has_trained
+            tracker._scratch = Path(observer.output_path(tracker.name)) if observer.is_rehearsal else None
+            if tracker._handle is None:
+                tracker._switch(expected.get("positions", {}).get(tracker.name, {}).get("run"))
+        if self._loaded is not None:
+            self._resume(self._loaded)
+        elif expected:
+            self._held_back = []
+            self._steps.known = expected["steps"]["known"]
+
+    def _resume(self, loaded: dict[str, Any]) -> None:
+        saved = self._of_this_project(loaded)
         repeats = bool(saved) and self._steps.only_repeats(saved["steps"])
         if saved:
             self._steps.load(saved["steps"])
         else:
-            self._begin_anew()
-        for tracker in () if self._step.observer.is_rehearsal else self._built_in():
-            run, position = tracker._run_id, saved.get("positions", {}).get(tracker.name)
-            tracker._join(position or {"since": loaded["saved_at"]}, repeats and position is not None)
-            if self._config is not None and (self._expected is not None or run not in (None, tracker._run_id)):
-                tracker.store_init_configuration(self._config)
-        self._expected = None
+            self._leave_provisional_runs()
+        if not self._loop.observer.is_rehearsal:
+            for tracker in self._built_in():
+                earlier_run = tracker._run_id
+                position = saved.get("positions", {}).get(tracker.name)
+                tracker._resume(position or {"since": loaded["saved_at"]}, repeats and position is not None)
+                has_switched = earlier_run not in (None, tracker._run_id)
+                if self._config is not None and (self._is_provisional() or has_switched):
+                    tracker.store_init_configuration(self._config)
+        self._held_back = None
 
-    def _begin_anew(self) -> None:
+    def _leave_provisional_runs(self) -> None:
         """The script goes on without the checkpoint that it was expected to load."""
-        if self._expected is None:
+        if self._held_back is None:
             return
-        postponed, self._expected, self._steps = self._expected, None, Steps()
+        held_back = self._held_back
+        self._held_back = None
+        self._steps = Steps()
         for tracker in self._built_in():
             tracker._switch(None)
             tracker.start()
             if self._config is not None:
                 tracker.store_init_configuration(self._config)
-        for log in postponed:
+        for log in held_back:
             log()
 
     def _log_built_in(self, values: dict[str, Any], step: int | None, options: Mapping[str, Any]) -> None:
-        trained = self._has_trained()
-        if self._expected is not None and not trained and self._steps.knows(values, step or 0):
-            self._expected.append(lambda: self._log_built_in(values, step, options))
+        has_trained = self._has_trained()
+        if self._held_back is not None and not has_trained and self._steps.knows(values, step or 0):
+            self._held_back.append(partial(self._log_built_in, values, step, options))
             return
-        self._begin_anew()
-        number = self._steps.number(values, step, self._step.updates)
-        new = self._steps.note(values, number, trained)
-        for tracker in self._built_in() if new or not values else ():
-            own = tracker._not_before(number) if step is None and isinstance(tracker, WandBTracker) else number
-            tracker.log(new, step=own, **options.get(tracker.name, {}))
+        self._leave_provisional_runs()
+        chosen_step = self._steps.choose(values, step, self._loop.updates)
+        new_values = self._steps.note(values, chosen_step, has_trained)
+        if values and not new_values:
+            return
+        for tracker in self._built_in():
+            trackers_step = tracker._choose_step(chosen_step) if step is None else step
+            tracker.log(new_values, step=trackers_step, **options.get(tracker.name, {}))
+
+    def _is_provisional(self) -> bool:
+        return self._held_back is not None
 
     def _has_trained(self) -> bool:
-        return self._step.work != self._work
+        return self._loop.work != self._work_at_start
 
-    def _ours(self, saved: dict[str, Any]) -> dict[str, Any]:
+    def _of_this_project(self, saved: dict[str, Any]) -> dict[str, Any]:
         return saved if saved.get("project") == self._project else {}
 
-    def _built_in(self) -> list[BuiltIn]:
-        return [it for it in self.active if isinstance(it, BuiltIn)]
+    def _built_in(self) -> list[BuiltInTracker]:
+        return [tracker for tracker in self.active if isinstance(tracker, BuiltInTracker)]
 
     def _names(self) -> list[str]:
-        return [it.value if isinstance(it, LoggerType) else it.name for it in self.chosen]
+        return [choice.value if isinstance(choice, LoggerType) else choice.name for choice in self.chosen]
 
-    def _options(self, name: str, options: Options) -> Mapping[str, Mapping[str, Any]]:
+    def _checked_options(self, name: str, options: Options) -> Mapping[str, Mapping[str, Any]]:
         if not isinstance(options, Mapping | None):
             raise ConfigurationError(f"{name} is a {type(options).__name__}. Pass a dict of dicts, by tracker name.")
         for key, value in (options or {}).items():

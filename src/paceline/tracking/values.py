@@ -11,7 +11,8 @@ from paceline.core import checks
 from paceline.core.errors import ConfigurationError, TrackingWarning, warn
 
 
-def checked(name: str, values: Any) -> dict[str, Any]:
+def checked_values(name: str, values: Any) -> dict[str, Any]:
+    """The argument `name` as a dict of `plain` values with text for keys."""
     if not isinstance(values, Mapping):
         raise ConfigurationError(f"{name} is a {type(values).__name__}. Pass a dict with text for keys.")
     if others := [key for key in values if not isinstance(key, str)]:
@@ -20,6 +21,7 @@ def checked(name: str, values: Any) -> dict[str, Any]:
 
 
 def checked_step(step: Any) -> int | None:
+    """A step as an integer of 64 bits, also if it came as a tensor or a float."""
     step = plain(step)
     if isinstance(step, float) and step.is_integer():
         step = int(step)
@@ -40,19 +42,21 @@ def plain(value: Any) -> Any:
     return value
 
 
-def flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested dicts as one, with slashes in its keys."""
     found = {}
     for key, value in values.items():
-        found.update(flat(value, f"{prefix}{key}/") if isinstance(value, Mapping) else {prefix + key: value})
+        found.update(flatten(value, f"{prefix}{key}/") if isinstance(value, Mapping) else {prefix + key: value})
     return found
 
 
 def to_json(value: Any, **options: Any) -> str:
-    return json.dumps(value, default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it), **options)
+    """JSON of any value: arrays become lists, and unknown objects their `str`."""
+    return json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item), **options)
 
 
-def left_out(tracker: str, key: str, value: object) -> None:
+def warn_left_out(tracker: str, key: str, value: object) -> None:
+    """Warn of a value that a tracker has no form for."""
     warn(
         f"{tracker} cannot store {key!r}, a {type(value).__name__}, and leaves it out. Log a number, or give the "
         "value to one tracker through get_tracker.",
@@ -60,7 +64,8 @@ def left_out(tracker: str, key: str, value: object) -> None:
     )
 
 
-def kept_first(where: str, key: str) -> None:
+def warn_first_value_stays(where: str, key: str) -> None:
+    """Warn that a resumed job logs another value for a step than the earlier job did."""
     warn(
         f"{key!r} is logged again for a step that {where} holds already, with another value. The first value stays. "
         "To record a different run, give init_trackers another project name.",
