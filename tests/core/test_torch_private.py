@@ -12,6 +12,7 @@ import torch.distributed as dist
 from loops import network
 from torch.utils.data import DataLoader, get_worker_info
 
+from paceline import Accelerator
 from paceline.core import torch_private
 
 
@@ -120,3 +121,26 @@ def test_parameters_come_in_torchs_order():
     model.own, model.a.outer = torch.nn.Parameter(torch.ones(1)), model
     for module in (model, Hiding(1, 1), torch.jit.script(torch.nn.Sequential(shared))):
         assert list(map(id, torch_private.parameters_in(module))) == list(map(id, module.parameters()))
+
+
+def test_optimizers_own_zero_grad_is_called():
+    class Keeping(torch.optim.SGD):
+        def zero_grad(self, set_to_none=False):
+            super().zero_grad(set_to_none)
+
+    parameter = torch.ones(1, requires_grad=True)
+    for kind, want in [(Keeping, [0.0]), (torch.optim.SGD, None)]:
+        parameter.grad = torch.ones(1)
+        Accelerator().prepare(kind([parameter])).zero_grad()
+        assert (None if parameter.grad is None else parameter.grad.tolist()) == want
+
+
+def test_closed_summary_writer_begins_a_new_file(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer = SummaryWriter(tmp_path)
+    writer.close()
+    for _ in range(2):
+        torch_private.open_event_file(writer)
+        assert len(os.listdir(tmp_path)) == 2
+    writer.close()

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import ranks
 import torch
-from test_fast_paths import Filled
+from batches import Filled
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 

@@ -6,10 +6,9 @@ import os
 import pickle
 import random
 import signal
-import struct
 import sys
+import time
 from argparse import Namespace
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -29,8 +28,10 @@ os.environ.update(
 import numpy as np
 import pytest
 import ranks
+import tensorboard_readers
 import torch
 from torch.utils.data import DataLoader
+from tracker_readers import events, mlflow_runs, read
 
 from paceline import Accelerator, ConfigurationError, PacelineWarning, UnsupportedError
 from paceline.tracking import GeneralTracker, JSONLinesTracker, LoggerType, on_main_process
@@ -67,77 +68,6 @@ def leave():
 
 def start(accelerator, name="demo", config=None):
     accelerator.init_trackers(name, config, {"wandb": {"dir": os.getcwd()}})
-
-
-# Each reader gives, for each run, the steps and values of each key.
-
-
-def series(triples):
-    found = defaultdict(list)
-    for key, step, value in triples:
-        found[key].append((step, value))
-    return dict(found)
-
-
-def read_jsonl():
-    rows = [json.loads(line) for line in Path("run/demo/metrics.jsonl").read_text().splitlines()]
-    return [series((key, row["_step"], row[key]) for row in rows for key in row if key[0] != "_")]
-
-
-def events(path="run/demo"):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    return EventAccumulator(path, {"scalars": 0}, purge_orphaned_data=False).Reload()
-
-
-def read_tensorboard():
-    found = events()
-    return [{tag: sorted((it.step, it.value) for it in found.Scalars(tag)) for tag in found.Tags()["scalars"]}]
-
-
-def mlflow_runs():
-    import mlflow
-
-    return mlflow.search_runs(search_all_experiments=True, order_by=["start_time"], output_format="list")
-
-
-def read_mlflow():
-    import mlflow
-
-    history = mlflow.MlflowClient().get_metric_history
-    return [
-        {key: [(it.step, it.value) for it in history(run.info.run_id, key)] for key in run.data.metrics}
-        for run in mlflow_runs()
-    ]
-
-
-def wandb_records(path):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, at, message = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        size, kind = struct.unpack_from("<HB", data, at + 4)
-        message, at = message + data[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4) and at <= len(data):
-            yield Record.FromString(message)
-            message = b""
-        at += -at % 32768 if -at % 32768 < 7 else 0
-
-
-def read_wandb():
-    runs = defaultdict(list)
-    for path in sorted(Path("wandb").glob("offline-run-*/*.wandb"), key=lambda it: it.stat().st_mtime_ns):
-        runs[path.name] += [
-            ("/".join(item.nested_key), record.history.step.num, json.loads(item.value_json))
-            for record in wandb_records(path)
-            for item in record.history.item
-            if item.nested_key[0][0] != "_"
-        ]
-    return [series(it) for it in runs.values()]
-
-
-def read(name):
-    return globals()[f"read_{name}"]()
 
 
 class Stop(Exception):
@@ -332,6 +262,59 @@ def test_wandb_file_that_a_kill_cut_inside_a_later_block_is_completed():
             os.truncate(next(Path("wandb").glob("offline-run-*/*.wandb")), 32768 + 1000)
             assert 10 < len(read("wandb")[0]["a/b"]) < 55
     assert read("wandb") == [{"a/b": [(it, it) for it in range(1, 66)], "text": [(it, text) for it in range(1, 66)]}]
+
+
+def shown_by_tensorboard():
+    return [
+        tensorboard_readers.accumulator("run/demo")(),
+        tensorboard_readers.plugin_accumulator("run/demo")(),
+        tensorboard_readers.data_server("run/demo"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("stops", "options"),
+    [((2,), {}), ((5, 8), {}), ((5, 8), {"late": True}), ((7, None), {"each": 5, "late": True})],
+    ids=["no checkpoint", "log, save", "save, log", "one key of the saved step comes again"],
+)
+def test_each_of_tensorboards_readers_shows_each_step_once(stops, options):
+    for stop in (*stops, None):
+        job("tensorboard", stop, **options)
+    assert shown_by_tensorboard() == [WHOLE] * 3
+
+
+def test_keys_that_count_in_different_units_are_each_whole_in_tensorboard():
+    for stop in (7, 8):
+        accelerator, update = trainer("tensorboard")
+        accelerator.resume()
+        start(accelerator)
+        while accelerator.updates < stop:
+            update()
+            accelerator.log({"loss": stop}, accelerator.updates)
+            if accelerator.updates % 2 == 0:
+                accelerator.log({"by epoch": stop}, accelerator.updates // 2)
+            accelerator.checkpoint(every=5)
+        accelerator.end_training()
+    loss = [(step, 7 if step <= 5 else 8) for step in range(1, 9)]
+    assert shown_by_tensorboard() == [{"loss": loss, "by epoch": [(1, 7), (2, 7), (3, 8), (4, 8)]}] * 3
+
+
+@pytest.mark.parametrize("stop", [2, 8], ids=["no checkpoint", "checkpoint"])
+@pytest.mark.parametrize("reader", [tensorboard_readers.accumulator, tensorboard_readers.plugin_accumulator])
+def test_running_tensorboard_drops_the_steps_that_come_again(reader, stop):
+    job("tensorboard", stop)
+    read_on = reader("run/demo")
+    assert read_on()["loss"] == WHOLE["loss"][:stop]
+    job("tensorboard")
+    assert read_on() == WHOLE
+
+
+def test_new_event_file_is_read_after_those_of_the_same_second():
+    Path("run/demo").mkdir(parents=True)
+    earlier = Path(f"run/demo/events.out.tfevents.{int(time.time())}.~last-of-all-hosts.1.0")
+    earlier.touch()
+    job("tensorboard", load=False)
+    assert min(path for path in earlier.parent.glob("events.*") if b"loss" in path.read_bytes()) > earlier
 
 
 def test_half_written_last_records_are_passed_over():
@@ -614,26 +597,3 @@ def test_bad_argument_is_named(call, message):
 def test_log_before_init_trackers_warns():
     with pytest.warns(PacelineWarning, match="before init_trackers"):
         Accelerator(project_dir="run", log_with="jsonl").log({"a": 1})
-
-
-def test_profiler_writes_a_trace_for_each_cycle_of_its_schedule():
-    counts = []
-
-    def count(profiler):
-        counts.extend(it.count for it in profiler.key_averages() if it.key == "aten::mm")
-
-    schedule = {"wait": 1, "warmup": 1, "active": 2}
-    options = ProfileKwargs(["cpu"], schedule, count, record_shapes=True, output_trace_dir="traces")
-    accelerator = Accelerator(kwargs_handlers=[options])
-    with accelerator.profile() as profiler:
-        for size in range(1, 9):
-            torch.ones(size, size) @ torch.ones(size, size)
-            profiler.step()
-    traces = [json.loads(Path("traces", name).read_text()) for name in sorted(os.listdir("traces"))]
-    sizes = [[it["args"]["Input Dims"][0][0] for it in t["traceEvents"] if it["name"] == "aten::mm"] for t in traces]
-    assert (sizes, counts) == ([[3, 4], [7, 8]], [2, 2])
-    with pytest.warns(PacelineWarning, match="no active step"), accelerator.profile():
-        pass
-    with accelerator.profile(ProfileKwargs(with_flops=True)) as profiler:
-        torch.ones(4, 4) @ torch.ones(4, 4)
-    assert sum(it.flops for it in profiler.key_averages()) == 2 * 4**3
