@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from paceline.config import environment
+from paceline.config.pickles import pickled_with_added
 from paceline.core import checks
 from paceline.distributed.functions import wait_for_everyone
 from paceline.distributed.process import placement
@@ -11,15 +12,35 @@ from paceline.distributed.process import placement
 __all__ = ["MultiProcessAdapter", "get_logger"]
 
 
+@pickled_with_added("logger", "extra", "_said")
 class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
-    """Logs on the main process. Pass `main_process_only=False` for all, or `in_order=True` for all in turn."""
+    """A logger that logs on the main rank only, unless a call says otherwise. `get_logger` makes one.
+
+    `info`, `warning` and the other methods take the two keywords that `log` describes.
+
+    Args:
+        logger: The logger that gets the records.
+        extra: It is kept as the attribute `extra`, and is not added to the records.
+    """
 
     def __init__(self, logger: logging.Logger, extra: dict[str, object] | None = None) -> None:
         super().__init__(logger, extra)
         self._said: set[str] = set()
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
-        main_process_only, in_order = kwargs.pop("main_process_only", True), kwargs.pop("in_order", False)
+        """Log a message on the main rank, or on all.
+
+        With `in_order=True` every rank must make the call. Otherwise it waits for no other rank.
+
+        Args:
+            level: The record's level, such as `logging.INFO`.
+            msg: The message, or its `%` format.
+            *args: The format's values.
+            **kwargs: Those of `logging.Logger.log`, and two more. `main_process_only=False` logs on each rank that
+                makes the call. `in_order=True` logs on all ranks, one after the other.
+        """
+        main_process_only = kwargs.pop("main_process_only", True)
+        in_order = kwargs.pop("in_order", False)
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
         place = placement()
         if not in_order:
@@ -33,14 +54,34 @@ class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
             wait_for_everyone()
 
     def warning_once(self, msg: object, *args: object, **kwargs: Any) -> None:
-        """Warn, unless this logger has given the same warning before."""
+        """Log a warning, unless this adapter has been given the same message and values here before.
+
+        Args:
+            msg: The message, or its `%` format.
+            *args: The format's values.
+            **kwargs: As for `log`.
+        """
         if (text := repr((msg, args))) not in self._said:
             self._said.add(text)
             self.warning(msg, *args, stacklevel=2, **kwargs)
 
 
 def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:
-    """A logger for several processes. The level defaults to `ACCELERATE_LOG_LEVEL`, or else is left as it is."""
+    """Get a logger that logs once for the job, and not once for each rank.
+
+    It needs no `Accelerator`, and waits for no other rank.
+
+    Args:
+        name: The name of the logger to wrap, usually `__name__`.
+        log_level: A level's name, such as `"INFO"`, to set on that logger and on the root logger. By default the one
+            in `ACCELERATE_LOG_LEVEL`. Without either, the levels stay as they are.
+
+    Returns:
+        A new adapter around `logging.getLogger(name)`.
+
+    Raises:
+        ConfigurationError: There is no level of that name.
+    """
     logger = logging.getLogger(name)
     if (level := log_level or environment.text(environment.LOG_LEVEL)) is not None:
         level = checks.choice("log_level", level, logging.getLevelNamesMapping())

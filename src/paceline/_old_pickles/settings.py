@@ -1,6 +1,9 @@
 """The settings' classes, and the functions that need no `Accelerator`."""
 
-from paceline._old_pickles.tables import Moved, Upgrades, now_in
+from typing import Any
+
+from paceline._old_pickles.tables import Moved, Upgrades, naming, now_in
+from paceline.core import pickling
 
 MOVED: Moved = {
     "paceline.checkpoint.weights": now_in("storage.export", "save"),
@@ -43,4 +46,26 @@ MOVED: Moved = {
     ),
 }
 
-UPGRADES: Upgrades = {}
+
+def _attributes(state: Any) -> dict[str, Any]:
+    """Python's default state, which is a pair for a subclass with `__slots__`. No field has been renamed since."""
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    return pickling.with_added(attributes or {}, own=()) | {"__slots__": slots}
+
+
+UPGRADES: Upgrades = {
+    "paceline.cli.config_file.Config": naming("path", "contents"),
+    "paceline.config.environment.Placement": naming("rank", "size", "local_rank"),
+    "paceline.config.fsdp.FullyShardedDataParallelPlugin": _attributes,
+    "paceline.config.options.AutocastKwargs": _attributes,
+    "paceline.config.options.DataLoaderConfiguration": _attributes,
+    "paceline.config.options.DistributedDataParallelKwargs": _attributes,
+    "paceline.config.options.GradientAccumulationPlugin": _attributes,
+    "paceline.config.options.GradScalerKwargs": _attributes,
+    "paceline.config.options.InitProcessGroupKwargs": _attributes,
+    "paceline.config.options.ProjectConfiguration": _attributes,
+    "paceline.config.options.TorchDynamoPlugin": _attributes,
+    "paceline.config.parallelism.ParallelismConfig": _attributes,
+    "paceline.config.parallelism.TorchTensorParallelConfig": _attributes,
+    "paceline.logging.MultiProcessAdapter": _attributes,
+}

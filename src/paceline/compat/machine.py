@@ -62,8 +62,7 @@ def is_torch_version(operation: str, version: str) -> bool:
 
 
 def str_to_bool(value: str, to_bool: bool = False) -> int:
-    yes, no = ["y", "yes", "t", "true", "on", "1"], ["n", "no", "f", "false", "off", "0"]
-    result = checks.choice("value", value, yes + no) in yes
+    result = checks.boolean("value", value)
     return result if to_bool else int(result)
 
 

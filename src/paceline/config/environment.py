@@ -1,12 +1,15 @@
 """The one place that reads environment variables."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from paceline.core import checks, pickling
 from paceline.core.errors import ConfigurationError, UnsupportedError
 
 USE_CPU = "ACCELERATE_USE_CPU"
@@ -19,6 +22,9 @@ DYNAMO_DYNAMIC = "ACCELERATE_DYNAMO_USE_DYNAMIC"
 DEBUG_MODE = "ACCELERATE_DEBUG_MODE"
 LOG_LEVEL = "ACCELERATE_LOG_LEVEL"
 DEVICE = "ACCELERATE_TORCH_DEVICE"
+USE_FSDP = "ACCELERATE_USE_FSDP"
+USE_PARALLELISM_CONFIG = "ACCELERATE_USE_PARALLELISM_CONFIG"
+ERROR_FILE = "PACELINE_ERROR_FILE"
 HANG_REPORT = "PACELINE_HANG_REPORT"
 VERIFY = "PACELINE_VERIFY"
 SAVE_WAIT = "PACELINE_SAVE_WAIT"
@@ -31,16 +37,29 @@ _OTHER_BACK_ENDS = (
 
 DEFAULT_PORT = 29500
 
-# The size, the rank, the local rank and the local size. mpirun comes first, because it can run inside a SLURM step.
+
+class _Starter(NamedTuple):
+    """The variables in which srun or an mpirun tells a process its place."""
+
+    size: str
+    rank: str
+    local_rank: str
+    local_size: str | None = None
+
+
+# mpirun comes first, because it can run inside a SLURM step.
 _STARTERS = (
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", ""),
-    ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID", ""),
+    _Starter(
+        "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"
+    ),
+    _Starter("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    _Starter("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    _Starter("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
+    _Starter("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"),
 )
 
 
+@pickling.pickled("rank", "size", "local_rank")
 @dataclass(frozen=True, slots=True)
 class Placement:
     """Where the launcher put this process."""
@@ -51,20 +70,23 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class SchedulerTask:
     """Where srun or mpirun put this process."""
 
     place: Placement
     source: str
     """The variable that gave the size."""
     machines: int | None
+    """How many machines the tasks run on, if the variables tell."""
 
 
 def text(name: str) -> str | None:
+    """A variable's value without the spaces around it, or `None` if it is unset or blank."""
     return os.environ.get(name, "").strip() or None
 
 
 def number(name: str, default: int) -> int:
+    """A variable that holds a whole number."""
     value = text(name)
     if value is not None and not value.isdecimal():
         raise ConfigurationError(f"The environment variable {name}={value!r} is not valid. Use a whole number.")
@@ -72,13 +94,17 @@ def number(name: str, default: int) -> int:
 
 
 def switch(name: str) -> bool:
-    value = (text(name) or "false").lower()
-    if value not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ConfigurationError(f"The environment variable {name}={value!r} is not valid. Use true or false.")
-    return value in ("1", "true", "yes", "on")
+    """A variable that says true or false. An unset one says false."""
+    return checks.boolean(f"The environment variable {name}", text(name) or "false")
+
+
+def take(name: str) -> str | None:
+    """Read a variable and unset it, so that no process that this one starts inherits it."""
+    return os.environ.pop(name, None) or None
 
 
 def placement() -> Placement:
+    """This process's place: from torchrun's variables, else from srun's or mpirun's, else as a job of its own."""
     size = number("WORLD_SIZE", 0)
     if text("RANK") is None or not size:
         if (found := task()) is not None and size in (0, found.place.size):
@@ -97,38 +123,55 @@ def local_rank(rank: int) -> int:
     return number("LOCAL_RANK", found.place.local_rank if found and found.place.rank == rank else rank)
 
 
-def task() -> Task | None:
+def task() -> SchedulerTask | None:
     """This process as one of several that srun or mpirun started, if it is that."""
-    for size_name, rank_name, local_name, local_size_name in _STARTERS:
-        if text(size_name) is None or text(rank_name) is None:
-            continue
-        # A batch script sees the size of its allocation, although it runs once. Only srun sets the size of a step.
-        if size_name == "SLURM_NTASKS" and (text("ENVIRONMENT") == "BATCH" or text("MASTER_ADDR") is None):
-            return None
-        size, rank = number(size_name, 1), number(rank_name, 0)
-        if rank >= size:
-            raise ConfigurationError(f"{rank_name} is {rank}, but {size_name} is {size}. The rank must be below that.")
-        if text(local_name) is None:  # srun sets MPI's size and rank too.
-            local_name = "SLURM_LOCALID"
-        local_size = number(local_size_name, 0)
-        machines = -(-size // local_size) if local_size else number("SLURM_STEP_NUM_NODES", 0) or None
-        place = Placement(rank, size, number("LOCAL_RANK", number(local_name, rank)))
-        return Task(place, size_name, machines) if size > 1 else None
-    return None
+    starter = next((starter for starter in _STARTERS if text(starter.size) and text(starter.rank)), None)
+    if starter is None:
+        return None
+    # A batch script sees the size of its allocation, although it runs once. Only srun sets the size of a step.
+    if starter.size == "SLURM_NTASKS" and (text("ENVIRONMENT") == "BATCH" or text("MASTER_ADDR") is None):
+        return None
+    size = number(starter.size, 1)
+    rank = number(starter.rank, 0)
+    if rank >= size:
+        raise ConfigurationError(
+            f"{starter.rank} is {rank}, but {starter.size} is {size}. The rank must be below that."
+        )
+    # srun sets MPI's size and rank too, but not its local rank.
+    local_variable = starter.local_rank if text(starter.local_rank) else "SLURM_LOCALID"
+    place = Placement(rank, size, number("LOCAL_RANK", number(local_variable, rank)))
+    return SchedulerTask(place, starter.size, _machines(starter, size)) if size > 1 else None
+
+
+def _machines(starter: _Starter, size: int) -> int | None:
+    if starter.local_size and (local_size := number(starter.local_size, 0)):
+        return math.ceil(size / local_size)
+    return number("SLURM_STEP_NUM_NODES", 0) or None
 
 
 def meeting_point() -> tuple[str | None, int]:
     """The address and port of rank 0, as far as they are given or follow from the scheduler's variables."""
-    found, address = task(), text("MASTER_ADDR")
-    if address is None and found is not None:
-        nodes = text("SLURM_STEP_NODELIST" if found.source.startswith(("SLURM", "PMI")) else "SLURM_JOB_NODELIST")
-        address = "127.0.0.1" if found.machines == 1 else nodes and first_host(nodes)
-    port = DEFAULT_PORT
-    if found is not None and (job := number("SLURM_JOB_ID", 0)):
-        # Jobs and steps can share a machine. The range lies below the ports that the system hands out.
-        step = number("SLURM_STEP_ID", 0) if found.source.startswith("SLURM") else 0
-        port = 15000 + (job * 37 + step) % 14000
-    return address, number("MASTER_PORT", port)
+    found = task()
+    address = text("MASTER_ADDR")
+    if found is None:
+        return address, number("MASTER_PORT", DEFAULT_PORT)
+    return address or _address_of_first_task(found), number("MASTER_PORT", _port_of_job(found))
+
+
+def _address_of_first_task(found: SchedulerTask) -> str | None:
+    if found.machines == 1:
+        return "127.0.0.1"
+    nodes = text("SLURM_STEP_NODELIST" if found.source.startswith(("SLURM", "PMI")) else "SLURM_JOB_NODELIST")
+    return first_host(nodes) if nodes else None
+
+
+def _port_of_job(found: SchedulerTask) -> int:
+    job = number("SLURM_JOB_ID", 0)
+    if not job:
+        return DEFAULT_PORT
+    # Jobs and steps can share a machine. The range lies below the ports that the system hands out.
+    step = number("SLURM_STEP_ID", 0) if found.source.startswith("SLURM") else 0
+    return 15000 + (job * 37 + step) % 14000
 
 
 def first_host(nodes: str) -> str:
@@ -143,10 +186,12 @@ def default_config_file() -> Path:
 
 
 def starting_with(*prefixes: str) -> dict[str, str]:
+    """The variables whose names begin with one of the prefixes, sorted by name."""
     return {name: value for name, value in sorted(os.environ.items()) if name.startswith(prefixes)}
 
 
 def refuse_other_back_ends() -> None:
+    """Raise if Accelerate's launcher has asked for a back end that Paceline does not implement."""
     for name in _OTHER_BACK_ENDS:
         if switch(name):
             raise UnsupportedError(f"{name} is set, but Paceline does not implement that back end. Unset it.")
@@ -158,15 +203,18 @@ def for_children(**variables: str) -> dict[str, str]:
 
 
 def set_default(name: str, value: str) -> None:
+    """Set a variable of this process, unless it is set."""
     os.environ.setdefault(name, value)
 
 
 def update(variables: dict[str, str]) -> None:
+    """Set variables of this process."""
     os.environ.update(variables)
 
 
 @contextlib.contextmanager
 def changed(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for the length of a block."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

@@ -4,19 +4,59 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from paceline.config import environment
+from paceline.config.pickles import pickled_with_added
 from paceline.core import checks
 
 _SIZES = ("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size")
 
 
+@pickled_with_added("enable_async_tp")
 @dataclass
 class TorchTensorParallelConfig:
+    """Settings of tensor parallelism, for the `tp_handler` of a `ParallelismConfig`.
+
+    Args:
+        enable_async_tp: Paceline does not implement it, and `ParallelismConfig` refuses it if true.
+    """
+
     enable_async_tp: bool = False
 
 
+@pickled_with_added(
+    "dp_replicate_size",
+    "dp_shard_size",
+    "tp_size",
+    "cp_size",
+    "cp_backend",
+    "sp_size",
+    "sp_backend",
+    "tp_handler",
+    "cp_handler",
+    "sp_handler",
+)
 @dataclass
 class ParallelismConfig:
-    """The sizes multiply to the number of processes. What is not given comes from `PARALLELISM_CONFIG_*`, or is 1."""
+    """How a job's ranks divide the data and the model. Pass it as the `parallelism_config` of an `Accelerator`.
+
+    The sizes must multiply to the number of processes, unless all are 1. A size that is not given comes from its
+    variable, such as `PARALLELISM_CONFIG_TP_SIZE`, or else is 1.
+
+    Args:
+        dp_replicate_size: How many copies of the model there are. Each gets other batches.
+        dp_shard_size: Over how many ranks FSDP shards each copy. Each gets other batches.
+        tp_size: How many neighbouring ranks split each layer between them, and share a batch.
+        cp_size: The size of context parallelism. Refused above 1.
+        cp_backend: It has no effect. By default, `"torch"`.
+        sp_size: The size of sequence parallelism. Refused above 1.
+        sp_backend: It has no effect. By default, `"deepspeed"`.
+        tp_handler: A `TorchTensorParallelConfig`.
+        cp_handler: It has no effect.
+        sp_handler: It has no effect.
+
+    Raises:
+        ConfigurationError: A size is no integer of at least 1.
+        UnsupportedError: `cp_size` or `sp_size` is above 1, or `tp_handler` has `enable_async_tp`.
+    """
 
     dp_replicate_size: int = None  # type: ignore[assignment]
     dp_shard_size: int = None  # type: ignore[assignment]
@@ -34,7 +74,8 @@ class ParallelismConfig:
             size = getattr(self, name)
             size = environment.number(f"PARALLELISM_CONFIG_{name.upper()}", 1) if size is None else size
             setattr(self, name, checks.integer(name, size, 1))
-        self.cp_backend, self.sp_backend = self.cp_backend or "torch", self.sp_backend or "deepspeed"
+        self.cp_backend = self.cp_backend or "torch"
+        self.sp_backend = self.sp_backend or "deepspeed"
         checks.unsupported(
             cp_size=self.cp_enabled,
             sp_size=self.sp_enabled,
@@ -42,53 +83,72 @@ class ParallelismConfig:
         )
 
     def to_json(self) -> dict[str, Any]:
+        """List the settings, as for a log.
+
+        Returns:
+            A copy of each field by its name. A handler that is a dataclass becomes a dict too.
+        """
         return asdict(self)
 
     @property
     def total_size(self) -> int:
+        """How many processes the sizes need: their product."""
         return self.data_parallel_size * self.non_data_parallel_size
 
     @property
     def data_parallel_size(self) -> int:
+        """How many different batches a step has."""
         return self.dp_replicate_size * self.dp_shard_size
 
     @property
     def non_data_parallel_size(self) -> int:
+        """How many ranks share a batch."""
         return self.tp_size * self.cp_size * self.sp_size
 
     @property
     def dp_replicate_enabled(self) -> bool:
+        """Whether there are several copies of the model."""
         return self.dp_replicate_size > 1
 
     @property
     def dp_shard_enabled(self) -> bool:
+        """Whether each copy of the model is sharded."""
         return self.dp_shard_size > 1
 
     @property
     def tp_enabled(self) -> bool:
+        """Whether layers are split between ranks."""
         return self.tp_size > 1
 
     @property
     def cp_enabled(self) -> bool:
+        """Whether `cp_size` is above 1."""
         return self.cp_size > 1
 
     @property
     def sp_enabled(self) -> bool:
+        """Whether `sp_size` is above 1."""
         return self.sp_size > 1
 
     @property
     def dp_dim_names(self) -> list[str]:
-        return ["dp_replicate"] * self.dp_replicate_enabled + ["dp_shard"] * self.dp_shard_enabled
+        """Those of the dimensions `dp_replicate` and `dp_shard` that are longer than 1."""
+        return self._longer_than_one("dp_replicate", "dp_shard")
 
     @property
     def non_dp_dim_names(self) -> list[str]:
-        return ["tp"] * self.tp_enabled
+        """The dimension `tp`, if it is longer than 1."""
+        return self._longer_than_one("tp")
 
     @property
     def active_mesh_dims(self) -> list[str]:
+        """All dimensions that are longer than 1, in the mesh's order."""
         return self.dp_dim_names + self.non_dp_dim_names
 
     @property
     def fsdp_dim_names(self) -> list[str]:
         """The dimensions of `Accelerator.torch_device_mesh` that FSDP works over."""
-        return ["dp_replicate"] * self.dp_replicate_enabled + ["dp_shard"]
+        return [*self._longer_than_one("dp_replicate"), "dp_shard"]
+
+    def _longer_than_one(self, *dimensions: str) -> list[str]:
+        return [dimension for dimension in dimensions if getattr(self, f"{dimension}_enabled")]
