@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from paceline.config import environment
+from paceline.config import choices, environment
 from paceline.core import checks
 from paceline.core.errors import ConfigurationError, PacelineError
 from paceline.launch.job import Job
@@ -37,12 +37,38 @@ def notebook_launcher(
     monitor_interval: float = 0.1,
     log_line_prefix_template: str | None = None,
 ) -> None:
-    """Call `function(*args)` in `num_processes` forked processes on this machine: by default one for each GPU.
+    """Run a function as a job of forked processes, and wait for its end.
 
-    A job of one process runs in the calling one. Otherwise this process must not have used a GPU.
+    Call this once on each machine, from a process that is in no job and has not used a GPU. Every rank then calls
+    `function`, which should make the `Accelerator`. A job of one process without restarts runs in the calling
+    process, which may have used a GPU, and its exceptions arrive as they are.
+
+    Args:
+        function: What the ranks call. It may be a closure. Its result is dropped.
+        args: Its arguments, as a tuple or list.
+        num_processes: How many processes to start on this machine. By default one for each GPU, or 1.
+        mixed_precision: `"no"`, `"fp16"` or `"bf16"`, for each `Accelerator` in `function` that is given none.
+        use_port: The port on machine 0 at which the job meets. On a single machine the default means any free port.
+        master_addr: The address of machine 0.
+        node_rank: This machine's number, from 0.
+        num_nodes: How many machines the job has.
+        rdzv_backend: How several machines meet, as for torchrun: `"static"`, `"c10d"`, `"etcd"` or `"etcd-v2"`. With
+            restarts, `"static"` becomes `"c10d"`.
+        rdzv_endpoint: Where they meet, if not at `master_addr`: `HOST:PORT`, or the path of a file that all see.
+        rdzv_conf: torch's rendezvous settings, such as `{"timeout": 60}`.
+        rdzv_id: A name that tells apart the jobs that meet in one place.
+        max_restarts: How often all ranks are started again after a failure.
+        monitor_interval: Seconds between two looks at the ranks.
+        log_line_prefix_template: Text to put before each line that a rank prints. `${rank}`, `${local_rank}` and
+            `${role_name}` in it are filled in.
+
+    Raises:
+        ConfigurationError: An argument is not valid, or this process has used a GPU or already belongs to a job.
+        PacelineError: A rank failed, or the machines did not meet. The message has the traceback of the rank that
+            failed first.
     """
     work = _bound(function, args)
-    precision = checks.choice("mixed_precision", mixed_precision, ("no", "fp16", "bf16"))
+    precision = checks.choice("mixed_precision", mixed_precision, choices.PRECISIONS)
     machines = checks.integer("num_nodes", num_nodes, 1)
     if num_processes is None:
         # Unlike is_available(), counting does not start CUDA, which forked processes could then not use.
@@ -50,15 +76,15 @@ def notebook_launcher(
     port = checks.integer("use_port", int(use_port) if str(use_port).isdecimal() else use_port, 0, 65535)
     job = Job(
         work,
-        checks.integer("num_processes", num_processes, 1),
-        {environment.MIXED_PRECISION: precision},
-        machines,
-        machines,
-        checks.integer("node_rank", node_rank, 0, machines - 1),
-        master_addr,
+        processes=checks.integer("num_processes", num_processes, 1),
+        variables={environment.MIXED_PRECISION: precision},
+        fewest_machines=machines,
+        most_machines=machines,
+        machine_rank=checks.integer("node_rank", node_rank, 0, machines - 1),
+        address=master_addr,
         # Two notebooks on one machine must not meet at the default port.
-        None if machines == 1 and port == environment.DEFAULT_PORT else port,
-        rdzv_backend=checks.choice("rdzv_backend", rdzv_backend, ("static", "c10d", "etcd", "etcd-v2")),
+        port=None if machines == 1 and port == environment.DEFAULT_PORT else port,
+        rdzv_backend=checks.choice("rdzv_backend", rdzv_backend, choices.RENDEZVOUS_BACKENDS),
         rdzv_endpoint=rdzv_endpoint,
         rdzv_id=rdzv_id,
         rdzv_conf={key: str(value) for key, value in (rdzv_conf or {}).items()},
@@ -77,7 +103,19 @@ def notebook_launcher(
 
 
 def debug_launcher(function: Callable[..., object], args: Sequence[Any] = (), num_processes: int = 2) -> None:
-    """Call `function(*args)` in `num_processes` forked processes that use the CPU."""
+    """Run a function as a job of forked CPU processes on this machine, as for a test, and wait for its end.
+
+    Call this once, from a process that is in no job. Every rank then calls `function`.
+
+    Args:
+        function: What the ranks call. It may be a closure. Its result is dropped.
+        args: Its arguments, as a tuple or list.
+        num_processes: How many processes to start.
+
+    Raises:
+        ConfigurationError: An argument is not valid, or this process already belongs to a job.
+        PacelineError: A rank failed. The message has the traceback of the rank that failed first.
+    """
     variables = {environment.USE_CPU: "true", environment.MIXED_PRECISION: "no"}
     _launch(Job(_bound(function, args), checks.integer("num_processes", num_processes, 1), variables))
 
@@ -106,7 +144,7 @@ def _launch(job: Job) -> None:
     if verdict is None:
         raise PacelineError("A signal ended the job before its processes had started.")
     if verdict.code:
-        traceback, sentence = verdict.account()
+        traceback, sentence = verdict.summary()
         if "Cannot re-initialize CUDA" in traceback:  # After a mere query, nothing shows that before the fork.
             raise ConfigurationError(f"{_USED_A_GPU}\n\n{traceback}".rstrip())
         raise PacelineError(f"The job failed: {sentence}\n\n{traceback}".rstrip())

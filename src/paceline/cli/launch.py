@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
     if verdict is None:
         return 128 + (received or 0)
     if verdict.code not in (0, PREEMPTED):
-        _say(*verdict.account())
+        _say(*verdict.summary())
     return verdict.code
 
 

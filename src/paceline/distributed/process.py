@@ -17,6 +17,7 @@ from paceline.config.options import DistributedType, InitProcessGroupKwargs
 from paceline.core import checks, torch_private
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
 from paceline.distributed import watchdog
+from paceline.launch import error_file
 
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -51,6 +52,7 @@ class Runtime:
 
     def start(self) -> "Runtime":
         """Select the device and join the job."""
+        error_file.install()
         if self.device.index is not None and self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)
         if self.size > 1:

@@ -1,7 +1,18 @@
-"""Running a job on torch's elastic agent, which has the machines meet, numbers the ranks and starts them again."""
+"""Running a job on torch's elastic agent, which has the machines meet, numbers the ranks and starts them again.
+
+torch's agent loops over these steps, in a thread of its own:
+
+1. The machines meet. `_start_workers` opens a new store for the ranks, and starts an `Attempt`.
+2. `_monitor_workers` is asked until the attempt has a verdict. If all ranks succeeded, the job is complete.
+3. After a failure, or when another machine waits to join, `_stop_workers` waits for the verdict. It returns to go back
+   to step 1, or raises `_JobOver`. Only failures count against `max_restarts`.
+
+The main thread only catches signals, and hands them to the attempt. After one that ends the job, no attempt starts.
+"""
 
 import contextlib
 import logging
+import math
 import signal
 import socket
 import sys
@@ -22,9 +33,8 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError, RendezvousTimeoutError
 
-from paceline.config import environment
 from paceline.core.errors import PREEMPTED, ConfigurationError, PacelineError
-from paceline.launch import rendezvous
+from paceline.launch import rank_variables, rendezvous
 from paceline.launch.attempt import Attempt
 from paceline.launch.children import ENDING_SIGNALS, Children
 from paceline.launch.job import Job, Verdict
@@ -34,28 +44,32 @@ Say = Callable[[str, str], None]
 """Shows a traceback, which may be empty, and a sentence."""
 
 _PATIENCE = 20
+"""Seconds of waiting for other machines after which the launcher says so."""
 
 
-class _Over(Exception):
+class _JobOver(Exception):
     """The way out of the agent's loop, which would start the ranks again after any failure."""
 
 
 class _Agent(SimpleElasticAgent):
-    """The four methods with an underscore are those that torch documents for an agent to implement."""
+    """`_start_workers`, `_monitor_workers`, `_stop_workers` and `_shutdown` are what torch has an agent implement."""
 
-    def __init__(self, job: Job, say: Say, signals: list[int]) -> None:
+    def __init__(self, job: Job, say: Say, ending_signals: list[int]) -> None:
         self.attempt: Attempt | None = None
-        self._job, self._say, self._signals = job, say, signals
-        self._attempts = self._restarts = 0
+        self._job = job
+        self._say = say
+        self._ending_signals = ending_signals
+        self._next_attempt = 0
+        self._restarts = 0
         self._ranks_store: Any = None
-        wanted = job.tee != "0" or job.log_dir
-        self._logs = DefaultLogsSpecs(job.log_dir, tee=Std.from_str(job.tee)) if wanted else None
-        self.meeting = rendezvous.handler(job)
+        keeps_logs = job.tee != "0" or job.log_dir
+        self._logs = DefaultLogsSpecs(job.log_dir, tee=Std.from_str(job.tee)) if keeps_logs else None
+        self.rendezvous = rendezvous.handler(job)
         super().__init__(
             WorkerSpec(
                 job.role,
                 job.processes,
-                self.meeting,
+                self.rendezvous,
                 entrypoint="paceline",
                 max_restarts=sys.maxsize,
                 monitor_interval=job.monitor_interval,
@@ -64,77 +78,72 @@ class _Agent(SimpleElasticAgent):
         )
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        if self._signals:
-            raise _Over
-        job, group = self._job, worker_group
-        machine, machines, store = group.group_rank, group.group_world_size, group.store
+        if self._ending_signals:
+            raise _JobOver
+        job = self._job
+        machine = worker_group.group_rank
+        machines = worker_group.group_world_size
+        store = worker_group.store
         assert machine is not None and machines is not None and store is not None
-        address, port = str(group.master_addr), int(group.master_port or 0)
-        self._ranks_store = None  # This frees the port.
-        if machine == 0:
-            self._ranks_store = dist.TCPStore(address, port, None, True, wait_for_workers=False, multi_tenant=True)
-            port = self._ranks_store.port
-            store.set("paceline/attempt", str(self._attempts))
-        # The ranks put this number into the names of their keys, so a machine that came late must not count its own.
-        number = int(store.get("paceline/attempt"))
-        self._attempts = max(self._attempts, number) + 1
-        store.set(f"paceline/name/{machine}", job.local_address or socket.gethostname())
-        names = [f"machine {it} ({store.get(f'paceline/name/{it}').decode()})" for it in range(machines)]
-        shared = {
-            "LOCAL_WORLD_SIZE": job.processes,
-            "GROUP_RANK": machine,
-            "GROUP_WORLD_SIZE": machines,
-            "ROLE_NAME": job.role,
-            "MASTER_ADDR": address,
-            "MASTER_PORT": port,
-            "TORCHELASTIC_RESTART_COUNT": number,
-            "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
-            "TORCHELASTIC_RUN_ID": job.rdzv_id,
-            "TORCHELASTIC_USE_AGENT_STORE": True,
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING": environment.text("TORCH_NCCL_ASYNC_ERROR_HANDLING") or 1,
-        }
-        if job.processes > 1 and "OMP_NUM_THREADS" not in job.variables and not environment.text("OMP_NUM_THREADS"):
-            shared["OMP_NUM_THREADS"] = 1
-        if machines > 1 and not environment.text("GLOO_SOCKET_IFNAME") and (card := rendezvous.card_towards(address)):
-            shared["GLOO_SOCKET_IFNAME"] = card
-        places = {}
-        for it in group.workers:
-            own = {"RANK": it.global_rank, "WORLD_SIZE": it.world_size, "LOCAL_RANK": it.local_rank}
-            own |= {"ROLE_RANK": it.role_rank, "ROLE_WORLD_SIZE": it.role_world_size}
-            places[it.local_rank] = {name: str(value) for name, value in (shared | own).items()}
+        address = str(worker_group.master_addr)
+        port = self._open_ranks_store(machine, address, int(worker_group.master_port or 0))
+        number = self._agree_on_attempt_number(store, machine)
+        names = self._exchange_names(store, machine, machines)
+        variables = rank_variables.by_local_rank(job, worker_group, address, port, number)
         if job.fewest_machines < job.most_machines:
-            self._say("", f"starting {group.workers[0].world_size} process(es) on {machines} machine(s).")
-        children = Children(job, places, self._logs)
+            self._say("", f"starting {worker_group.workers[0].world_size} process(es) on {machines} machine(s).")
+        children = Children(job, variables, self._logs)
         peers = Peers(address, port, machine, names, rendezvous.silence(job)) if machines > 1 else None
         self.attempt = Attempt(job, children, peers, machines)
         return dict(enumerate(children.pids))
+
+    def _open_ranks_store(self, machine: int, address: str, port: int) -> int:
+        """Machine 0 hosts a new store for each attempt. Returns its port, which the system chooses if given 0."""
+        self._ranks_store = None  # This frees the port.
+        if machine != 0:
+            return port
+        self._ranks_store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True)
+        return int(self._ranks_store.port)
+
+    def _agree_on_attempt_number(self, store: Any, machine: int) -> int:
+        """The ranks put this number into their keys' names, so a machine that came late must not count its own."""
+        if machine == 0:
+            store.set("paceline/attempt", str(self._next_attempt))
+        number = int(store.get("paceline/attempt"))
+        self._next_attempt = max(self._next_attempt, number) + 1
+        return number
+
+    def _exchange_names(self, store: Any, machine: int, machines: int) -> list[str]:
+        store.set(f"paceline/name/{machine}", self._job.local_address or socket.gethostname())
+        hosts = [store.get(f"paceline/name/{number}").decode() for number in range(machines)]
+        return [f"machine {number} ({host})" for number, host in enumerate(hosts)]
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         assert self.attempt is not None
         if not self.attempt.verdict.done():
             return RunResult(WorkerState.HEALTHY)
         verdict = self.attempt.verdict.result()
-        if verdict.code == 0 and not (verdict.regrouping or verdict.leaving or self._signals):
-            return RunResult(WorkerState.SUCCEEDED, dict.fromkeys(it.global_rank for it in worker_group.workers))
+        if verdict.code == 0 and not (verdict.regrouping or verdict.leaving or self._ending_signals):
+            return RunResult(WorkerState.SUCCEEDED, {worker.global_rank: None for worker in worker_group.workers})
         return RunResult(WorkerState.FAILED)
 
     def _stop_workers(self, worker_group: WorkerGroup) -> None:
-        """torch calls this before each new meeting: after a failure, or with healthy ranks when a machine waits."""
         assert self.attempt is not None
+        job = self._job
         self.attempt.regroup()
-        verdict, job = self.attempt.verdict.result(), self._job
-        if self._signals:
-            raise _Over
+        verdict = self.attempt.verdict.result()
+        if self._ending_signals:
+            raise _JobOver
         if verdict.leaving and self.attempt.machines - verdict.leaving >= job.fewest_machines:
             self._say("", "another machine has left the job. Going on without it.")
         elif verdict.regrouping and not verdict.leaving:
             self._say("", "another machine wants to join the job. Starting again with it.")
         elif verdict.code not in (0, PREEMPTED) and self._restarts < job.max_restarts:
             self._restarts += 1
-            traceback, sentence = verdict.account()
+            traceback, sentence = verdict.summary()
             self._say(traceback, f"{sentence} Starting again (restart {self._restarts} of {job.max_restarts}).")
         else:
-            raise _Over
+            raise _JobOver
         self.attempt = None
 
     def _shutdown(self, *arguments: Any, **options: Any) -> None:
@@ -144,53 +153,87 @@ class _Agent(SimpleElasticAgent):
         self._ranks_store = None
 
 
-def run(job: Job, say: Say) -> tuple[Verdict | None, int | None]:
-    """How the last attempt ended, unless a signal came between two, and the signal that ended the job, if one did."""
-    outcome: Future[None] = Future()
-    agents: list[_Agent] = []
-    ending: list[int] = []
+class _AgentThread:
+    """Runs the agent. In the main thread it would sit in calls during which Python handles no signal."""
 
-    def work() -> None:
+    def __init__(self, job: Job, say: Say) -> None:
+        self.outcome: Future[None] = Future()
+        self.ending_signals: list[int] = []
+        self._agent: _Agent | None = None
+        threading.Thread(target=self._run, args=(job, say), name="paceline-agent", daemon=True).start()
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The newest attempt, unless the machines are meeting."""
+        return self._agent.attempt if self._agent else None
+
+    def hand_over(self, number: int, attempt: Attempt | None) -> None:
+        """Act on a signal that came during `attempt`. Between attempts, any signal ends the job."""
+        if number in ENDING_SIGNALS or attempt is None:
+            self.ending_signals.append(number)
+        if attempt is not None:
+            attempt.forward(number)
+
+    def last_verdict(self) -> Verdict | None:
+        """How the newest attempt ended, once the job is over."""
+        attempt = self.attempt
+        if attempt is None:
+            return None
+        if not attempt.verdict.done():  # It began just as the signal came.
+            attempt.forward(signal.SIGKILL)
+        return attempt.verdict.result()
+
+    def _run(self, job: Job, say: Say) -> None:
         try:
-            agents.append(_Agent(job, say, ending))
-            if agents[0].run() is not None:
-                agents[0].meeting.shutdown()  # Only a job that is complete turns away the machines that still come.
-            outcome.set_result(None)
-        except _Over:
-            outcome.set_result(None)
+            self._agent = _Agent(job, say, self.ending_signals)
+            if self._agent.run() is not None:
+                # Only a job that is complete turns away the machines that still come.
+                self._agent.rendezvous.shutdown()
+            self.outcome.set_result(None)
+        except _JobOver:
+            self.outcome.set_result(None)
         except BaseException as error:
-            outcome.set_exception(error)
+            self.outcome.set_exception(error)
 
-    # In the main thread the agent would sit in calls during which Python handles no signal.
+
+def run(job: Job, say: Say) -> tuple[Verdict | None, int | None]:
+    """Run this machine's part of a job to its end.
+
+    Returns:
+        How the last attempt ended, unless a signal came between two; and the signal that ended the job, if one did.
+    """
     with _caught_signals() as caught, _quiet_agent():
-        threading.Thread(target=work, name="paceline-agent", daemon=True).start()
-        idle_since, told = time.monotonic(), False
-        while wait([outcome], 0.05).not_done:
-            attempt = agents[0].attempt if agents else None
-            while caught:
-                number = caught.pop(0)
-                ending += [number] * (number in ENDING_SIGNALS or attempt is None)
-                if attempt is not None:
-                    attempt.forward(number)
-            if ending and (attempt is None or attempt.verdict.done()):
-                wait([outcome], 0.5)
-                break
-            if attempt is not None:
-                idle_since, told = time.monotonic(), False
-            elif not told and job.most_machines > 1 and time.monotonic() - idle_since > _PATIENCE:
-                told = True
-                who = "this machine" if job.is_elastic else f"machine {job.machine_rank or 0} of {job.most_machines}"
-                say("", f"{who} is waiting for the others at {rendezvous.place(job)}.")
-    attempt = agents[0].attempt if agents else None
-    if attempt is not None and not attempt.verdict.done():  # It began just as the signal came.
-        attempt.forward(signal.SIGKILL)
-    verdict = attempt.verdict.result() if attempt else None
-    if not ending and (error := outcome.exception()) and (verdict is None or verdict.regrouping or verdict.lost):
+        thread = _AgentThread(job, say)
+        _wait_for_end(thread, caught, job, say)
+    verdict = thread.last_verdict()
+    if thread.ending_signals:
+        return verdict, thread.ending_signals[0]
+    # If the ranks succeeded or failed by themselves, that matters more than what happened to the agent afterwards.
+    if (error := thread.outcome.exception()) and (verdict is None or verdict.regrouping or verdict.lost):
         raise _explained(job, error)
-    return verdict, next(iter(ending), None)
+    return verdict, None
+
+
+def _wait_for_end(thread: _AgentThread, caught: list[int], job: Job, say: Say) -> None:
+    """Hand signals over until the agent ends, or until one has ended the job and no ranks run."""
+    speak_at = time.monotonic() + _PATIENCE
+    while wait([thread.outcome], 0.05).not_done:
+        attempt = thread.attempt
+        while caught:
+            thread.hand_over(caught.pop(0), attempt)
+        if thread.ending_signals and (attempt is None or attempt.verdict.done()):
+            wait([thread.outcome], 0.5)  # No longer, because it may be waiting for other machines.
+            return
+        if attempt is not None:
+            speak_at = time.monotonic() + _PATIENCE
+        elif job.most_machines > 1 and time.monotonic() > speak_at:
+            speak_at = math.inf
+            who = "this machine" if job.is_elastic else f"machine {job.machine_rank or 0} of {job.most_machines}"
+            say("", f"{who} is waiting for the others at {rendezvous.place(job)}.")
 
 
 def _explained(job: Job, error: BaseException) -> BaseException:
+    """An error with a remedy, in place of one that torch raised while the machines met."""
     if not isinstance(error, RendezvousError | dist.DistError):
         return error
     detail = next(iter(str(error.__cause__ or error).splitlines()), "")
@@ -214,6 +257,7 @@ def _explained(job: Job, error: BaseException) -> BaseException:
 
 @contextlib.contextmanager
 def _caught_signals() -> Iterator[list[int]]:
+    """Collect the signals for the ranks in a list, for the length of a block."""
     caught: list[int] = []
     previous = {}
     if threading.current_thread() is threading.main_thread():

@@ -1,8 +1,12 @@
-"""The ranks of one attempt on this machine, as operating-system processes."""
+"""The ranks of one attempt on this machine, as operating-system processes.
+
+Each rank leads a process group, which holds its loader workers and whatever else it starts. The group of a rank that
+fails is killed at the attempt's end, and all running ranks' groups are killed if the launcher dies. What a rank that
+succeeded has started may live on.
+"""
 
 import atexit
 import contextlib
-import json
 import multiprocessing
 import os
 import shutil
@@ -12,54 +16,90 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs
 from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
 from paceline.config import environment
+from paceline.launch import error_file
 from paceline.launch.job import Ending, Job
-from paceline.launch.startup import sitecustomize
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
-# A rank that outlived its launcher would go on writing checkpoints beside the job that replaces it. This shell reads
-# lists of process groups until the launcher's end closes its pipe, and then kills those of the last list. It is no
-# Python process and no child of the launcher, so what kills those by name or by descent leaves it to do its work.
-_GUARD = """trap '' TERM INT HUP QUIT USR1; exec 3<&0
-(while read -r line <&3; do groups=$line; done; for it in $groups; do kill -s KILL -- "-$it"; done; rm -rf -- "$0") &"""
+_GUARD_SCRIPT = """
+trap '' TERM INT HUP QUIT USR1
+exec 3<&0
+(
+    while read -r line <&3; do groups=$line; done
+    for group in $groups; do kill -s KILL -- "-$group"; done
+    rm -rf -- "$0"
+) &
+"""
+
+
+class _Guard:
+    """Kills the ranks of a launcher that has died. They would write checkpoints beside the job that replaces them.
+
+    A shell reads lists of process groups until the launcher's end closes its pipe. It then kills those of the last
+    list, and removes `folder`. It is no Python process and no child of the launcher, so what kills those by name or by
+    descent leaves it to do its work.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        read_end, self.descriptor = os.pipe()
+        self._pipe = open(self.descriptor, "w", buffering=1)  # noqa: SIM115
+        with open(read_end) as lists:
+            subprocess.run(
+                ["/bin/sh", "-c", _GUARD_SCRIPT, folder],
+                stdin=lists,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def watch(self, groups: Iterable[int]) -> None:
+        """Replace the list of groups to kill."""
+        with contextlib.suppress(BrokenPipeError):  # Somebody killed it, which is no reason to end the job.
+            print(*groups, file=self._pipe)
+
+    def dismiss(self) -> None:
+        """Have the shell end without killing anything."""
+        with contextlib.suppress(BrokenPipeError), self._pipe:
+            print(file=self._pipe)
+
+
+class _LogFiles(NamedTuple):
+    """Where a rank's output goes. With `None` it goes where the launcher's does."""
+
+    stdout: str | None
+    stderr: str | None
 
 
 class Children:
-    """Each rank leads a process group, which holds its loader workers and whatever else it starts."""
+    """Starts a process for each local rank in `places`, with those variables."""
 
     def __init__(self, job: Job, places: dict[int, dict[str, str]], logs: LogsSpecs | None) -> None:
         self.endings: dict[int, Ending] = {}
-        self._ranks: dict[int, Any] = {}
-        self._marks: dict[int, dict[str, bool]] = {}
+        self._processes: dict[int, Any] = {}
+        self._reasons: dict[int, dict[str, bool]] = {}
+        """Why the launcher first signalled each rank, as fields of its `Ending`."""
         self._folder = Path(tempfile.mkdtemp(prefix="ranks-"))
-        read, write = os.pipe()
-        self._guard = open(write, "w", buffering=1)  # noqa: SIM115
-        with open(read) as pipe:
-            quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            subprocess.run(["/bin/sh", "-c", _GUARD, self._folder], stdin=pipe, start_new_session=True, **quiet)
+        self._guard = _Guard(self._folder)
         files = logs.reify(places) if logs else LogsDest()
-        prefixes = {local: _prefix(job, local, place["RANK"]) for local, place in places.items()}
+        prefixes = {local_rank: _prefix(job, local_rank, place["RANK"]) for local_rank, place in places.items()}
         self._tails = [
             TailLog(job.role, paths, screen, prefixes)
             for paths, screen in ((files.tee_stdouts, sys.stdout), (files.tee_stderrs, sys.stderr))
             if paths
         ]
         try:
-            for local, place in places.items():
-                rank = int(place["RANK"])
-                outputs = files.stdouts.get(local), files.stderrs.get(local)
-                self._ranks[rank] = self._start(job, {**job.variables, **place}, self._record(rank), outputs)
-                self._tell_guard()
+            for local_rank, place in places.items():
+                self._start(job, place, _LogFiles(files.stdouts.get(local_rank), files.stderrs.get(local_rank)))
         except BaseException:
             self.close()
             raise
@@ -68,72 +108,80 @@ class Children:
 
     @property
     def pids(self) -> list[int]:
-        return [process.pid for process in self._ranks.values()]
+        """The ranks' process ids, which are their groups' too."""
+        return [process.pid for process in self._processes.values()]
 
     def poll(self) -> bool:
         """Note the ranks that have ended, and say whether all have."""
-        for rank, process in self._ranks.items():
+        for rank, process in self._processes.items():
             if rank not in self.endings and (code := process.poll()) is not None:
                 self.endings[rank] = self._ending(rank, code)
-                self._tell_guard()
-        return len(self.endings) == len(self._ranks)
+                self._guard.watch(self._groups_to_kill())
+        return len(self.endings) == len(self._processes)
 
-    def signal(self, number: int, **marks: bool) -> None:
-        for rank, process in self._ranks.items():
+    def signal(self, number: int, **reason: bool) -> None:
+        """Signal the ranks that still run. The first `reason`, `was_stopped` or `overdue`, goes into each ending."""
+        for rank, process in self._processes.items():
             if rank not in self.endings:
-                self._marks[rank] = self._marks.get(rank) or marks
+                self._reasons[rank] = self._reasons.get(rank) or reason
                 # SIGUSR1 would end the workers, which have no handler for it.
                 _send(process.pid, number, whole_group=number != signal.SIGUSR1)
 
     def close(self) -> None:
         """Kill what the ranks that failed have left behind."""
-        for pid in self._groups():
+        for group in self._groups_to_kill():
             with contextlib.suppress(ProcessLookupError, PermissionError):  # It left nothing.
-                os.killpg(pid, signal.SIGKILL)
-        with contextlib.suppress(BrokenPipeError), self._guard:
-            print(file=self._guard)
+                os.killpg(group, signal.SIGKILL)
+        self._guard.dismiss()
         for tail in self._tails:
             tail.stop()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _start(self, job: Job, variables: dict[str, str], record: Path, outputs: Sequence[str | None]) -> Any:
+    def _start(self, job: Job, place: dict[str, str], log_files: _LogFiles) -> None:
+        rank = int(place["RANK"])
+        variables = {**job.variables, **place, environment.ERROR_FILE: str(self._error_file(rank))}
         if callable(job.work):
-            return _Forked(job.work, variables, record, outputs, self._guard.fileno())
-        path = [str(Path(sitecustomize.__file__).parent), environment.text("PYTHONPATH")]
-        variables |= {"PYTHONPATH": os.pathsep.join(filter(None, path)), sitecustomize.VARIABLE: str(record)}
-        with contextlib.ExitStack() as files:
-            stdout, stderr = (files.enter_context(open(it, "w")) if it else None for it in outputs)
-            return subprocess.Popen(
-                job.work,
-                env=environment.for_children(**variables),
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
-            )
+            self._processes[rank] = _ForkedRank(job.work, variables, log_files, self._guard.descriptor)
+        else:
+            self._processes[rank] = _start_command(job.work, variables, log_files)
+        self._guard.watch(self._groups_to_kill())
 
-    def _record(self, rank: int) -> Path:
+    def _error_file(self, rank: int) -> Path:
         return self._folder / f"{rank}.json"
 
     def _ending(self, rank: int, code: int) -> Ending:
-        facts: dict[str, Any] = {"time": time.time(), **self._marks.get(rank, {})}
-        if code and self._record(rank).exists():
-            facts |= json.loads(self._record(rank).read_text()) | {"overdue": False}
+        fields: dict[str, Any] = {"time": time.time(), **self._reasons.get(rank, {})}
+        exception = error_file.read(self._error_file(rank)) if code else {}
+        if exception:
+            fields |= exception | {"overdue": False}
             code = code if code > 0 else 1  # It raised, and a signal merely cut its exit short.
-        return Ending(rank, code, **facts)
+        return Ending(rank, code, unrecorded=exception is None, **fields)
 
-    def _groups(self) -> list[int]:
-        return [it.pid for rank, it in self._ranks.items() if rank not in self.endings or self.endings[rank].code]
-
-    def _tell_guard(self) -> None:
-        with contextlib.suppress(BrokenPipeError):  # Somebody killed it, which is no reason to end the job.
-            print(*self._groups(), file=self._guard)
+    def _groups_to_kill(self) -> list[int]:
+        succeeded = {rank for rank, ending in self.endings.items() if ending.code == 0}
+        return [process.pid for rank, process in self._processes.items() if rank not in succeeded]
 
 
-class _Forked:
+def _start_command(command: Sequence[str], variables: dict[str, str], log_files: _LogFiles) -> subprocess.Popen[bytes]:
+    with contextlib.ExitStack() as files:
+        stdout, stderr = (files.enter_context(open(path, "w")) if path else None for path in log_files)
+        return subprocess.Popen(
+            command, env=environment.for_children(**variables), stdout=stdout, stderr=stderr, start_new_session=True
+        )
+
+
+class _ForkedRank:
     """A function in a forked process, behind the part of `Popen` that is used here."""
 
-    def __init__(self, *arguments: Any) -> None:
-        self._process = multiprocessing.get_context("fork").Process(target=_call, args=arguments)
+    def __init__(
+        self, function: Callable[[], object], variables: dict[str, str], log_files: _LogFiles, guard_pipe: int
+    ) -> None:
+        def main() -> None:
+            _detach_from_launcher(guard_pipe)
+            _become_rank(variables, log_files)
+            _call_like_a_script(function)
+
+        self._process = multiprocessing.get_context("fork").Process(target=main)
         self._process.start()
         self.pid = self._process.pid
 
@@ -141,24 +189,29 @@ class _Forked:
         return self._process.exitcode
 
 
-def _call(
-    function: Callable[[], object], variables: dict[str, str], record: Path, outputs: Sequence[str | None], guard: int
-) -> None:
+def _detach_from_launcher(guard_pipe: int) -> None:
+    """Drop what a fork inherits, and a new interpreter would not."""
     os.setsid()
-    os.dup2(os.open(os.devnull, os.O_WRONLY), guard)  # The guard acts when the last writer of its pipe is gone.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), guard_pipe)  # The guard acts when the last writer of its pipe is gone.
     for number in (*ENDING_SIGNALS, signal.SIGUSR1):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    for name, path in zip(("stdout", "stderr"), outputs, strict=True):
-        if path:
-            setattr(sys, name, open(path, "w", buffering=1))  # noqa: SIM115
-    environment.update(variables)
-    if "OMP_NUM_THREADS" in variables:
-        torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
-    # multiprocessing skips the exit functions, one of which reports a failed save. The parent's must not run.
     atexit._clear()
     sys.excepthook = sys.__excepthook__
-    sitecustomize.record_exceptions(str(record))
+
+
+def _become_rank(variables: dict[str, str], log_files: _LogFiles) -> None:
+    for stream, path in log_files._asdict().items():
+        if path:
+            setattr(sys, stream, open(path, "w", buffering=1))  # noqa: SIM115
+    environment.update(variables)
+    if "OMP_NUM_THREADS" in variables:  # torch has read the variable already.
+        torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
+    error_file.install()
+
+
+def _call_like_a_script(function: Callable[[], object]) -> None:
+    """multiprocessing would skip the exception hook, and the exit functions, one of which reports a failed save."""
     try:
         function()
     except (Exception, KeyboardInterrupt) as error:
@@ -176,4 +229,7 @@ def _prefix(job: Job, local_rank: int, rank: str) -> str:
 
 def _send(pid: int, number: int, whole_group: bool) -> None:
     with contextlib.suppress(ProcessLookupError):  # It has just ended.
-        (os.killpg if whole_group and os.getpgid(pid) == pid else os.kill)(pid, number)
+        if whole_group and os.getpgid(pid) == pid:  # A forked rank leads no group at its very start.
+            os.killpg(pid, number)
+        else:
+            os.kill(pid, number)

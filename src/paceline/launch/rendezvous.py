@@ -1,4 +1,14 @@
-"""How a job's machines find each other."""
+"""How a job's machines find each other.
+
+| The job | They meet through |
+|---|---|
+| One machine | Nothing |
+| A fixed number, no restarts | torch's `static` rendezvous on machine 0, which goes by `--machine_rank` |
+| Restarts, or a range | torch's `c10d` rendezvous, on the first machine that can listen at the address |
+| An endpoint that is a path | The same, in that file, so that any machine may die |
+
+The last two can meet again with other members, who are then numbered anew.
+"""
 
 import ipaddress
 import json
@@ -24,26 +34,30 @@ from paceline.core.errors import ConfigurationError, PacelineError
 from paceline.launch.job import Job
 
 _TIMEOUT = 900
+"""Seconds that the machines wait for each other."""
 
 
-class _Alone(StaticTCPRendezvous):
+class _SingleMachine(StaticTCPRendezvous):
     """One machine has nobody to wait for."""
 
     def next_rendezvous(self) -> RendezvousInfo:
         return RendezvousInfo(HashStore(), 0, 1, RendezvousStoreInfo(self.master_addr, self.master_port))
 
 
-class _Ordered(RendezvousHandler):
+class _OrderedRendezvous(RendezvousHandler):
     """Numbers the machines that are present by their `--machine_rank`, where torch would go by their addresses."""
 
     def __init__(self, inner: RendezvousHandler, order: tuple[int, bool], address: str | None) -> None:
-        self._inner, self._order, self._address = inner, order, address
+        self._inner = inner
+        self._order = order
+        self._address = address
 
     def next_rendezvous(self) -> RendezvousInfo:
         met = self._inner.next_rendezvous()
         store = PrefixStore("paceline/order", met.store)
         store.set(str(met.rank), json.dumps(self._order))
-        rank = sorted(range(met.world_size), key=lambda it: json.loads(store.get(str(it)))).index(met.rank)
+        in_order = sorted(range(met.world_size), key=lambda machine: json.loads(store.get(str(machine))))
+        rank = in_order.index(met.rank)
         return RendezvousInfo(met.store, rank, met.world_size, RendezvousStoreInfo.build(rank, store, self._address))
 
     def get_backend(self) -> str:
@@ -82,43 +96,48 @@ def silence(job: Job) -> int:
 
 
 def handler(job: Job) -> RendezvousHandler:
+    """torch's rendezvous for this job. This may wait for the machine that hosts it."""
     if job.most_machines == 1:
         address = job.address if job.address and _can_listen(job.address, 0) else "127.0.0.1"
-        return _Alone(address, job.port or 0, 0, 1, job.rdzv_id, _TIMEOUT)
-    endpoint, local = place(job), job.local_address
-    timeout = int(job.rdzv_conf.get("timeout", _TIMEOUT))
-    backend = "c10d" if job.is_elastic and job.rdzv_backend == "static" else job.rdzv_backend
-    settings: dict[str, Any] = {"timeout": timeout, "join_timeout": timeout, "read_timeout": 30}
+        return _SingleMachine(address, job.port or 0, 0, 1, job.rdzv_id, _TIMEOUT)
+    endpoint = place(job)
     if "/" in endpoint:
-        backend, endpoint, settings["store_type"] = "c10d", str(Path(endpoint).absolute()), "file"
         Path(endpoint).parent.mkdir(parents=True, exist_ok=True)
-    elif backend in ("static", "c10d"):
-        host, port = parse_rendezvous_endpoint(endpoint, environment.DEFAULT_PORT)
-        endpoint = endpoint if endpoint.endswith(f":{port}") else f"{endpoint}:{port}"
-        if backend == "static":
-            settings["rank"] = job.machine_rank or 0
-        elif "is_host" not in job.rdzv_conf:
-            # torch goes by the host's name, and so misses every address but that of the first network card.
-            settings["is_host"] = not job.machine_rank and _can_listen(host, port)
-            own = host if settings["is_host"] else _reach(host, port, timeout)
-            local = local or own
-    if backend != "static":
-        # torch would keep the first attempt's store, with its stale keys, on a machine that may be gone.
-        environment.update({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
-    found = get_rendezvous_handler(
-        RendezvousParameters(
-            backend,
-            endpoint,
-            job.rdzv_id,
-            job.fewest_machines,
-            job.most_machines,
-            local,
-            **settings | {**job.rdzv_conf},
-        )
+        return _elastic(job, "c10d", str(Path(endpoint).absolute()), job.local_address, store_type="file")
+    if job.rdzv_backend not in ("static", "c10d"):
+        return _elastic(job, job.rdzv_backend, endpoint, job.local_address)
+    host, port = parse_rendezvous_endpoint(endpoint, environment.DEFAULT_PORT)
+    if not endpoint.endswith(f":{port}"):
+        endpoint = f"{endpoint}:{port}"
+    if not job.is_elastic:
+        return _from_torch(job, "static", endpoint, job.local_address, rank=job.machine_rank or 0)
+    if "is_host" in job.rdzv_conf:
+        return _elastic(job, "c10d", endpoint, job.local_address)
+    # torch goes by the host's name, and so misses every address but that of the first network card.
+    is_host = not job.machine_rank and _can_listen(host, port)
+    own_address = host if is_host else _wait_for_host(host, port, _timeout(job))
+    return _elastic(job, "c10d", endpoint, job.local_address or own_address, is_host=is_host)
+
+
+def _elastic(job: Job, backend: str, endpoint: str, own_address: str | None, **settings: Any) -> RendezvousHandler:
+    # torch would keep the first attempt's store, with its stale keys, on a machine that may be gone.
+    environment.update({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+    inner = _from_torch(job, backend, endpoint, own_address, **settings)
+    order = job.machine_rank or 0, not settings.get("is_host")  # Among equal ranks, the host comes first.
+    return _OrderedRendezvous(inner, order, own_address)
+
+
+def _from_torch(job: Job, backend: str, endpoint: str, own_address: str | None, **settings: Any) -> RendezvousHandler:
+    timeout = _timeout(job)
+    settings = {"timeout": timeout, "join_timeout": timeout, "read_timeout": 30, **settings, **job.rdzv_conf}
+    parameters = RendezvousParameters(
+        backend, endpoint, job.rdzv_id, job.fewest_machines, job.most_machines, own_address, **settings
     )
-    if backend == "static":
-        return found
-    return _Ordered(found, (job.machine_rank or 0, not settings.get("is_host")), local)
+    return get_rendezvous_handler(parameters)
+
+
+def _timeout(job: Job) -> int:
+    return int(job.rdzv_conf.get("timeout", _TIMEOUT))
 
 
 def card_towards(address: str) -> str | None:
@@ -139,7 +158,10 @@ def card_towards(address: str) -> str | None:
             own = probe.getsockname()[0]
     except OSError:  # Then gloo's choice stands, and it reports what it cannot reach.
         return None
-    return next((card for card, entries in psutil.net_if_addrs().items() for it in entries if it.address == own), None)
+    for card, entries in psutil.net_if_addrs().items():
+        if any(entry.address == own for entry in entries):
+            return card
+    return None
 
 
 def _can_listen(host: str, port: int) -> bool:
@@ -151,7 +173,7 @@ def _can_listen(host: str, port: int) -> bool:
     return True
 
 
-def _reach(host: str, port: int, timeout: int) -> str:
+def _wait_for_host(host: str, port: int, timeout: int) -> str:
     """Wait for the machine that hosts the rendezvous, and return this one's address on the way there."""
     deadline = time.monotonic() + timeout
     while True:

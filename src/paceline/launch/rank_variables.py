@@ -1,0 +1,48 @@
+"""The environment variables that tell a rank its place in the job. They are the ones that torchrun sets."""
+
+from torch.distributed.elastic.agent.server.api import WorkerGroup
+
+from paceline.config import environment
+from paceline.launch import rendezvous
+from paceline.launch.job import Job
+
+
+def by_local_rank(job: Job, group: WorkerGroup, address: str, port: int, attempt: int) -> dict[int, dict[str, str]]:
+    """The variables of each rank on this machine. `address` and `port` are those of the ranks' store."""
+    shared = {
+        "LOCAL_WORLD_SIZE": job.processes,
+        "GROUP_RANK": group.group_rank,
+        "GROUP_WORLD_SIZE": group.group_world_size,
+        "ROLE_NAME": job.role,
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
+        "TORCHELASTIC_RUN_ID": job.rdzv_id,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        **_defaults(job, group, address),
+    }
+    variables = {}
+    for worker in group.workers:
+        own = {
+            "RANK": worker.global_rank,
+            "WORLD_SIZE": worker.world_size,
+            "LOCAL_RANK": worker.local_rank,
+            "ROLE_RANK": worker.role_rank,
+            "ROLE_WORLD_SIZE": worker.role_world_size,
+        }
+        variables[worker.local_rank] = {name: str(value) for name, value in (shared | own).items()}
+    return variables
+
+
+def _defaults(job: Job, group: WorkerGroup, address: str) -> dict[str, str]:
+    """The variables that the launcher sets only if the user has not."""
+    defaults = {}
+    if not environment.text("TORCH_NCCL_ASYNC_ERROR_HANDLING"):
+        defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+    if job.processes > 1 and "OMP_NUM_THREADS" not in job.variables and not environment.text("OMP_NUM_THREADS"):
+        defaults["OMP_NUM_THREADS"] = "1"
+    needs_card = group.group_world_size != 1 and not environment.text("GLOO_SOCKET_IFNAME")
+    if needs_card and (card := rendezvous.card_towards(address)):
+        defaults["GLOO_SOCKET_IFNAME"] = card
+    return defaults

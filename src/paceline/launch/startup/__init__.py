@@ -1,1 +1,0 @@
-"""What a rank's interpreter runs as it starts."""
