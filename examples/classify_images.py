@@ -16,10 +16,11 @@ from paceline import Accelerator, set_seed
 
 
 class Shifted(Dataset[tuple[Tensor, Tensor]]):
-    """The shifts come from the global generator, which Paceline seeds for each sample, so they resume exactly."""
+    """The shifts come from torch's global RNG, which Paceline seeds for each sample, so they resume exactly."""
 
     def __init__(self, images: Tensor, labels: Tensor) -> None:
-        self.images, self.labels = nn.functional.pad(images, (1, 1, 1, 1)), labels
+        self.images = nn.functional.pad(images, (1, 1, 1, 1))
+        self.labels = labels
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -38,12 +39,14 @@ def main() -> None:
     accelerator = Accelerator(project_dir=options.project_dir, log_with="jsonl")
     set_seed(0)
     digits = load_digits()
-    images, labels = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32), torch.tensor(digits.target)
+    images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
+    labels = torch.tensor(digits.target)
     train = DataLoader(Shifted(images[:1500], labels[:1500]), batch_size=32, shuffle=True, num_workers=1)
     test = DataLoader(TensorDataset(images[1500:], labels[1500:]), batch_size=64)
     layers = [nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(512, 10)]
     model = nn.Sequential(*layers)
-    model, optimizer, train, test = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.01), train, test)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    model, optimizer, train, test = accelerator.prepare(model, optimizer, train, test)
 
     accelerator.resume()
     accelerator.init_trackers("digits")

@@ -6,6 +6,7 @@ It needs transformers, and downloads distilbert/distilgpt2.
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import torch
@@ -55,7 +56,8 @@ def main() -> None:
     train = DataLoader(TensorDataset(passages[:cut]), batch_size=2, shuffle=True)
     validation = DataLoader(TensorDataset(passages[cut:]), batch_size=2)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    scheduler = get_linear_schedule_with_warmup(optimizer, 0, options.epochs * -(-cut // GLOBAL_BATCH))
+    updates = options.epochs * math.ceil(cut / GLOBAL_BATCH)
+    scheduler = get_linear_schedule_with_warmup(optimizer, num_warmup_steps=0, num_training_steps=updates)
     model, optimizer, scheduler, train, validation = accelerator.prepare(model, optimizer, scheduler, train, validation)
 
     if accelerator.resume():

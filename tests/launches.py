@@ -24,7 +24,6 @@ import ranks
 import torch
 
 from paceline.cli.main import main
-from paceline.launch.startup import sitecustomize
 
 
 class Command:
@@ -150,8 +149,6 @@ def _interpret(arguments, variables):
     np.random.seed()
     random.seed()
     sys.stdout.reconfigure(line_buffering=True)
-    if sitecustomize.VARIABLE in os.environ:
-        sitecustomize.record_exceptions(os.environ.pop(sitecustomize.VARIABLE))
     while arguments[0] in ("-u", "--"):
         del arguments[0]
     code = 1

@@ -13,7 +13,7 @@ from accelerate.commands import launch as their_launch
 from accelerate.utils import prepare_multi_gpu_env
 
 from paceline import ConfigurationError, UnsupportedError
-from paceline.cli import launch_job, settings
+from paceline.cli import launch_job, precedence, settings
 from paceline.cli.config_file import load_config_from_file
 from paceline.cli.launch import launch_command_parser
 from paceline.cli.main import main
@@ -44,7 +44,7 @@ def job(flags="", file=None, notes=None):
     options = vars(launch_command_parser().parse_args([*flags.split(), "x.py"]))
     given = {name: options[name] for name in settings.SETTINGS if options[name] is not None}
     return launch_job.job(
-        launch_job.merge(given, file and load_config_from_file(file), ([] if notes is None else notes).append), []
+        precedence.merge(given, file and load_config_from_file(file), ([] if notes is None else notes).append), []
     )
 
 

@@ -8,13 +8,14 @@ from typing import Any
 from paceline.cli import parsers
 from paceline.cli.arguments import add, at_least
 from paceline.cli.settings import SETTINGS
-from paceline.config import environment
+from paceline.config import choices, environment
 from paceline.core.errors import ConfigurationError
 
-_PRECISION = parsers.one_of("no", "fp16", "bf16")
+_PRECISION = parsers.one_of(*choices.PRECISIONS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `paceline config`."""
     parser.add_argument(
         "action",
         nargs="?",
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Write the file, and return the exit code."""
     from paceline.cli.config_file import load_config_from_file
 
     path = (options.config_file or environment.default_config_file()).expanduser()
@@ -43,13 +45,27 @@ def run(options: argparse.Namespace) -> int:
 
 
 def write_basic_config(mixed_precision: str = "no", save_location: str | Path | None = None) -> Path | bool:
-    """Write a file for all GPUs of this machine, and return its path; False if there is one already."""
+    """Write a config file for one process on each of this machine's GPUs, or else for one CPU process.
+
+    It prints what it has done. Call it from one process: it waits for no other rank.
+
+    Args:
+        mixed_precision: `"no"`, `"fp16"` or `"bf16"`.
+        save_location: The file to write: JSON if its name ends in `.json`, and else YAML. By default, the one that
+            `paceline launch` reads.
+
+    Returns:
+        The file's path, or `False` if there is one already, which is left as it is.
+
+    Raises:
+        argparse.ArgumentTypeError: `mixed_precision` is none of these.
+    """
     path = Path(save_location or environment.default_config_file()).expanduser()
     if path.exists():
         print(f"{path} exists already, and is left as it is.")
         return False
     gpus = _gpus()
-    _write(path, _basic(not gpus, gpus or 1, _PRECISION(mixed_precision)))
+    _write(path, _basic(cpu=not gpus, processes=gpus or 1, precision=_PRECISION(mixed_precision)))
     return path
 
 
@@ -61,9 +77,10 @@ def _gpus() -> int:
 
 def _basic(cpu: bool, processes: int, precision: str) -> dict[str, Any]:
     """With every key that Accelerate demands, since it reads the same default file."""
+    kind_for_several = "MULTI_CPU" if cpu else "MULTI_GPU"
     return {
         "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "NO" if processes == 1 else "MULTI_CPU" if cpu else "MULTI_GPU",
+        "distributed_type": "NO" if processes == 1 else kind_for_several,
         "use_cpu": cpu,
         "num_processes": processes,
         "num_machines": 1,
@@ -86,7 +103,8 @@ def _interview(precision: str) -> dict[str, Any]:
             "main_process_port": _ask("A free port on machine 0?", at_least(1, 65535), str(environment.DEFAULT_PORT)),
         }
     processes = machines * _ask("How many processes on each machine?", at_least(1), "1" if cpu else str(gpus or 1))
-    contents = _basic(cpu, processes, _ask("Mixed precision: no, fp16 or bf16?", _PRECISION, precision)) | network
+    precision = _ask("Mixed precision: no, fp16 or bf16?", _PRECISION, precision)
+    contents = _basic(cpu, processes, precision) | network
     if processes > 1 and _ask("Shard the model with FSDP?", parsers.boolean, "no"):
         contents |= {"distributed_type": "FSDP", "fsdp_config": _sharding()}
     if (backend := _ask("Compile the model? Name a back end, such as inductor.", parsers.backend, "no")) != "no":
@@ -111,9 +129,11 @@ def _sharding() -> dict[str, Any]:
 
 
 def _ask(question: str, parse: Callable[[str], Any], default: str) -> Any:
+    """Ask until the answer is valid. An empty one means `default`, if there is one."""
+    prompt = f"{question} [{default}] " if default else f"{question} "
     while True:
         try:
-            if answer := input(f"{question} [{default}] " if default else f"{question} ").strip() or default:
+            if answer := input(prompt).strip() or default:
                 return parse(answer)
         except argparse.ArgumentTypeError as error:
             print(error)
@@ -128,9 +148,8 @@ def _write(path: Path, contents: dict[str, Any]) -> None:
 
     import yaml
 
-    text = (
-        json.dumps(contents, indent=2) + "\n" if path.suffix == ".json" else yaml.safe_dump(contents, sort_keys=False)
-    )
+    is_json = path.suffix == ".json"
+    text = json.dumps(contents, indent=2) + "\n" if is_json else yaml.safe_dump(contents, sort_keys=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and path.read_bytes() != text.encode():
         backup = path.with_name(f"{path.name}.bak")

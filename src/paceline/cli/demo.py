@@ -14,26 +14,29 @@ from paceline.storage import catalog
 from paceline.storage.local import Store
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "train_language_model.py"
-SMALLEST, LARGEST = 1_000, 256 << 20
+FEWEST_CHARACTERS = 1_000
+MOST_BYTES = 256 << 20
 KILL_AFTER = 5
 """Checkpoints. The script takes one every 15 updates and has 50 in an epoch, so this is in the second epoch."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `paceline demo`."""
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's documentation topics)")
 
 
 def run(options: argparse.Namespace) -> int:
+    """Run the demo. The exit code is 1 if the weights differ."""
     text = _python_topics() if options.text is None else _read(options.text)
     with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
         folder = Path(scratch)
         (folder / "text.txt").write_bytes(text.encode())
         _say(f"The training script is {SCRIPT}")
         _say("\n1. An uninterrupted run on 2 processes")
-        digests = {"uninterrupted on 2": _train(folder, "whole", 2)}
+        digests = {"uninterrupted on 2": _train(folder, "uninterrupted", 2)}
         _say("\n2. The same run, killed with SIGKILL in mid-epoch")
         _train_until_killed(folder, "killed")
-        for number, processes in enumerate((2, 3), 3):
+        for number, processes in enumerate((2, 3), start=3):
             _say(f"\n{number}. The killed run, resumed on {processes} processes")
             shutil.copytree(folder / "killed", folder / f"resumed-{processes}")
             digests[f"killed on 2, resumed on {processes}"] = _train(folder, f"resumed-{processes}", processes)
@@ -54,16 +57,20 @@ def _python_topics() -> str:
 def _read(path: Path) -> str:
     if not path.is_file():
         raise ConfigurationError(f"--text {path} is not a file.")
-    if (size := path.stat().st_size) > LARGEST:
-        raise ConfigurationError(f"{path} has {size:,} bytes, and the demo takes up to {LARGEST:,}. Use a part of it.")
+    if (size := path.stat().st_size) > MOST_BYTES:
+        raise ConfigurationError(
+            f"{path} has {size:,} bytes, and the demo takes up to {MOST_BYTES:,}. Use a part of it."
+        )
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ConfigurationError(f"{path} is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8.") from None
     if "\0" in text:
         raise ConfigurationError(f"{path} holds NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
-    if len(text) < SMALLEST:
-        raise ConfigurationError(f"{path} has {len(text):,} characters, and the demo needs at least {SMALLEST:,}.")
+    if len(text) < FEWEST_CHARACTERS:
+        raise ConfigurationError(
+            f"{path} has {len(text):,} characters, and the demo needs at least {FEWEST_CHARACTERS:,}."
+        )
     return text
 
 
@@ -72,6 +79,7 @@ def _command(folder: Path, name: str) -> list[str]:
 
 
 def _train(folder: Path, name: str, processes: int) -> str:
+    """Run the script to its end, and return the digest of its weights."""
     with jobs.launched(processes, _command(folder, name), ["--cpu"]) as job:
         if job.wait():
             raise PacelineError(f"The training script failed with exit code {job.returncode}.")

@@ -14,20 +14,24 @@ _PREFIXES = ("ACCELERATE_", "PACELINE_", "FSDP_", "PARALLELISM_CONFIG_", "NCCL_"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `paceline env`."""
     add(parser, "config_file", metavar="FILE", help="the config file to show (default: Accelerate's file)")
 
 
 def run(options: argparse.Namespace) -> int:
+    """Print the report. The exit code is 2 if the config file is not valid."""
     from paceline.cli.config_file import load_config_from_file
 
     report = _machine()
     report["Variables"] = environment.starting_with(*_PREFIXES, "CUDA_VISIBLE_DEVICES") or "none"
-    path, code = options.config_file or environment.default_config_file(), 0
+    path = options.config_file or environment.default_config_file()
+    code = 0
     try:
-        found = options.config_file or environment.default_config_file().exists()
-        report[f"Config file {path}"] = load_config_from_file(path).to_dict() if found else "none"
+        has_file = options.config_file or environment.default_config_file().exists()
+        report[f"Config file {path}"] = load_config_from_file(path).to_dict() if has_file else "none"
     except ConfigurationError as error:  # The rest of the report is still wanted.
-        report["Config file"], code = str(error), 2
+        report["Config file"] = str(error)
+        code = 2
     print("\n".join(_lines(report)))
     return code
 
@@ -40,10 +44,7 @@ def _machine() -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
-    versions = {name: it.version for name in _PACKAGES for it in metadata.distributions(name=name)}
-    device = torch.accelerator.current_accelerator(check_available=True)
-    name = getattr(device and torch.get_device_module(device), "get_device_name", lambda _: str(device))
-    devices = [name(index) for index in range(torch.accelerator.device_count() if device else 0)]
+    versions = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
     place = environment.placement()
     return {
         "Paceline": __version__,
@@ -53,15 +54,28 @@ def _machine() -> dict[str, Any]:
         **versions,
         "CPU cores": psutil.cpu_count(),
         "Memory": f"{psutil.virtual_memory().total / 2**30:.1f} GiB",
-        "GPUs": ", ".join(devices) or "none",
+        "GPUs": ", ".join(_device_names()) or "none",
         "Back ends": ", ".join(filter(dist.is_backend_available, ("gloo", "nccl", "xccl", "mpi"))),
         "Process": f"{place.rank} of {place.size}",
     }
 
 
+def _device_names() -> list[str]:
+    import torch
+
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device is None:
+        return []
+    name_of = getattr(torch.get_device_module(device), "get_device_name", lambda index: str(device))
+    return [name_of(index) for index in range(torch.accelerator.device_count())]
+
+
 def _lines(entries: dict[str, Any], indent: str = "") -> list[str]:
+    """A nested list in Markdown."""
     lines = []
     for key, value in entries.items():
-        nested = isinstance(value, dict)
-        lines += [f"{indent}- {key}:", *_lines(value, indent + "  ")] if nested else [f"{indent}- {key}: {value}"]
+        if isinstance(value, dict):
+            lines += [f"{indent}- {key}:", *_lines(value, indent + "  ")]
+        else:
+            lines.append(f"{indent}- {key}: {value}")
     return lines

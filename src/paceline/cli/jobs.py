@@ -11,7 +11,7 @@ from typing import Any
 def launched(
     processes: int, command: Sequence[str], flags: Sequence[str] = (), **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """A job that does not outlive the block."""
+    """Start a script on this machine, as a job that does not outlive the block. `options` are those of `Popen`."""
     here = ["--no_config", "--num_machines=1", f"--num_processes={processes}"]
     launcher = [sys.executable, "-m", "paceline", "launch", *here, *flags, "--"]
     if processes == 1 and not flags:

@@ -15,6 +15,7 @@ _SHORT = {"tee": ["-t"], "quiet": ["-q"]}
 
 
 def add_arguments(parser: Parser) -> None:
+    """Add the options of `paceline launch`."""
     parser.usage = "%(prog)s [OPTIONS] SCRIPT [ARGS]"
     parser.explain = settings.refusal
     source = parser.add_mutually_exclusive_group()
@@ -24,14 +25,14 @@ def add_arguments(parser: Parser) -> None:
     add(parser, "no_python", action="store_true", help="SCRIPT is a program")
     for title, members in settings.GROUPS.items():
         group = parser.add_argument_group(title)
-        for it in members:
-            kind = {"type": it.parse, "metavar": it.metavar} if it.parse else {"action": "store_true", "default": None}
-            add(group, it.name, *_SHORT.get(it.name, ()), help=it.help or argparse.SUPPRESS, **kind)
+        for setting in members:
+            _add_setting(group, setting)
     arguments.add_script(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    from paceline.cli import config_file, launch_job
+    """Run this machine's part of the job, and return the job's exit code."""
+    from paceline.cli import config_file, launch_job, precedence
 
     flags = {name: value for name in settings.SETTINGS if (value := getattr(options, name)) is not None}
 
@@ -39,26 +40,35 @@ def run(options: argparse.Namespace) -> int:
         if not flags.get("quiet"):
             _say("", sentence)
 
-    command, config = _command(options), None
+    command = _command(options)
+    config = None
     if options.config_file is not None:
         config = config_file.load_config_from_file(options.config_file)
     elif not options.no_config and environment.default_config_file().exists():
         config = config_file.load_config_from_file()
         note(f"using {config.path}.")
-    job = launch_job.job(launch_job.merge(flags, config, note), command)
+    job = launch_job.job(precedence.merge(flags, config, note), command)
 
     from paceline.launch import agent
 
-    verdict, received = agent.run(job, _say)
+    verdict, ending_signal = agent.run(job, _say)
     if verdict is None:
-        return 128 + (received or 0)
+        return 128 + (ending_signal or 0)
     if verdict.code not in (0, PREEMPTED):
         _say(*verdict.summary())
     return verdict.code
 
 
 def launch_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
-    """The parser of `paceline launch`, for programs that launch scripts. Given `subparsers`, it joins those."""
+    """Build the parser of `paceline launch`, for a program that launches scripts.
+
+    Args:
+        subparsers: The result of another parser's `add_subparsers()`. If given, `launch` becomes one of those
+            commands, with `launch_command` as its `func`.
+
+    Returns:
+        A parser whose result `launch_command` takes.
+    """
     parser = Parser("paceline launch", description=__doc__, allow_abbrev=False)
     add_arguments(parser)
     if subparsers is None:
@@ -71,9 +81,27 @@ def launch_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
 
 
 def launch_command(args: argparse.Namespace) -> None:
-    """Run what `launch_command_parser()` has parsed. A job that fails raises `SystemExit` with its exit code."""
+    """Run a job as `paceline launch` does, and wait for its end. Call this once on each machine, and from no rank.
+
+    Args:
+        args: What the parser from `launch_command_parser` has returned.
+
+    Raises:
+        SystemExit: The job has failed, or a signal has ended it. This holds its exit code.
+        ConfigurationError: The options or the config file are not valid, or the script does not exist.
+        PacelineError: The machines did not meet.
+    """
     if code := run(args):
         raise SystemExit(code)
+
+
+def _add_setting(group: Any, setting: settings.Setting) -> None:
+    """An option that is left out parses as `None`, so that the config file can give it."""
+    if setting.parse is None:
+        value: dict[str, Any] = {"action": "store_true", "default": None}
+    else:
+        value = {"type": setting.parse, "metavar": setting.metavar}
+    add(group, setting.name, *_SHORT.get(setting.name, ()), help=setting.help or argparse.SUPPRESS, **value)
 
 
 def _command(options: argparse.Namespace) -> list[str]:
@@ -83,11 +111,12 @@ def _command(options: argparse.Namespace) -> list[str]:
     if not options.no_python:
         return [environment.text("PYTHON_EXEC") or sys.executable, "-u", "-m" if options.module else "--", *command]
     if shutil.which(command[0]) is None:
-        here = " Make it executable, and name it with its folder, as in ./NAME." * Path(command[0]).is_file()
-        raise ConfigurationError(f"{command[0]} is not a program that can be run.{here}")
+        remedy = " Make it executable, and name it with its folder, as in ./NAME." if Path(command[0]).is_file() else ""
+        raise ConfigurationError(f"{command[0]} is not a program that can be run.{remedy}")
     return command
 
 
 def _say(traceback: str, sentence: str) -> None:
     # The line before may be a progress bar's, which has no end.
-    print(f"\n{traceback}" * bool(traceback) + f"paceline launch: {sentence}", file=sys.stderr, flush=True)
+    before = f"\n{traceback}" if traceback else ""
+    print(f"{before}paceline launch: {sentence}", file=sys.stderr, flush=True)

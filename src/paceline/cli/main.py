@@ -22,6 +22,17 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the `paceline` command. Paceline's errors are printed, and not raised.
+
+    Args:
+        arguments: What follows the program's name. By default, this process's own arguments.
+
+    Returns:
+        The subcommand's exit code, or 2 after an error, or 130 after Ctrl-C.
+
+    Raises:
+        SystemExit: The arguments cannot be parsed, or they ask for the help or the version.
+    """
     parser = Parser(prog="paceline", description="Run a PyTorch training loop, and resume it exactly.")
     parser.add_argument("--version", action="version", version=f"paceline {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -1,13 +1,16 @@
-"""Reading a setting's value from text, the same for a flag and for a config file."""
+"""Reading a setting's value from text, the same for a flag and for a config file.
+
+Each parser raises `ArgumentTypeError`, with the valid values, for a text that it cannot read.
+"""
 
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 
 from paceline.cli.arguments import at_least, nearest
+from paceline.config.choices import SHARDING_STRATEGIES
+from paceline.core.checks import parse_boolean
 
-_TRUE, _FALSE = ("true", "yes", "on", "y", "t", "1"), ("false", "no", "off", "n", "f", "0")
-_SHARDING = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
 _RDZV_NUMBERS = (
     "timeout",
     "join_timeout",
@@ -22,16 +25,20 @@ _RDZV_OTHERS = ("is_host", "store_type", "use_libuv", "rank", "etcd_prefix", "pr
 
 
 def boolean(text: str) -> bool:
-    if text.strip().lower() not in _TRUE + _FALSE:
+    """True or false, in any of the usual spellings."""
+    value = parse_boolean(text)
+    if value is None:
         raise ArgumentTypeError(f"{text!r} is not valid. Use true or false.")
-    return text.strip().lower() in _TRUE
+    return value
 
 
 def one_of(*valid: str) -> Callable[[str], str]:
+    """A parser of these names, in any letter case and with hyphens or underscores. It gives the spelling in `valid`."""
+    spellings = {_plain(name): name for name in valid}
+
     def parse(text: str) -> str:
-        spellings = {_plain(it): it for it in valid}
         # A YAML library reads an unquoted `no` as a boolean, and writes it back as `false`.
-        wanted = "no" if _plain(text) in _FALSE and "no" in spellings else _plain(text)
+        wanted = "no" if parse_boolean(text) is False and "no" in spellings else _plain(text)
         if wanted not in spellings:
             hint = nearest(text.upper() if valid[0].isupper() else text.lower(), valid)
             raise ArgumentTypeError(f"{text!r} is not valid. Use one of: {', '.join(valid)}.{hint}")
@@ -41,11 +48,12 @@ def one_of(*valid: str) -> Callable[[str], str]:
 
 
 def backend(text: str) -> str:
-    """torch knows the valid names, and only the ranks import its compiler."""
-    return "no" if _plain(text) in _FALSE else text.strip()
+    """A compiler's name, unchecked: torch knows the valid ones, and only the ranks import its compiler."""
+    return "no" if parse_boolean(text) is False else text.strip()
 
 
 def seconds(text: str) -> float:
+    """A positive number, which may have a fraction."""
     if not re.fullmatch(r"\d*\.?\d+", text.strip()) or not float(text):
         raise ArgumentTypeError(f"{text!r} is not valid. Use a positive number of seconds.")
     return float(text)
@@ -66,31 +74,45 @@ def machines(text: str) -> int | str:
     return int(parts[0]) if len(parts) == 1 else ":".join(parts)
 
 
+def machine_range(num_machines: int | str) -> tuple[int, int]:
+    """The fewest and the most machines that a result of `machines` allows."""
+    bounds = str(num_machines).split(":")
+    return int(bounds[0]), int(bounds[-1])
+
+
 def names(text: str) -> str:
-    return ",".join(filter(None, (part.strip(" '\"") for part in text.strip("[] ").split(","))))
+    """A list such as `A, B` or `['A', 'B']`, as `A,B`."""
+    parts = [part.strip(" '\"") for part in text.strip("[] ").split(",")]
+    return ",".join(part for part in parts if part)
 
 
 def devices(text: str) -> str:
+    """`all`, or a list of GPUs by their numbers or UUIDs."""
     listed = names(text)
     if listed.lower() == "all":
         return "all"
-    if not all(re.fullmatch(r"\d+|(GPU|MIG)-\S+", it) for it in listed.split(",")):
+    if not all(re.fullmatch(r"\d+|(GPU|MIG)-\S+", device) for device in listed.split(",")):
         raise ArgumentTypeError(f"{text!r} is not valid. Use all, or device numbers such as 0,2.")
     return listed
 
 
 def sharding(text: str) -> str:
     """FSDP1's strategy, which older files give by its number."""
-    return _SHARDING[at_least(1, len(_SHARDING))(text) - 1] if text.strip().isdecimal() else one_of(*_SHARDING)(text)
+    if text.strip().isdecimal():
+        number = at_least(1, len(SHARDING_STRATEGIES))(text)
+        return SHARDING_STRATEGIES[number - 1]
+    return one_of(*SHARDING_STRATEGIES)(text)
 
 
 def resharding(text: str) -> bool | int | str:
-    if _plain(text) in _TRUE + _FALSE:
-        return boolean(text)
-    return int(text) if text.strip().isdecimal() else one_of(*_SHARDING, "true", "false")(text)
+    """FSDP2's true or false, or in its place a strategy's name or number, which the plugin resolves."""
+    if (reshards := parse_boolean(text)) is not None:
+        return reshards
+    return int(text) if text.strip().isdecimal() else one_of(*SHARDING_STRATEGIES, "true", "false")(text)
 
 
 def tee(text: str) -> str:
+    """Which streams also go to files, in torchrun's notation."""
     if not re.fullmatch(r"[0-3]|\d:[0-3](,\d:[0-3])*", text.strip()):
         raise ArgumentTypeError(
             f"{text!r} is not valid. Use 1 for stdout, 2 for stderr, 3 for both, or one for each local rank: 0:3,1:2."
@@ -99,6 +121,7 @@ def tee(text: str) -> str:
 
 
 def rendezvous_settings(text: str) -> str:
+    """`KEY=VALUE,...` with keys that torch knows. It would ignore a misspelled one."""
     for key, value in pairs(text).items():
         if key not in _RDZV_NUMBERS + _RDZV_OTHERS or not value:
             hint = "" if key in _RDZV_NUMBERS else nearest(key, _RDZV_NUMBERS + _RDZV_OTHERS)
@@ -109,6 +132,7 @@ def rendezvous_settings(text: str) -> str:
 
 
 def pairs(text: str) -> dict[str, str]:
+    """`KEY=VALUE,...` as a dict."""
     parts = [part.partition("=") for part in text.split(",") if part.strip()]
     return {key.strip(): value.strip() for key, _, value in parts}
 

@@ -6,15 +6,22 @@ from typing import Any, NamedTuple
 from paceline.cli import parsers
 from paceline.cli.arguments import at_least
 from paceline.cli.parsers import boolean, one_of
-from paceline.config import environment
+from paceline.config import choices, environment
+
+Given = dict[str, Any]
+"""The settings that the user gave, by the names of their flags."""
 
 
 class Setting(NamedTuple):
+    """One option of `paceline launch`."""
+
     name: str
+    """The flag without its dashes, which is also the key."""
     parse: Callable[[str], Any] | None
     """None for a flag that takes no value."""
     help: str = ""
     variable: str | None = None
+    """The environment variable in which the ranks get the value, if they do."""
     metavar: str | None = None
 
 
@@ -27,10 +34,10 @@ def _mesh(name: str, parse: Callable[[str], Any], help: str = "", metavar: str =
 
 
 _UNLESS = "unless the script sets it"
-_POLICIES = one_of("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP")
-_STATE_DICTS = one_of("FULL_STATE_DICT", "SHARDED_STATE_DICT", "LOCAL_STATE_DICT")
-_PRECISIONS = one_of("no", "fp16", "bf16", "fp8")
-_MODES = one_of("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_POLICIES = one_of(*choices.WRAP_POLICIES)
+_STATE_DICTS = one_of(*choices.STATE_DICT_TYPES)
+_PRECISIONS = one_of(*choices.PRECISIONS, "fp8")  # fp8 is read so that it can be refused by name.
+_MODES = one_of(*choices.COMPILE_MODES)
 
 GROUPS = {
     "processes": (
@@ -55,7 +62,7 @@ GROUPS = {
         Setting("machine_rank", at_least(0), "this machine's number, from 0", None, "N"),
         Setting("main_process_ip", str.strip, "of machine 0", None, "ADDRESS"),
         Setting("main_process_port", at_least(0, 65535), "default: 29500, or a free one on one machine", None, "PORT"),
-        Setting("rdzv_backend", one_of("static", "c10d", "etcd", "etcd-v2"), "static or c10d", None, "NAME"),
+        Setting("rdzv_backend", one_of(*choices.RENDEZVOUS_BACKENDS), "static or c10d", None, "NAME"),
         Setting("rdzv_endpoint", str.strip, "where to meet: HOST:PORT, or a file that all see", None, "PLACE"),
         Setting("rdzv_id", str.strip, "tells jobs apart that meet in one place", None, "NAME"),
         Setting("rdzv_conf", parsers.rendezvous_settings, "torch's rendezvous settings", None, "KEY=VALUE,..."),
@@ -95,7 +102,7 @@ GROUPS = {
         _fsdp("ignored_modules", str.strip, "modules that stay whole", "REGEX"),
         _fsdp("activation_checkpointing_offload", boolean, ""),
         _fsdp("sharding_strategy", parsers.sharding, ""),
-        _fsdp("backward_prefetch", one_of("BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"), ""),
+        _fsdp("backward_prefetch", one_of(*choices.BACKWARD_PREFETCHES), ""),
         _fsdp("forward_prefetch", boolean, ""),
         _fsdp("use_orig_params", boolean, ""),
         _fsdp("sync_module_states", boolean, ""),

@@ -22,7 +22,9 @@ class Passages(Dataset[Tensor]):
     """`count` passages spread over the text. With `jitter`, each starts at a random place in its stretch."""
 
     def __init__(self, text: Tensor, count: int, jitter: bool) -> None:
-        self.text, self.count, self.jitter = text, count, jitter
+        self.text = text
+        self.count = count
+        self.jitter = jitter
 
     def __len__(self) -> int:
         return self.count
@@ -34,9 +36,12 @@ class Passages(Dataset[Tensor]):
 
 
 class LanguageModel(nn.Module):
+    """A causal transformer of two blocks, whose tokens are bytes."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.tokens = nn.Embedding(256, WIDTH)
+        self.places = nn.Embedding(CONTEXT, WIDTH)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, dropout=0.1, batch_first=True, norm_first=True)
             for _ in range(2)
@@ -57,6 +62,7 @@ class LanguageModel(nn.Module):
 
 @torch.no_grad()
 def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader[Tensor]) -> float:
+    """The mean loss over the loader. Each passage counts once, on any number of processes."""
     model.eval()
     losses = [accelerator.gather_for_metrics(model(batch)) for batch in loader]
     model.train()
@@ -64,6 +70,7 @@ def evaluate(accelerator: Accelerator, model: nn.Module, loader: DataLoader[Tens
 
 
 def main() -> None:
+    """Train from the newest checkpoint, or else from the start, and save the weights."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--project_dir", type=Path, default=Path("run"))
