@@ -25,6 +25,19 @@ import torch
 
 from paceline.cli.main import main
 
+PREEMPTIBLE = """
+import os, sys, time, pathlib
+from loops import Job
+folder = pathlib.Path(sys.argv[1])
+job = Job(workers=1, gradient_accumulation_steps=2, project_dir=folder)
+def pause():
+    job.accelerator.checkpoint(every=1000)
+    if job.accelerator.updates >= 2:
+        (folder / f"{job.accelerator.process_index}.pid" / str(os.getpid())).mkdir(parents=True, exist_ok=True)
+        time.sleep(0.05)
+job.fit(10**6, pause)
+"""
+
 
 class Command:
     """With `forking`, the interpreters that the command starts are forks too, which spares each some 5 s of imports."""

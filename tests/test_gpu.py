@@ -10,11 +10,10 @@ import pytest
 import ranks
 import sharded
 import torch
-from launches import Command, free_port, script
+from launches import PREEMPTIBLE, Command, free_port, script
 from loops import Job, digest, flat, network
 from ranks import on_gpus
 from sharded import Training
-from test_cli import PREEMPTIBLE
 from test_resume import SETTINGS, assert_exact, resume_everywhere
 from test_training import train
 

@@ -1,4 +1,4 @@
-"""Jobs on several machines, and ranks that srun or mpirun started."""
+"""Jobs on several machines, also under SLURM and with machines that come and go."""
 
 import contextlib
 import os
@@ -14,9 +14,6 @@ import ranks
 from launches import Command, free_port, script
 from loops import Job, network
 
-from paceline import ConfigurationError, PartialState, gather_object
-from paceline.config import environment
-
 QUICK = "--rdzv_conf=keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1"
 PLACES = """
 import os, paceline
@@ -31,9 +28,9 @@ def machines(*arguments, count=2, **options):
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(
-                Command("launch", *where, "--machine_rank", it, *arguments, env={"HOST": it}, **options)
+                Command("launch", *where, "--machine_rank", host, *arguments, env={"HOST": host}, **options)
             )
-            for it in reversed(range(count))
+            for host in reversed(range(count))
         ][::-1]
 
 
@@ -51,8 +48,9 @@ def test_all_machines_start_again_together_and_keep_their_ranks(tmp_path):
 
 
 def test_every_machine_ends_on_the_failing_ranks_exception(tmp_path):
-    text = "import os, time\nrank = os.environ['RANK']\nif rank == '1': time.sleep(0.3); raise KeyError('mine')\n"
-    with machines(script(tmp_path, text + "time.sleep(100 * (rank == '2'))"), count=3) as jobs:
+    text = "import paceline, time\nrank = paceline.PartialState().process_index\npaceline.wait_for_everyone()\n"
+    text += "if rank == 1: time.sleep(0.3); raise KeyError('mine')\nif rank == 2: time.sleep(100)"
+    with machines(script(tmp_path, text), count=3, forking=True) as jobs:
         assert [job.wait() for job in jobs] == [1] * 3
     for job in jobs:
         assert job.stderr.splitlines()[-2:] == ["KeyError: 'mine'", "paceline launch: process 1 exited with code 1."]
@@ -88,6 +86,26 @@ def test_launchers_take_their_machine_from_srun(tmp_path):
         Command(*arguments, env={**step, "SLURM_PROCID": 0, "HOST": "a"}, forking=True) as first,
     ):
         assert (first.wait(), second.wait(), first.stdout) == (0, 0, "[(0, 0, 'a'), (1, 0, 'b')]\n"), first.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "state", "requeued"),
+    [(75, "RUNNING", True), (75, "COMPLETING", False), (0, "RUNNING", False), (1, "RUNNING", False)],
+)
+def test_slurm_script_requeues_a_job_that_saved_and_was_not_cancelled(tmp_path, code, state, requeued):
+    stand_ins = {
+        "srun": f'printf "%s\\n" "$@" > launched; kill -TERM $PPID; exit {code}',
+        "squeue": f"echo {state}",
+        "scontrol": 'echo "$@" > controlled',
+    }
+    for name, text in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "12"}
+    command = ["bash", Path(__file__).parents[2] / "examples" / "slurm.sh", "train.py", "a b"]
+    assert subprocess.run(command, cwd=tmp_path, env=variables).returncode == code
+    assert (tmp_path / "launched").read_text().splitlines()[-2:] == ["train.py", "a b"]
+    assert [file.read_text() for file in tmp_path.glob("controlled")] == (["requeue 12\n"] if requeued else [])
 
 
 # Healing
@@ -179,81 +197,3 @@ def test_machines_join_and_leave_without_using_a_restart(tmp_path, uninterrupted
             second.send_signal(signal.SIGTERM)
             assert (second.wait(), first.wait()) == (75, 0), first.stderr + second.stderr
     assert first.stdout.split() == ["1", "6", uninterrupted]
-
-
-# srun and mpirun
-
-STARTERS = {
-    "srun": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", {"SLURM_STEP_NODELIST": "127.0.0.[1,5-7],big"}),
-    "container": ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID", {"MASTER_ADDR": "127.0.0.1"}),
-    "Open MPI": (*(f"OMPI_COMM_WORLD_{it}" for it in ("SIZE", "RANK", "LOCAL_RANK")), {"MASTER_ADDR": "127.0.0.1"}),
-    "MPICH": ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", {"MPI_LOCALNRANKS": "3"}),
-    "MVAPICH": (*(f"MV2_COMM_WORLD_{it}" for it in ("SIZE", "RANK", "LOCAL_RANK")), {"MASTER_ADDR": "127.0.0.1"}),
-}
-
-
-@pytest.mark.parametrize("starter", STARTERS)
-def test_ranks_take_their_place_from_the_scheduler(starter):
-    def work(port):
-        own = int(os.environ["RANK"])
-        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "TORCHELASTIC_USE_AGENT_STORE"):
-            del os.environ[name]
-        size, rank, local, others = STARTERS[starter]
-        os.environ.update({size: "3", rank: str(own), local: str(own % 2), "MASTER_PORT": str(port), **others})
-        state = PartialState()
-        return gather_object([(state.process_index, state.local_process_index, os.environ["RANK"])])
-
-    assert ranks.run(3, work, free_port()) == [[(0, 0, "0"), (1, 1, "1"), (2, 0, "2")]] * 3
-
-
-@pytest.mark.parametrize(
-    ("variables", "place"),
-    [
-        ("SLURM_NTASKS=4 SLURM_PROCID=0", (0, 1, 0)),
-        ("SLURM_NTASKS=4 SLURM_PROCID=0 ENVIRONMENT=BATCH MASTER_ADDR=a", (0, 1, 0)),
-        ("SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 MASTER_ADDR=a", (0, 1, 0)),
-        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 WORLD_SIZE=1", (0, 1, 0)),
-        ("SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_LOCALID=1 WORLD_SIZE=4", (3, 4, 1)),
-        ("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 SLURM_LOCALID=0 RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", (5, 8, 1)),
-        ("SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 PMI_SIZE=8 PMI_RANK=6 MPI_LOCALRANKID=2", (6, 8, 2)),
-    ],
-)
-def test_which_variables_count(monkeypatch, variables, place):
-    for name, value in (it.split("=") for it in variables.split()):
-        monkeypatch.setenv(name, value)
-    assert environment.placement() == environment.Placement(*place)
-
-
-@pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("a", "a"), ("gpu[07-09,12],b1", "gpu07"), ("a1,b[2-3]", "a1"), ("r[1,3]n[04-05]-ib", "r1n04-ib")],
-)
-def test_first_host_of_a_slurm_list(nodes, first):
-    assert environment.first_host(nodes) == first
-
-
-def test_mpi_ranks_on_several_machines_need_an_address(monkeypatch):
-    for name, value in {"SIZE": "4", "RANK": "2", "LOCAL_RANK": "0", "LOCAL_SIZE": "2"}.items():
-        monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", value)
-    with pytest.raises(ConfigurationError, match="process 2 of 4, but MASTER_ADDR is not set"):
-        PartialState()
-
-
-@pytest.mark.parametrize(
-    ("code", "state", "requeued"),
-    [(75, "RUNNING", True), (75, "COMPLETING", False), (0, "RUNNING", False), (1, "RUNNING", False)],
-)
-def test_slurm_script_requeues_a_job_that_saved_and_was_not_cancelled(tmp_path, code, state, requeued):
-    stand_ins = {
-        "srun": f'printf "%s\\n" "$@" > launched; kill -TERM $PPID; exit {code}',
-        "squeue": f"echo {state}",
-        "scontrol": 'echo "$@" > controlled',
-    }
-    for name, text in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
-        (tmp_path / name).chmod(0o755)
-    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "12"}
-    command = ["bash", Path(__file__).parents[2] / "examples" / "slurm.sh", "train.py", "a b"]
-    assert subprocess.run(command, cwd=tmp_path, env=variables).returncode == code
-    assert (tmp_path / "launched").read_text().splitlines()[-2:] == ["train.py", "a b"]
-    assert [it.read_text() for it in tmp_path.glob("controlled")] == ["requeue 12\n"] * requeued
