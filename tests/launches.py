@@ -24,7 +24,19 @@ import ranks
 import torch
 
 from paceline.cli.main import main
-from paceline.launch.startup import sitecustomize
+
+PREEMPTIBLE = """
+import os, sys, time, pathlib
+from loops import Job
+folder = pathlib.Path(sys.argv[1])
+job = Job(workers=1, gradient_accumulation_steps=2, project_dir=folder)
+def pause():
+    job.accelerator.checkpoint(every=1000)
+    if job.accelerator.updates >= 2:
+        (folder / f"{job.accelerator.process_index}.pid" / str(os.getpid())).mkdir(parents=True, exist_ok=True)
+        time.sleep(0.05)
+job.fit(10**6, pause)
+"""
 
 
 class Command:
@@ -150,8 +162,6 @@ def _interpret(arguments, variables):
     np.random.seed()
     random.seed()
     sys.stdout.reconfigure(line_buffering=True)
-    if sitecustomize.VARIABLE in os.environ:
-        sitecustomize.record_exceptions(os.environ.pop(sitecustomize.VARIABLE))
     while arguments[0] in ("-u", "--"):
         del arguments[0]
     code = 1
