@@ -11,6 +11,7 @@ from paceline.core import checks, nested
 from paceline.core.errors import ConfigurationError, DataError
 from paceline.core.fingerprint import tensor_bytes
 from paceline.distributed import objects as messages
+from paceline.distributed import watchdog
 from paceline.distributed.process import Runtime
 
 
@@ -93,7 +94,8 @@ def reduce(runtime: Runtime, value: Any, reduction: str, scale: float) -> Any:
             if result.dtype == torch.bool and reduction != "max":
                 result = result.long()
             operation = dist.ReduceOp.MAX if reduction == "max" else dist.ReduceOp.SUM
-            dist.all_reduce(result.detach(), operation, runtime.group_for(result))
+            with watchdog.waiting():
+                dist.all_reduce(result.detach(), operation, runtime.group_for(result))
             if reduction == "mean":
                 result = result / runtime.size
         return result if scale == 1 else result * scale
@@ -115,7 +117,8 @@ def broadcast(runtime: Runtime, value: Any, from_process: int) -> Any:
         )
     for tensor in tensors:
         dense = tensor.detach().contiguous()
-        dist.broadcast(tensor_bytes(dense), group=runtime.group_for(tensor), group_src=source)
+        with watchdog.waiting():
+            dist.broadcast(tensor_bytes(dense), group=runtime.group_for(tensor), group_src=source)
         if not tensor.is_contiguous() and runtime.rank != source:
             tensor.detach().copy_(dense)
     return value
@@ -159,7 +162,8 @@ def _collect_on_device(runtime: Runtime, tensor: torch.Tensor, layouts: list[_On
     padded = data.new_empty(max(16, *(layout.bytes for layout in layouts)))
     padded[: len(data)] = data
     parts = [torch.empty_like(padded) for _ in layouts]
-    dist.all_gather(parts, padded, runtime.group_for(tensor))
+    with watchdog.waiting():
+        dist.all_gather(parts, padded, runtime.group_for(tensor))
     return [part[: it.bytes].view(it.dtype).view(it.shape) for part, it in zip(parts, layouts, strict=True)]
 
 

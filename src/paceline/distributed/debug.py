@@ -21,12 +21,13 @@ def check(runtime: Runtime, name: str, ranks: Sequence[int] | None = None) -> Ru
     """In debug mode, raise unless every rank is here for `name`. A call among some of the ranks is not checked."""
     if not runtime.debug or runtime.size == 1 or (ranks is not None and len(ranks) < runtime.size):
         return runtime
-    own = f"{name}() at {watchdog.call_site()[-400:]}".encode(errors="replace")[:_BYTES].ljust(_BYTES)
+    own = f"{name}() at {watchdog.calling_line()[-400:]}".encode(errors="replace")[:_BYTES].ljust(_BYTES)
     # On the device, so that it meets the calls of DDP and of the script in their group.
     sent = torch.frombuffer(bytearray(own), dtype=torch.uint8).to(runtime.device)
     parts = [torch.empty_like(sent) for _ in range(runtime.size)]
-    dist.all_gather(parts, sent, runtime.group_for(sent))
-    calls = [part.cpu().numpy().tobytes().decode(errors="replace").rstrip() for part in parts]
+    with watchdog.waiting():
+        dist.all_gather(parts, sent, runtime.group_for(sent))
+        calls = [part.cpu().numpy().tobytes().decode(errors="replace").rstrip() for part in parts]
     listed = "".join(f"\n  process {rank}: {call}" for rank, call in enumerate(calls))
     if any(not call.startswith(f"{name}()") for call in calls):
         raise DataError(f"The processes must make the same collective calls in the same order, but are in:{listed}")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from paceline.distributed import wire
+from paceline.distributed import watchdog, wire
 from paceline.distributed.process import Runtime
 from paceline.distributed.wire import Bytes
 
@@ -37,10 +37,12 @@ def share(runtime: Runtime, value: T, source: int = 0, keeps_form: bool = False)
         return value
     group, sends = runtime.host_group(), runtime.rank == source
     message = wire.pack(value if sends else None, _FRAME, keeps_form)
-    dist.broadcast(torch.from_numpy(message[:_FRAME]), group=group, group_src=source)
+    with watchdog.waiting():
+        dist.broadcast(torch.from_numpy(message[:_FRAME]), group=group, group_src=source)
     if wire.size(message) > _FRAME:
         message = message if sends else _lengthened(message)
-        dist.broadcast(torch.from_numpy(message[_FRAME:]), group=group, group_src=source)
+        with watchdog.waiting():
+            dist.broadcast(torch.from_numpy(message[_FRAME:]), group=group, group_src=source)
     return value if sends else wire.unpack(message)
 
 
@@ -65,14 +67,17 @@ class Channel:
     def wait(self) -> None:
         sending, self._sending = self._sending, []
         for work in sending:
-            work.wait()
+            with watchdog.waiting():
+                work.wait()
 
     def receive(self) -> Any:
         message = np.empty(self._frame, np.uint8)
-        self._group.recv([torch.from_numpy(message)], self._peer, 0).wait()
+        with watchdog.waiting():
+            self._group.recv([torch.from_numpy(message)], self._peer, 0).wait()
         if wire.size(message) > self._frame:
             message = _lengthened(message)
-            self._group.recv([torch.from_numpy(message[self._frame :])], self._peer, 0).wait()
+            with watchdog.waiting():
+                self._group.recv([torch.from_numpy(message[self._frame :])], self._peer, 0).wait()
         self._expect_like(message)
         return wire.unpack(message)
 
@@ -82,7 +87,8 @@ class Channel:
 
 def barrier(runtime: Runtime) -> None:
     if runtime.size > 1:
-        dist.barrier(runtime.host_group())
+        with watchdog.waiting():
+            dist.barrier(runtime.host_group())
 
 
 def _exchange_through_first(runtime: Runtime, value: T, ranks: Sequence[int]) -> list[T]:
@@ -111,5 +117,6 @@ def _lengthened(frame: Bytes) -> Bytes:
 
 def _all_gather(runtime: Runtime, part: Bytes) -> list[Bytes]:
     parts = list(np.empty((runtime.size, len(part)), np.uint8))
-    dist.all_gather(list(map(torch.from_numpy, parts)), torch.from_numpy(part), runtime.host_group())
+    with watchdog.waiting():
+        dist.all_gather(list(map(torch.from_numpy, parts)), torch.from_numpy(part), runtime.host_group())
     return parts

@@ -1,4 +1,16 @@
-"""Saying where every rank is when one has waited long for the others. It reports, and never stops a job."""
+"""Saying where every rank is when one has waited long for the others. It reports, and never stops a job.
+
+Each rank has a thread that watches the thread which joined the job:
+
+1. At every tick it reads torch's counts of collectives. While they change, it does nothing else.
+2. While they stand still, it adds up how long its rank has been waiting. A rank waits if a collective is unfinished, if
+   it is inside `waiting()`, or if it is inside `torch.distributed`, which covers the script's own receives.
+3. Once they have stood still for half the limit, it listens for questions in the job's store.
+4. The first rank whose wait reaches the limit asks the next numbered question. Every rank answers with its stack.
+5. The asker prints the answers. A rank asks again only when its wait has doubled.
+
+The thread makes no collective call, and a healthy job never uses the store for it.
+"""
 
 import atexit
 import contextlib
@@ -7,45 +19,71 @@ import threading
 import traceback
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
+from types import FrameType
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from paceline.config import environment
 from paceline.core import torch_private
 
 DEFAULT_WAIT = 120
-_PACELINE, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
-_WAITING_PLACES = (_TORCH / "distributed", _PACELINE / "distributed", _PACELINE / "storage" / "coordination.py")
-_GRACE, _POLL = 6, 0.05
-"""Seconds that a rank on a busy machine gets for its answer, and between looks for it."""
-_OWN_FRAMES = 8
+_GRACE_SECONDS = 6
+"""What a rank on a busy machine gets for its answer."""
+_POLL_SECONDS = 0.05
+_SHOWN_FRAMES = 8
 _DECORATORS = ("wrapper", "__enter__", "__exit__", "_wrapped_call_impl", "_call_impl")
+_NO_ANSWER = "no answer: ended, stopped, in a long call that holds the GIL, or active in another group\n"
+
+Stack = list[tuple[FrameType, int]]
+"""Frames with their current lines, the outermost first."""
 
 _watched: weakref.WeakSet[Any] = weakref.WeakSet()
+_waiting_threads: list[int] = []
+"""A thread's id, once for each `waiting()` that it is in. `append` and `remove` need no lock."""
+
+
+class _Waiting:
+    """A class with one instance, because a generator would cost several times as much in each collective."""
+
+    def __enter__(self) -> None:
+        _waiting_threads.append(threading.get_ident())
+
+    def __exit__(self, *error: object) -> None:
+        _waiting_threads.remove(threading.get_ident())
+
+
+_WAITING = _Waiting()
+
+
+def waiting() -> contextlib.AbstractContextManager[None]:
+    """Mark a block in which this thread waits for other ranks, so that a long stay in it leads to a report.
+
+    A wait in another thread, such as that of a background save, does not make the rank count as waiting.
+    """
+    return _WAITING
 
 
 def watch(prefix: str) -> None:
     """Start the watchdog of the present process group, unless it has one. Its keys in the store get `prefix`."""
-    world, wait = dist.group.WORLD, environment.number(environment.HANG_REPORT, DEFAULT_WAIT)
-    if wait and world not in _watched and any(name in dist.get_backend() for name in ("gloo", "nccl")):
+    world = dist.group.WORLD
+    limit = environment.number(environment.HANG_REPORT, DEFAULT_WAIT)
+    if limit and world not in _watched and any(name in dist.get_backend() for name in ("gloo", "nccl")):
         _watched.add(world)
-        _Watchdog(prefix, wait).start()
+        _Watchdog(prefix, limit).start()
 
 
 @contextlib.contextmanager
 def while_joining(rank: int, size: int) -> Iterator[None]:
     """Before the group exists the ranks cannot ask each other, so each speaks for itself."""
-    wait = environment.number(environment.HANG_REPORT, DEFAULT_WAIT)
+    limit = environment.number(environment.HANG_REPORT, DEFAULT_WAIT)
     message = (
-        f"Paceline: process {rank} of {size} has waited {wait} s for the others to join the job, at {call_site()}. "
+        f"Paceline: process {rank} of {size} has waited {limit} s for the others to join the job, at {calling_line()}. "
         "Every process must create an Accelerator or a PartialState.\n"
     )
-    timer = threading.Timer(wait, sys.stderr.write, [message])
+    timer = threading.Timer(limit, sys.stderr.write, [message])
     timer.daemon = True
-    if wait:
+    if limit:
         timer.start()
     try:
         yield
@@ -53,24 +91,33 @@ def while_joining(rank: int, size: int) -> Iterator[None]:
         timer.cancel()
 
 
-def call_site() -> str:
-    """The file and line of the script's call that led here."""
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    return "{}:{}".format(*next((it for it in frames if not _is_library(it[0])), frames[-1]))
+def calling_line() -> str:
+    """The file and line outside Paceline and torch that led here.
+
+    Unlike `core.call_site`, this stops at a library such as transformers: its lines tell collective calls apart.
+    """
+    stack = _stack_from(sys._getframe())
+    callers = _callers(stack)
+    frame, line = stack[callers[-1] if callers else 0]
+    return f"{frame.f_code.co_filename}:{line}"
 
 
 class _Watchdog(threading.Thread):
-    """While collectives go on, it reads two counters every few seconds and talks to nobody."""
+    """One rank's thread. The module's docstring lists its steps."""
 
-    def __init__(self, prefix: str, wait: int) -> None:
+    def __init__(self, prefix: str, limit: int) -> None:
         super().__init__(name="paceline-watchdog", daemon=True)
-        self._prefix, self._wait, self._tick = prefix, float(wait), min(wait / 8, 5)
+        self._prefix = prefix
+        self._limit = float(limit)
+        self._tick = min(limit / 8, 5)
         self._store: Any = None
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._rank = dist.get_rank()
+        self._size = dist.get_world_size()
         self._world: weakref.ref[Any] = weakref.ref(dist.group.WORLD)
-        self._thread = threading.get_ident()
+        self._joining_thread = threading.get_ident()
         self._exiting = threading.Event()
         self._answered = 0
+        self._restart_clocks()
         # A thread that comes back from torch while the interpreter shuts down aborts the process.
         atexit.register(self._end)
 
@@ -83,77 +130,114 @@ class _Watchdog(threading.Thread):
         self._exiting.set()
         self.join(1)
 
+    def _restart_clocks(self) -> None:
+        self._stood_still = 0.0
+        self._waited = 0.0
+        self._report_due = self._limit
+
     def _watch(self) -> None:
-        counts, idle, waited, due = None, 0.0, 0.0, self._wait
-        while not self._exiting.wait(self._tick) and (now := self._counts()) is not None:
-            if now != counts:
-                counts, idle, waited, due = now, 0.0, 0.0, self._wait
+        last_counts = None
+        while not self._exiting.wait(self._tick) and (counts := self._counts()) is not None:
+            if counts != last_counts:
+                last_counts = counts
+                self._restart_clocks()
                 continue
-            waiting = bool(now[-1]) or self._is_in_a_waiting_place()
-            idle, waited = idle + self._tick, (waited + self._tick) * waiting
-            if idle < self._wait / 2:
-                continue
-            if self._store is None:  # The training thread may be holding the shared connection.
-                self._store = dist.PrefixStore(self._prefix, torch_private.default_store().clone())  # type: ignore[attr-defined]
-            store = self._store
-            asked = store.add("asked", 0)
-            if asked == self._answered and waited >= due and store.add(f"asker/{asked}", 1) == 1:
-                self._answer(store.add("asked", 1), waiting)
-                self._report(waited)
-                due = 2 * waited
-            elif asked > self._answered:
-                self._answer(asked, waiting)
-                due = max(due, 2 * waited)
+            *_, unfinished = counts
+            is_waiting = unfinished > 0 or self._is_in_an_uncounted_wait()
+            self._stood_still += self._tick
+            self._waited = self._waited + self._tick if is_waiting else 0.0
+            if self._stood_still >= self._limit / 2:
+                self._ask_or_answer(is_waiting)
 
     def _counts(self) -> tuple[int, ...] | None:
+        """The calls in the default group, and the begun and unfinished collectives of all. None after the job."""
         world = self._world()
         if world is None or world is not dist.group.WORLD:
             return None
         return torch_private.sequence_number(world), *torch_private.collective_counts()
 
-    def _stack(self) -> traceback.StackSummary:
+    def _watched_thread(self) -> tuple[int, FrameType]:
+        """The id and innermost frame of the thread that joined the job, or of the main one if that has ended."""
         frames = sys._current_frames()
-        return traceback.extract_stack(frames.get(self._thread) or frames[threading.main_thread().ident or 0])
+        thread = self._joining_thread if self._joining_thread in frames else threading.main_thread().ident or 0
+        return thread, frames[thread]
 
-    def _is_in_a_waiting_place(self) -> bool:
-        """For the waits that torch does not count: receives, joint saves, and the comparisons of debug mode."""
-        innermost = Path(self._stack()[-1].filename)
-        compared = environment.switch(environment.DEBUG_MODE) and innermost.is_relative_to(_TORCH / "autograd")
-        return compared or any(map(innermost.is_relative_to, _WAITING_PLACES))
+    def _is_in_an_uncounted_wait(self) -> bool:
+        """torch counts neither receives, nor joint saves, nor the comparisons of debug mode."""
+        thread, innermost = self._watched_thread()
+        if thread in _waiting_threads or _belongs_to(innermost, "torch.distributed"):
+            return True
+        return environment.switch(environment.DEBUG_MODE) and _belongs_to(innermost, "torch.autograd")
 
-    def _answer(self, question: int, waiting: bool) -> None:
-        stack = self._stack()
-        own = [at for at, frame in enumerate(stack) if not _is_library(frame.filename)] or [len(stack) - 1]
-        called = next((f" in {it.name}()" for it in stack[own[-1] + 1 :] if it.name not in _DECORATORS), "")
-        lines = traceback.format_list([stack[at] for at in own[-_OWN_FRAMES:]])
-        answer = f"{'waiting' if waiting else 'busy'}{called}\n{''.join(lines)}"
+    def _ask_or_answer(self, is_waiting: bool) -> None:
+        if self._store is None:  # The training thread may be holding the shared connection.
+            self._store = dist.PrefixStore(self._prefix, torch_private.default_store().clone())  # type: ignore[attr-defined]
+        asked = self._store.add("asked", 0)
+        if asked > self._answered:
+            self._answer(asked, is_waiting)
+            self._report_due = max(self._report_due, 2 * self._waited)
+        elif self._waited >= self._report_due and self._store.add(f"asker/{asked}", 1) == 1:
+            self._answer(self._store.add("asked", 1), is_waiting)
+            self._report(self._collect_answers())
+            self._report_due = 2 * self._waited
+
+    def _answer(self, question: int, is_waiting: bool) -> None:
+        _, innermost = self._watched_thread()
+        answer = _describe(_stack_from(innermost), "waiting" if is_waiting else "busy")
         for number in range(self._answered + 1, question + 1):  # An earlier asker may still be listening.
             self._store.set(f"{number}/{self._rank}", answer)
         self._answered = question
 
-    def _report(self, waited: float) -> None:
+    def _collect_answers(self) -> list[str]:
         keys = [f"{self._answered}/{rank}" for rank in range(self._size)]
         # Counted in looks, so that a pause of the whole machine uses none of it.
-        for _ in range(int((2 * self._tick + _GRACE) / _POLL)):
-            if self._store.check(keys) or self._exiting.wait(_POLL):
+        for _ in range(int((2 * self._tick + _GRACE_SECONDS) / _POLL_SECONDS)):
+            if self._store.check(keys) or self._exiting.wait(_POLL_SECONDS):
                 break
-        silent = "no answer: ended, stopped, in a long call that holds the GIL, or active in another group\n"
-        places: dict[str, list[int]] = {}
-        for rank, key in enumerate(keys):
-            places.setdefault(self._store.get(key).decode() if self._store.check([key]) else silent, []).append(rank)
+        return [self._store.get(key).decode() if self._store.check([key]) else _NO_ANSWER for key in keys]
+
+    def _report(self, answers: list[str]) -> None:
+        ranks_by_answer: dict[str, list[str]] = {}
+        for rank, answer in enumerate(answers):
+            ranks_by_answer.setdefault(answer, []).append(str(rank))
+        places = "".join(
+            f"{'Processes' if len(ranks) > 1 else 'Process'} {', '.join(ranks)}: {answer}"
+            for answer, ranks in ranks_by_answer.items()
+        )
         sys.stderr.write(
-            f"Paceline: process {self._rank} has waited {waited:.0f} s for the others. This is where each one is.\n"
-            + "".join(
-                f"Process{'es' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {place}"
-                for place, ranks in places.items()
-            )
-            + "The job goes on. If a process has skipped or reordered a collective call, `paceline launch --debug` "
+            f"Paceline: process {self._rank} has waited {self._waited:.0f} s for the others. "
+            f"This is where each one is.\n{places}"
+            "The job goes on. If a process has skipped or reordered a collective call, `paceline launch --debug` "
             "stops at that call.\n"
         )
         sys.stderr.flush()
 
 
-def _is_library(filename: str) -> bool:
-    path = Path(filename)
-    inside = path.is_relative_to(_PACELINE) and not path.is_relative_to(_PACELINE / "examples")
-    return inside or path.is_relative_to(_TORCH) or filename == contextlib.__file__ or filename.startswith("<frozen ")
+def _describe(stack: Stack, status: str) -> str:
+    """The status, the function of Paceline's or torch's that the script called, and the script's last frames."""
+    callers = _callers(stack) or [len(stack) - 1]
+    called = [frame.f_code.co_name for frame, _ in stack[callers[-1] + 1 :]]
+    function = next((f" in {name}()" for name in called if name not in _DECORATORS), "")
+    lines = traceback.StackSummary.extract(stack[depth] for depth in callers[-_SHOWN_FRAMES:]).format()
+    return f"{status}{function}\n{''.join(lines)}"
+
+
+def _stack_from(innermost: FrameType) -> Stack:
+    return list(traceback.walk_stack(innermost))[::-1]
+
+
+def _callers(stack: Stack) -> list[int]:
+    """The depths of the frames that are not Paceline's, torch's or the interpreter's own."""
+    return [depth for depth, (frame, _) in enumerate(stack) if not _is_library(frame)]
+
+
+def _is_library(frame: FrameType) -> bool:
+    if _belongs_to(frame, "paceline"):
+        return not _belongs_to(frame, "paceline.examples")
+    is_frozen = frame.f_code.co_filename.startswith("<frozen ")
+    return is_frozen or _belongs_to(frame, "torch") or _belongs_to(frame, "contextlib")
+
+
+def _belongs_to(frame: FrameType, package: str) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module == package or module.startswith(f"{package}.")

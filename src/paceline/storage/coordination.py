@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from paceline.core.errors import CheckpointError
+from paceline.distributed import watchdog
 from paceline.distributed.process import Runtime, first_to_say
 
 _CHUNK = 4 << 20  # The store takes values of up to 8 MB.
@@ -113,10 +114,11 @@ class SaveCoordinator:
     def _until(self, condition: Callable[[], bool], seconds: float) -> bool:
         # The store's own wait would hold its connection, which the training thread uses too.
         deadline, pause = time.monotonic() + seconds, 0.0002
-        while not condition():
-            self.raise_if_failed()
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.02)
+        with watchdog.waiting():
+            while not condition():
+                self.raise_if_failed()
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(pause)
+                pause = min(pause * 1.5, 0.02)
         return True
