@@ -1,6 +1,7 @@
 """The settings' classes, and the functions that need no `Accelerator`."""
 
 from paceline._old_pickles.tables import Moved, Upgrades, now_in
+from paceline.core import pickling
 
 MOVED: Moved = {
     "paceline.checkpoint.weights": now_in("storage.export", "save"),
@@ -43,4 +44,10 @@ MOVED: Moved = {
     ),
 }
 
-UPGRADES: Upgrades = {}
+UPGRADES: Upgrades = {
+    "paceline.distributed.partial_state.PartialState": lambda state: pickling.with_added(state, ["_runtime"]),
+    "paceline.distributed.partial_state.AcceleratorState": lambda state: pickling.with_added(
+        state, ["_runtime", "mixed_precision", "fsdp_plugin", "parallelism_config"]
+    ),
+    "paceline.compat.operations.ConvertOutputsToFp32": lambda state: pickling.with_added(state, ["model_forward"]),
+}

@@ -1,4 +1,7 @@
-"""Gathering, reducing, broadcasting and padding nested tensors."""
+"""Gathering, reducing, broadcasting and padding nested tensors.
+
+Every rank of `runtime` must make each call, or those in `ranks` where that is given. `functions` has the public forms.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +13,7 @@ import torch.distributed as dist
 from paceline.core import checks, nested
 from paceline.core.errors import ConfigurationError, DataError
 from paceline.core.fingerprint import tensor_bytes
-from paceline.distributed import objects as messages
-from paceline.distributed import watchdog
+from paceline.distributed import objects, watchdog
 from paceline.distributed.process import Runtime
 
 
@@ -31,16 +33,11 @@ def collect(runtime: Runtime, columns: list[Any], ranks: Sequence[int] | None = 
     """For each of `columns`, what every rank holds in its place. Tensors may differ in shape."""
     everyone = ranks is None or len(ranks) == runtime.size
     sent = [
-        _OnDevice(tuple(column.shape), column.dtype) if everyone and _stays_on_device(column) else _plain(column)
+        _OnDevice(tuple(column.shape), column.dtype) if everyone and _stays_on_device(column) else _detached(column)
         for column in columns
     ]
-    received = messages.exchange(runtime, sent, ranks)
-    layouts = [[isinstance(item, _OnDevice) for item in items] for items in received]
-    if any(layout != layouts[0] for layout in layouts):
-        raise DataError(
-            f"The processes passed different structures to gather: they hold {[len(items) for items in received]} "
-            f"values, of which {[sum(layout) for layout in layouts]} are on a device. Pass the same on each."
-        )
+    received = objects.exchange(runtime, sent, ranks)
+    _require_one_structure(received)
     collected = []
     for column, *parts in zip(columns, *received, strict=True):
         if isinstance(parts[0], _OnDevice):
@@ -52,8 +49,9 @@ def collect(runtime: Runtime, columns: list[Any], ranks: Sequence[int] | None = 
 
 
 def concatenate(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Join the ranks' tensors along the first dimension. A scalar counts as one row."""
     shapes = {part.shape for part in parts}
-    if len(shapes) == 1 and shapes.pop()[:1] not in ((), (0,)):
+    if len(shapes) == 1 and parts[0].ndim > 0 and len(parts[0]) > 0:
         return torch.cat(parts)
     parts = [torch.atleast_1d(part) for part in parts]
     # torch.tensor([]) on a rank with nothing to report has neither the others' shape nor their type.
@@ -67,22 +65,26 @@ def concatenate(parts: list[torch.Tensor]) -> torch.Tensor:
 
 
 def gather(runtime: Runtime, value: Any, ranks: Sequence[int] | None = None) -> Any:
+    """`value`, with each tensor replaced by the concatenation of every rank's."""
     if runtime.size == 1:
         return value
     _only_tensors("gather", value, "Use gather_object.")
-    return nested.with_tensors(value, [concatenate(parts) for parts in collect(runtime, nested.tensors(value), ranks)])
+    collected = collect(runtime, nested.tensors(value), ranks)
+    return nested.with_tensors(value, [concatenate(parts) for parts in collected])
 
 
 def gather_object(runtime: Runtime, value: Any, ranks: Sequence[int] | None = None) -> Any:
+    """The items of every rank's list, tuple or tensor in one list. Any other value counts as one item."""
     if runtime.size == 1:
         return value
-    parts = messages.exchange(runtime, value, ranks)
+    parts = objects.exchange(runtime, value, ranks)
     if all(isinstance(part, list | tuple | torch.Tensor) for part in parts):
         return [item for part in parts for item in part]
     return parts
 
 
 def reduce(runtime: Runtime, value: Any, reduction: str, scale: float) -> Any:
+    """`value`, with each tensor replaced by its sum, mean or maximum over the ranks, times `scale`."""
     reduction = checks.choice("reduction", reduction, ("sum", "mean", "max", "none"))
     _only_tensors("reduce", value, "Wrap numbers in torch.tensor.")
 
@@ -104,12 +106,13 @@ def reduce(runtime: Runtime, value: Any, reduction: str, scale: float) -> Any:
 
 
 def broadcast(runtime: Runtime, value: Any, from_process: int) -> Any:
+    """Overwrite the tensors in `value` with those of rank `from_process`, and return it."""
     source = checks.integer("from_process", from_process, 0, runtime.size - 1)
     if runtime.size == 1:
         return value
     _only_tensors("broadcast", value, "Use broadcast_object_list.")
     tensors = nested.tensors(value)
-    layouts = messages.exchange(runtime, [(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
+    layouts = objects.exchange(runtime, [(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
     if other := [rank for rank, layout in enumerate(layouts) if layout != layouts[source]]:
         raise DataError(
             f"broadcast fills tensors in place, but process {source} has {layouts[source]} and process {other[0]} "
@@ -124,36 +127,50 @@ def broadcast(runtime: Runtime, value: Any, from_process: int) -> Any:
     return value
 
 
-def broadcast_object_list(runtime: Runtime, objects: list[Any], from_process: int) -> list[Any]:
+def broadcast_object_list(runtime: Runtime, object_list: list[Any], from_process: int) -> list[Any]:
+    """Overwrite a list's items with those of rank `from_process`, and return it."""
     source = checks.integer("from_process", from_process, 0, runtime.size - 1)
-    objects[:] = messages.share(runtime, list(checks.instance("object_list", objects, list)), source)
-    return objects
+    checks.instance("object_list", object_list, list)
+    object_list[:] = objects.share(runtime, list(object_list), source)
+    return object_list
 
 
 def pad_across_processes(
     runtime: Runtime, value: Any, dim: int, pad_index: float, pad_first: bool, ranks: Sequence[int] | None = None
 ) -> Any:
+    """`value`, with each tensor padded along `dim` to the largest size that a rank has for it."""
     if runtime.size == 1:
         return value
     tensors = nested.tensors(value)
     sizes = [tensor.shape[dim] if -tensor.ndim <= dim < tensor.ndim else None for tensor in tensors]
 
-    def pad(tensor: torch.Tensor, size: int | None, others: list[int | None]) -> torch.Tensor:
-        if size is None or size == (longest := max(other or 0 for other in others)):
+    def pad(tensor: torch.Tensor, size: int | None, all_sizes: list[int | None]) -> torch.Tensor:
+        longest = max(other or 0 for other in all_sizes)
+        if size is None or size == longest:
             return tensor
         shape = list(tensor.shape)
         shape[dim] = longest - size
         padding = tensor.new_full(shape, pad_index)
         return torch.cat([padding, tensor] if pad_first else [tensor, padding], dim)
 
-    return nested.with_tensors(value, list(map(pad, tensors, sizes, collect(runtime, sizes, ranks))))
+    padded = map(pad, tensors, sizes, collect(runtime, sizes, ranks))
+    return nested.with_tensors(value, list(padded))
+
+
+def _require_one_structure(received: list[list[Any]]) -> None:
+    layouts = [[isinstance(item, _OnDevice) for item in items] for items in received]
+    if any(layout != layouts[0] for layout in layouts):
+        raise DataError(
+            f"The processes passed different structures to gather: they hold {[len(items) for items in received]} "
+            f"values, of which {[sum(layout) for layout in layouts]} are on a device. Pass the same on each."
+        )
 
 
 def _stays_on_device(column: Any) -> bool:
     return isinstance(column, torch.Tensor) and not column.is_cpu
 
 
-def _plain(column: Any) -> Any:
+def _detached(column: Any) -> Any:
     return column.detach() if isinstance(column, torch.Tensor) and column.requires_grad else column
 
 
@@ -164,7 +181,9 @@ def _collect_on_device(runtime: Runtime, tensor: torch.Tensor, layouts: list[_On
     parts = [torch.empty_like(padded) for _ in layouts]
     with watchdog.waiting():
         dist.all_gather(parts, padded, runtime.group_for(tensor))
-    return [part[: it.bytes].view(it.dtype).view(it.shape) for part, it in zip(parts, layouts, strict=True)]
+    return [
+        part[: layout.bytes].view(layout.dtype).view(layout.shape) for part, layout in zip(parts, layouts, strict=True)
+    ]
 
 
 def _only_tensors(name: str, value: Any, remedy: str) -> None:

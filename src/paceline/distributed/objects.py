@@ -1,4 +1,10 @@
-"""Sending objects between ranks, over the host's group."""
+"""Sending objects between ranks, over the host's group.
+
+A receiver has to know a message's length beforehand, so a message travels in one or two parts:
+
+1. The first frame has a length that both sides know, and starts with the length of the whole message.
+2. Only if the message is longer does the rest follow. So a short one takes a single round.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -13,8 +19,8 @@ from paceline.distributed.wire import Bytes
 
 T = TypeVar("T")
 
-# A message's first frame has a size that both sides know, so a short message needs no round that announces its length.
 _FRAME = 4096
+"""The bytes of a first frame. A `Channel` uses multiples of it."""
 
 
 def exchange(runtime: Runtime, value: T, ranks: Sequence[int] | None = None) -> list[T]:
@@ -26,16 +32,18 @@ def exchange(runtime: Runtime, value: T, ranks: Sequence[int] | None = None) -> 
         return _exchange_through_first(runtime, value, ranks)
     message = wire.pack(value, _FRAME)
     parts = _all_gather(runtime, message[:_FRAME])
-    if (longest := max(map(wire.size, parts))) > _FRAME:
+    longest = max(map(wire.size, parts))
+    if longest > _FRAME:
         parts = _all_gather(runtime, np.pad(message, (0, longest - len(message))))
     return list(map(wire.unpack, parts))
 
 
 def share(runtime: Runtime, value: T, source: int = 0, keeps_form: bool = False) -> T:
-    """The value that rank `source` passed."""
+    """The value that rank `source` passed. `keeps_form` is as in `wire.pack`."""
     if runtime.size == 1:
         return value
-    group, sends = runtime.host_group(), runtime.rank == source
+    group = runtime.host_group()
+    sends = runtime.rank == source
     message = wire.pack(value if sends else None, _FRAME, keeps_form)
     with watchdog.waiting():
         dist.broadcast(torch.from_numpy(message[:_FRAME]), group=group, group_src=source)
@@ -50,11 +58,13 @@ class Channel:
     """Messages from one rank to another. Each first frame is as long as the last message, so one is mostly enough."""
 
     def __init__(self, runtime: Runtime, peer: int) -> None:
-        self._group, self._peer = runtime.host_group(), peer
+        self._group = runtime.host_group()
+        self._peer = peer
         self._frame = _FRAME
         self._sending: list[Any] = []
 
     def pack(self, value: Any) -> Bytes:
+        """The message for the next `send`. Packing is apart, so that a value that cannot be pickled sends nothing."""
         return wire.pack(value, self._frame, keeps_form=True)
 
     def send(self, message: Bytes) -> None:
@@ -65,27 +75,33 @@ class Channel:
         self._expect_like(message)
 
     def wait(self) -> None:
-        sending, self._sending = self._sending, []
-        for work in sending:
-            with watchdog.waiting():
+        """Return when the last message has been sent."""
+        sending = self._sending
+        self._sending = []
+        with watchdog.waiting():
+            for work in sending:
                 work.wait()
 
     def receive(self) -> Any:
+        """Wait for the peer's next value."""
         message = np.empty(self._frame, np.uint8)
-        with watchdog.waiting():
-            self._group.recv([torch.from_numpy(message)], self._peer, 0).wait()
+        self._receive_into(message)
         if wire.size(message) > self._frame:
             message = _lengthened(message)
-            with watchdog.waiting():
-                self._group.recv([torch.from_numpy(message[self._frame :])], self._peer, 0).wait()
+            self._receive_into(message[self._frame :])
         self._expect_like(message)
         return wire.unpack(message)
+
+    def _receive_into(self, buffer: Bytes) -> None:
+        with watchdog.waiting():
+            self._group.recv([torch.from_numpy(buffer)], self._peer, 0).wait()
 
     def _expect_like(self, message: Bytes) -> None:
         self._frame = (wire.size(message) // _FRAME + 1) * _FRAME
 
 
 def barrier(runtime: Runtime) -> None:
+    """Return once every rank has called this."""
     if runtime.size > 1:
         with watchdog.waiting():
             dist.barrier(runtime.host_group())
@@ -98,11 +114,12 @@ def _exchange_through_first(runtime: Runtime, value: T, ranks: Sequence[int]) ->
         return list(Channel(runtime, first).receive())
     values = [value, *(Channel(runtime, rank).receive() for rank in others)]
     _send(runtime, values, others)
-    return list(wire.unpack(wire.pack(values)))
+    return list(wire.unpack(wire.pack(values)))  # So this rank's own value has the form in which the others get it.
 
 
 def _send(runtime: Runtime, value: Any, ranks: Sequence[int]) -> None:
-    message, channels = wire.pack(value, _FRAME), [Channel(runtime, rank) for rank in ranks]
+    message = wire.pack(value, _FRAME)
+    channels = [Channel(runtime, rank) for rank in ranks]
     for channel in channels:
         channel.send(message)
     for channel in channels:

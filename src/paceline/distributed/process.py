@@ -14,7 +14,7 @@ import torch.distributed as dist
 from paceline.config import environment
 from paceline.config.environment import Placement
 from paceline.config.options import DistributedType, InitProcessGroupKwargs
-from paceline.core import checks, torch_private
+from paceline.core import checks, pickling, torch_private
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
 from paceline.distributed import watchdog
 
@@ -32,19 +32,31 @@ def placement() -> Placement:
 class Runtime:
     """A handle on the job. It pickles as its settings, and so attaches to whichever job loads it."""
 
+    _PICKLED = ("cpu", "options")
+
     def __init__(self, cpu: bool = False, options: InitProcessGroupKwargs | None = None) -> None:
         self.cpu = cpu
         self.options = options or InitProcessGroupKwargs()
-        place = placement()
-        self.rank, self.size, self.local_rank = place.rank, place.size, place.local_rank
-        self.device = _device(cpu, place)
-        self.debug = environment.switch(environment.DEBUG_MODE)
+        self._find_place()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Runtime, (self.cpu, self.options)
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.pack(self, self._PICKLED)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.unpack(self, state, self._PICKLED)
+        self._find_place()
+
+    def _find_place(self) -> None:
+        place = placement()
+        self.rank = place.rank
+        self.size = place.size
+        self.local_rank = place.local_rank
+        self.device = _device(self.cpu, place)
+        self.debug = environment.switch(environment.DEBUG_MODE)
 
     @property
     def distributed_type(self) -> DistributedType:
+        """`NO` for one process, and otherwise the `MULTI_` member for the kind of device."""
         if self.size == 1:
             return DistributedType.NO
         return DistributedType.__members__.get(f"MULTI_{self.device.type.upper()}", DistributedType.MULTI_GPU)
@@ -81,6 +93,7 @@ class Runtime:
         return _host_groups[world]
 
     def group_for(self, tensor: torch.Tensor) -> Any:
+        """The group whose back end serves this tensor's device."""
         host = self.host_group()
         return host if tensor.device.type == "cpu" and "gloo" not in dist.get_backend() else dist.group.WORLD
 
@@ -100,33 +113,41 @@ class Runtime:
         return proposal if self.size == 1 else first_to_say(self.store("token"), name, proposal)
 
     def _join(self) -> None:
-        backend = self.options.backend
-        if backend in (None, "nccl"):
-            backend = dist.Backend.default_device_backend_map.get(self.device.type)
-            if backend is None or self.device.type == "mps":
-                raise ConfigurationError(f"torch cannot join processes on {self.device.type}. Pass cpu=True.")
-        if ":" not in backend:
-            backend = checks.choice("backend", backend, [b for b in dist.Backend.backend_list if b != "undefined"])
+        backend = self._choose_backend()
         if backend != "gloo" and self.device.type != "cpu":
-            count = torch.accelerator.device_count()
-            if self.local_rank >= count and not environment.text("SLURM_GPUS_PER_TASK"):  # Then each sees its own only.
-                raise ConfigurationError(
-                    f"This is process {self.local_rank + 1} on a machine with {count} {self.device.type} devices. "
-                    f"Start at most {count} processes on it, or pass cpu=True."
-                )
-            torch.accelerator.set_device_index(self.device.index)
+            self._take_own_device()
         if self.options.init_method in (None, "env://"):
             self._export_place()
         if self.debug:  # Each group then compares the ranks' calls before it makes them.
             dist.set_debug_level(dist.DebugLevel.DETAIL)  # type: ignore[attr-defined]
             if backend == "gloo":  # DDP takes such a group for a plain one of gloo's by that name, and crashes.
-                backend = ",".join(f"{it}:gloo" for it in dict.fromkeys(["cpu", self.device.type]))
+                backend = ",".join(f"{kind}:gloo" for kind in dict.fromkeys(["cpu", self.device.type]))
         with watchdog.while_joining(self.rank, self.size):
             dist.init_process_group(
                 backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
             )
         atexit.register(_leave, os.getpid())
         watchdog.watch(_prefixed("hangs"))
+
+    def _choose_backend(self) -> str:
+        backend = self.options.backend
+        if backend in (None, "nccl"):
+            backend = dist.Backend.default_device_backend_map.get(self.device.type)
+            if backend is None or self.device.type == "mps":
+                raise ConfigurationError(f"torch cannot join processes on {self.device.type}. Pass cpu=True.")
+        if ":" in backend:  # One for each kind of device, such as "cpu:gloo,cuda:nccl".
+            return backend
+        return checks.choice("backend", backend, [name for name in dist.Backend.backend_list if name != "undefined"])
+
+    def _take_own_device(self) -> None:
+        """A device's back end lets no two ranks share one device."""
+        count = torch.accelerator.device_count()
+        if self.local_rank >= count and not environment.text("SLURM_GPUS_PER_TASK"):  # Then each sees its own only.
+            raise ConfigurationError(
+                f"This is process {self.local_rank + 1} on a machine with {count} {self.device.type} devices. "
+                f"Start at most {count} processes on it, or pass cpu=True."
+            )
+        torch.accelerator.set_device_index(self.device.index)
 
     def _export_place(self) -> None:
         """Under srun or mpirun, set what torchrun would have. torch and other libraries look there."""

@@ -22,6 +22,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from paceline.config import environment
@@ -61,7 +62,8 @@ def waiting() -> contextlib.AbstractContextManager[None]:
 
     A wait in another thread, such as that of a background save, does not make the rank count as waiting.
     """
-    return _WAITING
+    # A script may compile a step that calls `reduce`, and the mark would break its graph.
+    return contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else _WAITING
 
 
 def watch(prefix: str) -> None:

@@ -45,8 +45,10 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, header: Bytes, values: int) -> None:
-        super().__init__(io.BytesIO(header.data))
+    """Reads the tensors that were set aside from the address `values` on."""
+
+    def __init__(self, pickled: Bytes, values: int) -> None:
+        super().__init__(io.BytesIO(pickled.data))
         self._values = values
 
     def find_class(self, module: str, name: str) -> Any:
@@ -76,8 +78,8 @@ def pack(value: Any, at_least: int = 0, keeps_form: bool = False) -> Bytes:
     message.data[:start] = _SIZES.pack(size, file.tell()) + file.getvalue()
     message[size:] = 0
     values = message.ctypes.data + start
-    for at, tensor in packer.tensors:
-        raw_memory.write(tensor, values + at)
+    for offset, tensor in packer.tensors:
+        raw_memory.write(tensor, values + offset)
     return message
 
 
@@ -87,8 +89,9 @@ def size(message: Bytes) -> int:
 
 
 def unpack(message: Bytes) -> Any:
-    whole, header = _SIZES.unpack_from(message.data)
-    if not 0 < header < whole <= len(message):
+    """The value that `pack` was given. Padding after the message is ignored."""
+    message_size, pickle_size = _SIZES.unpack_from(message.data)
+    if not 0 < pickle_size < message_size <= len(message):
         raise DataError("A process received something other than what it waited for. Make the same calls on each.")
-    start = _SIZES.size + header
+    start = _SIZES.size + pickle_size
     return _Unpacker(message[_SIZES.size : start], message.ctypes.data + start).load()
