@@ -12,34 +12,56 @@ __all__ = ["activate", "path"]
 
 
 def path() -> str:
-    """The folder that holds `accelerate` and its metadata, for the front of `PYTHONPATH`."""
+    """Find Paceline's `accelerate` package, without activating it. This waits for no other rank.
+
+    Returns:
+        The folder that holds the package and its metadata. Put it at the front of `PYTHONPATH`.
+    """
     return str(Path(__file__).with_name("site"))
 
 
 def activate() -> None:
-    """Make `accelerate` Paceline's, in this process and in those that it starts. Call it before importing a client."""
-    imported = getattr(sys.modules.get("accelerate"), "__file__", None)
-    if "accelerate" in sys.modules and not Path(imported or "").is_relative_to(path()):
-        raise ConfigurationError(
-            f"accelerate is already imported, from {imported}. Call paceline.compat.activate() before importing it or "
-            "any library that uses it, or start the program with `paceline compat --`."
-        )
-    if "accelerate" not in sys.modules and (early := [it for it in ("transformers", "diffusers") if it in sys.modules]):
-        raise ConfigurationError(
-            f"{early[0]} is already imported, and has looked for accelerate. Call paceline.compat.activate() first."
-        )
+    """Make `import accelerate` give Paceline, in this process and in those that it starts.
+
+    Call it before importing a library that uses Accelerate. It changes `sys.path`, `PYTHONPATH` and `PATH`, and waits
+    for no other rank: each process that does not inherit those must call it. A second call changes nothing.
+
+    Raises:
+        ConfigurationError: The real `accelerate` is already imported, or transformers or diffusers is, and has found
+            none.
+    """
+    _refuse_if_too_late()
     sys.path[:] = [path(), *(entry for entry in sys.path if entry != path())]
     importlib.invalidate_caches()
     environment.update(_variables())
 
 
-def _variables() -> dict[str, str]:
-    def leading(name: str, entry: str) -> str:
-        rest = text.split(os.pathsep) if (text := environment.text(name)) else []
-        return os.pathsep.join([entry, *(it for it in rest if it != entry)])
+def _refuse_if_too_late() -> None:
+    if "accelerate" in sys.modules:
+        imported = getattr(sys.modules["accelerate"], "__file__", None)
+        if not Path(imported or "").is_relative_to(path()):
+            raise ConfigurationError(
+                f"accelerate is already imported, from {imported}. Call paceline.compat.activate() before importing it "
+                "or any library that uses it, or start the program with `paceline compat --`."
+            )
+        return
+    for client in ("transformers", "diffusers"):
+        if client in sys.modules:
+            raise ConfigurationError(
+                f"{client} is already imported, and has looked for accelerate. Call paceline.compat.activate() first."
+            )
 
+
+def _variables() -> dict[str, str]:
+    """What makes a child process find Paceline's `accelerate`, both the package and the command."""
     return {
-        "PYTHONPATH": leading("PYTHONPATH", path()),
-        "PATH": leading("PATH", os.path.join(path(), "bin")),
+        "PYTHONPATH": _with_first("PYTHONPATH", path()),
+        "PATH": _with_first("PATH", os.path.join(path(), "bin")),
         "PACELINE_PYTHON": sys.executable,
     }
+
+
+def _with_first(variable: str, first: str) -> str:
+    text = environment.text(variable)
+    entries = text.split(os.pathsep) if text else []
+    return os.pathsep.join([first, *(entry for entry in entries if entry != first)])

@@ -7,6 +7,18 @@ from paceline.core.errors import UnsupportedError
 
 
 def refused(name: str) -> Callable[..., NoReturn]:
+    """Make a stand-in for a function that Paceline does not implement.
+
+    Args:
+        name: What the error calls the missing feature.
+
+    Returns:
+        A function that takes any arguments, and raises `UnsupportedError`.
+
+    Raises:
+        UnsupportedError: From the stand-in, when it is called.
+    """
+
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(f"Paceline does not implement {name}. Leave it out, or run without `paceline compat`.")
 
@@ -14,5 +26,12 @@ def refused(name: str) -> Callable[..., NoReturn]:
 
 
 class Refused:
+    """A class of Accelerate's that Paceline does not implement. Creating an instance raises `UnsupportedError`.
+
+    It can still be subclassed, and used in `isinstance`.
+    """
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        refused(next(it for it in cls.__mro__ if Refused in it.__bases__).__name__)()
+        # `cls` may be a client's subclass, whose name would not say what is missing.
+        accelerates_class = next(base for base in cls.__mro__ if Refused in base.__bases__)
+        refused(accelerates_class.__name__)()
