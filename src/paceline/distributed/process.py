@@ -14,7 +14,7 @@ import torch.distributed as dist
 from paceline.config import environment
 from paceline.config.environment import Placement
 from paceline.config.options import DistributedType, InitProcessGroupKwargs
-from paceline.core import checks, pickling, torch_private
+from paceline.core import checks, torch_private
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
 from paceline.distributed import watchdog
 
@@ -32,27 +32,18 @@ def placement() -> Placement:
 class Runtime:
     """A handle on the job. It pickles as its settings, and so attaches to whichever job loads it."""
 
-    _PICKLED = ("cpu", "options")
-
     def __init__(self, cpu: bool = False, options: InitProcessGroupKwargs | None = None) -> None:
         self.cpu = cpu
         self.options = options or InitProcessGroupKwargs()
-        self._find_place()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return pickling.pack(self, self._PICKLED)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        pickling.unpack(self, state, self._PICKLED)
-        self._find_place()
-
-    def _find_place(self) -> None:
         place = placement()
         self.rank = place.rank
         self.size = place.size
         self.local_rank = place.local_rank
-        self.device = _device(self.cpu, place)
+        self.device = _device(cpu, place)
         self.debug = environment.switch(environment.DEBUG_MODE)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runtime, (self.cpu, self.options)  # Stored pickles call the constructor, so keep these two arguments.
 
     @property
     def distributed_type(self) -> DistributedType:
