@@ -129,6 +129,18 @@ def is_torch_version(operation: str, version: str) -> bool:
 
 
 def str_to_bool(value: str, to_bool: bool = False) -> int:
+    """Read true or false from text.
+
+    Args:
+        value: `y`, `yes`, `t`, `true`, `on` or `1`, or else `n`, `no`, `f`, `false`, `off` or `0`, in any letter case.
+        to_bool: Give a `bool`, and not 1 or 0.
+
+    Returns:
+        What the text says.
+
+    Raises:
+        ConfigurationError: It says neither.
+    """
     yes, no = ["y", "yes", "t", "true", "on", "1"], ["n", "no", "f", "false", "off", "0"]
     result = checks.choice("value", value, yes + no) in yes
     return result if to_bool else int(result)

@@ -1,3 +1,3 @@
-"""Paceline's counterparts of this module's names."""
+"""`Accelerator`, with the process-wide state that clients count on."""
 
 from paceline.compat.accelerator import Accelerator

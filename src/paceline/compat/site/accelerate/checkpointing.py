@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""The parts of Accelerate's checkpoint format, which Paceline refuses."""
 
 from paceline.compat.refusals import refused
 

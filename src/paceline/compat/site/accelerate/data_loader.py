@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Prepared loaders, and the samplers that divide data among ranks."""
 
 from paceline import skip_first_batches
 from paceline.compat.loaders import (

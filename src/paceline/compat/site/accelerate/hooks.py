@@ -1,3 +1,3 @@
-"""Paceline's counterparts of this module's names."""
+"""Hooks around a module's `forward`."""
 
 from paceline.hooks import *

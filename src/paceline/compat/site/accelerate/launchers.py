@@ -1,3 +1,3 @@
-"""Paceline's counterparts of this module's names."""
+"""Starting ranks from Python."""
 
 from paceline import debug_launcher, notebook_launcher

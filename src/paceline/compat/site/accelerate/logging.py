@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Logging from several ranks."""
 
 from functools import partial
 

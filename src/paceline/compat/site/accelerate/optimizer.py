@@ -1,3 +1,3 @@
-"""Paceline's counterparts of this module's names."""
+"""The class of a prepared optimizer."""
 
 from paceline.compat.accelerator import AcceleratedOptimizer

@@ -1,3 +1,3 @@
-"""Paceline's counterparts of this module's names."""
+"""How ranks are divided among the kinds of parallelism."""
 
 from paceline import ParallelismConfig

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""The process-wide state."""
 
 from paceline import DistributedType
 from paceline.compat.state import AcceleratorState, GradientState, PartialState, is_initialized

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Paceline's trackers, and the names of those that it refuses."""
 
 from paceline.compat.refusals import Refused, refused
 from paceline.tracking import *

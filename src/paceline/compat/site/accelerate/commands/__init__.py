@@ -1,1 +1,1 @@
-"""Paceline's counterparts of this module's names."""
+"""The `accelerate` command, as Paceline's."""

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""The launcher's config file."""
 
 from paceline.cli.config import write_basic_config
 from paceline.cli.config_file import load_config_from_file

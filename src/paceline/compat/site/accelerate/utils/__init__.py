@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""The names of all submodules in one place."""
 
 from accelerate.utils.bnb import *
 from accelerate.utils.constants import *

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Loading with bitsandbytes, which Paceline refuses."""
 
 from paceline.compat.refusals import refused
 

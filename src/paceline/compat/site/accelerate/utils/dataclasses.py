@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""The classes of settings, with those that Paceline refuses."""
 
 from paceline.compat.enums import ComputeEnvironment, DynamoBackend, PrecisionType, RNGType
 from paceline.compat.fsdp import get_module_class_from_name

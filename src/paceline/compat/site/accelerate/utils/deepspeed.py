@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""DeepSpeed's names, which Paceline refuses."""
 
 from paceline.compat.refusals import Refused, refused
 

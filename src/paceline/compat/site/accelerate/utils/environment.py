@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Reading and changing environment variables."""
 
 from paceline.compat.machine import (
     clear_environment,

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Saving and loading sharded models."""
 
 from paceline.compat.fsdp import (
     disable_fsdp_ram_efficient_loading,

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Which devices and packages are available."""
 
 from paceline.compat.machine import has_device, has_package, is_bf16_available, never
 
@@ -27,10 +27,24 @@ is_tqdm_available = has_package("tqdm")
 is_transformers_available = has_package("transformers")
 is_triton_available = has_package("triton")
 is_wandb_available = has_package("wandb")
-is_bnb_available = is_4bit_bnb_available = is_8bit_bnb_available = has_package("bitsandbytes")
+is_bnb_available = has_package("bitsandbytes")
+is_4bit_bnb_available = is_bnb_available
+is_8bit_bnb_available = is_bnb_available
 is_torchdata_stateful_dataloader_available = is_torchdata_available
 is_fp16_available = has_package("torch")
-is_deepspeed_available = is_megatron_lm_available = is_sagemaker_available = is_torch_xla_available = never
-is_fp8_available = is_lomo_available = is_torchao_available = is_transformer_engine_available = never
-is_aim_available = is_clearml_available = is_comet_ml_available = never
-is_dvclive_available = is_swanlab_available = is_trackio_available = never
+
+# Paceline does not implement these, so a client must not choose one because it is installed.
+is_aim_available = never
+is_clearml_available = never
+is_comet_ml_available = never
+is_deepspeed_available = never
+is_dvclive_available = never
+is_fp8_available = never
+is_lomo_available = never
+is_megatron_lm_available = never
+is_sagemaker_available = never
+is_swanlab_available = never
+is_torch_xla_available = never
+is_torchao_available = never
+is_trackio_available = never
+is_transformer_engine_available = never

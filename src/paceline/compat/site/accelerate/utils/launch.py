@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Accelerate's wrapper for a launched function, which Paceline refuses."""
 
 from paceline.compat.refusals import Refused
 

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Megatron-LM's names, which Paceline refuses."""
 
 from paceline.compat.refusals import Refused, refused
 

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Sizes, device maps and tied weights of models."""
 
 from paceline.bigmodel.align import get_state_dict_offloaded_model
 from paceline.bigmodel.device_map import clean_device_map

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Weights on the disk."""
 
 from paceline.utils import (
     OffloadedWeightsLoader,

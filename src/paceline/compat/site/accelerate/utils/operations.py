@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Collectives, and other operations on nested tensors."""
 
 from paceline import DataError
 from paceline.compat.operations import (

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""Saving, unwrapping, and small helpers."""
 
 from paceline.compat.machine import get_free_port, is_port_in_use
 from paceline.compat.operations import (

@@ -1,4 +1,4 @@
-"""Paceline's counterparts of this module's names."""
+"""XLA's installer, which Paceline refuses."""
 
 from paceline.compat.refusals import refused
 

@@ -1,3 +1,3 @@
-"""Paceline's counterparts of this module's names."""
+"""A progress bar that shows once on each machine."""
 
 from paceline import tqdm

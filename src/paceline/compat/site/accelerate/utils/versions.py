@@ -1,3 +1,3 @@
-"""Paceline's counterparts of this module's names."""
+"""Comparing the versions of packages."""
 
 from paceline.compat.machine import compare_versions, is_torch_version
