@@ -28,3 +28,12 @@ def device(request, monkeypatch):
         pytest.skip("needs a CUDA device")
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="module")
+def reused_ranks():
+    """Processes that a file's tests share, for scenarios that cost less than starting them does."""
+    import ranks
+
+    with ranks.Reused() as reused:
+        yield reused

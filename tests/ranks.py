@@ -33,54 +33,53 @@ class Died(int):
 
 def run(size, function, *args, may_die=False, per_machine=None, env=None, seconds=240):
     """`function(*args)` on each of `size` new processes, which start from different random states."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     job = cloudpickle.dumps((function, args))
-    processes, pipes = [], []
-    for rank in range(size):
-        place = {
-            "RANK": rank,
-            "WORLD_SIZE": size,
-            "LOCAL_RANK": rank % (per_machine or size),
-            "MASTER_PORT": store.port,
-            "NCCL_HOSTID": f"machine-{rank // (per_machine or size)}",
-        }
-        variables = {
-            **os.environ,
-            **place,
-            "MASTER_ADDR": "127.0.0.1",
-            "TORCHELASTIC_USE_AGENT_STORE": True,
-            **(env or {}),
-        }
-        reader, writer = _CONTEXT.Pipe(duplex=False)
-        processes.append(_CONTEXT.Process(target=_rank, args=(job, variables, writer)))
-        processes[-1].start()
-        writer.close()
-        pipes.append(reader)
-    results, deadline = {}, time.monotonic() + seconds
-    try:
-        while len(results) < size:
-            waiting = [
-                it for rank in range(size) if rank not in results for it in (pipes[rank], processes[rank].sentinel)
-            ]
-            assert multiprocessing.connection.wait(waiting, deadline - time.monotonic()), "the ranks hang"
-            for rank in set(range(size)) - set(results):
-                alive = processes[rank].is_alive()
-                message = _receive(pipes[rank])
-                if message is not None:
-                    failure, results[rank] = message
-                    assert failure is None, f"rank {rank} failed:\n{failure}"
-                elif not alive:
-                    assert may_die, f"rank {rank} died with {processes[rank].exitcode}"
-                    results[rank] = Died(processes[rank].exitcode)
-                    if may_die == "all":  # As a launcher would.
-                        return [results.get(it, Died(-9)) for it in range(size)]
-        for process in processes:
-            process.join(30)
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-    return [results[rank] for rank in range(size)]
+    with _started(_run_once, [job] * size, per_machine, env) as (processes, pipes):
+        results = _results(processes, pipes, may_die, seconds)
+        if may_die != "all" or not any(isinstance(result, Died) for result in results):
+            for process in processes:
+                process.join(30)
+        return results
+
+
+class Reused(contextlib.AbstractContextManager):
+    """Like `run`, on processes that stay for the next call, so that small tests share imports and torch's caches.
+
+    Each call gets new random states, and the first call's environment. It must not patch anything, or end a process.
+    After a call that has failed, the next one gets new processes.
+    """
+
+    def __init__(self):
+        self._jobs = {}
+
+    def run(self, size, function, *args, seconds=240):
+        if size not in self._jobs:
+            self._jobs[size] = self._start(size)
+        _, senders, processes, pipes = self._jobs[size]
+        try:
+            job = cloudpickle.dumps((function, args))
+            for sender in senders:
+                sender.send_bytes(job)
+            return _results(processes, pipes, False, seconds)
+        except BaseException:
+            self._end(size)
+            raise
+
+    def __exit__(self, *error):
+        for size in list(self._jobs):
+            self._end(size)
+
+    def _start(self, size):
+        receivers, senders = zip(*(_CONTEXT.Pipe(duplex=False) for _ in range(size)), strict=True)
+        stack = contextlib.ExitStack()
+        processes, pipes = stack.enter_context(_started(_run_each, receivers))
+        for receiver in receivers:
+            receiver.close()
+        return stack, senders, processes, pipes
+
+    def _end(self, size):
+        stack, *_ = self._jobs.pop(size)
+        stack.close()
 
 
 def on_gpus(function, *args, size=3, **env):
@@ -94,6 +93,58 @@ def paceline(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
 
 
+@contextlib.contextmanager
+def _started(target, jobs, per_machine=None, env=None):
+    """One process for each of `jobs`, with the pipes of their results. They are killed after the block."""
+    size = len(jobs)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    processes = []
+    pipes = []
+    try:
+        for rank, job in enumerate(jobs):
+            place = {
+                "RANK": rank,
+                "WORLD_SIZE": size,
+                "LOCAL_RANK": rank % (per_machine or size),
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": store.port,
+                "NCCL_HOSTID": f"machine-{rank // (per_machine or size)}",
+                "TORCHELASTIC_USE_AGENT_STORE": True,
+            }
+            reader, writer = _CONTEXT.Pipe(duplex=False)
+            process = _CONTEXT.Process(target=target, args=(job, {**os.environ, **place, **(env or {})}, writer))
+            process.start()
+            writer.close()
+            processes.append(process)
+            pipes.append(reader)
+        yield processes, pipes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _results(processes, pipes, may_die, seconds):
+    size = len(processes)
+    results = {}
+    deadline = time.monotonic() + seconds
+    while missing := [rank for rank in range(size) if rank not in results]:
+        events = [event for rank in missing for event in (pipes[rank], processes[rank].sentinel)]
+        assert multiprocessing.connection.wait(events, deadline - time.monotonic()), "the ranks hang"
+        for rank in missing:
+            alive = processes[rank].is_alive()
+            message = _receive(pipes[rank])
+            if message is not None:
+                failure, results[rank] = message
+                assert failure is None, f"rank {rank} failed:\n{failure}"
+            elif not alive:
+                assert may_die, f"rank {rank} died with {processes[rank].exitcode}"
+                results[rank] = Died(processes[rank].exitcode)
+                if may_die == "all":  # As a launcher would.
+                    return [results.get(other, Died(-9)) for other in range(size)]
+    return [results[rank] for rank in range(size)]
+
+
 def _receive(pipe):
     try:
         return pickle.loads(pipe.recv_bytes()) if pipe.poll() else None
@@ -101,7 +152,15 @@ def _receive(pipe):
         return None
 
 
-def _rank(job, variables, pipe):
+def _run_each(jobs, variables, pipe):
+    with contextlib.suppress(EOFError):
+        while True:
+            with warnings.catch_warnings():
+                _run_once(jobs.recv_bytes(), variables, pipe)
+            torch.use_deterministic_algorithms(False)
+
+
+def _run_once(job, variables, pipe):
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in variables.items()})
     multiprocessing.set_start_method("fork", force=True)

@@ -1,5 +1,6 @@
 """transformers, peft and skorch, unmodified."""
 
+import functools
 import pickle
 
 import clients
@@ -14,30 +15,69 @@ from paceline.cli.main import main
 
 FSDP = {"fsdp": True, "fsdp_config": {"state_dict_type": "FULL_STATE_DICT"}}
 SHARDS = {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
+DATA = {"dataset": {}, "stream": {"stream": True}, "split batches": {"accelerator_config": {"split_batches": True}}}
+RESUMED = {
+    "dataset": {},
+    "stream": {"stream": True},
+    "fsdp": FSDP,
+    "lora": {"lora": True},
+    "lora with fsdp": {"lora": True, **FSDP},
+}
 
 
-def test_trainer_has_accelerates_losses_and_resumes_bit_for_bit(tmp_path):
-    def curves():
-        settings = [{}, {"stream": True}, {"accelerator_config": {"split_batches": True}}]
-        return [clients.losses(tmp_path / "curve", **it) for it in settings]
+@pytest.fixture
+def on_paceline(reused_ranks):
+    """Runs a function on two ranks, where `accelerate` is Paceline's."""
 
-    def ours():
+    def activated(function):
         paceline.compat.activate()
-        results = curves(), clients.losses(tmp_path / "curve", **FSDP), clients.rebalanced_rows(tmp_path / "curve")
-        settings = [{}, {"stream": True}, FSDP, SHARDS, {"lora": True}, {"lora": True, **FSDP}]
-        ends = [clients.check_resume(tmp_path / str(number), **it) for number, it in enumerate(settings)]
-        return *results, ends[3]
+        return function()
 
-    (got, sharded, first, end), (_, _, second, *_) = ranks.run(2, ours)
-    want = ranks.run(2, curves)[0]
-    assert len(want[0][0]) == 6 and [it[0] for it in got] == [it[0] for it in want]
-    # With split_batches, Accelerate counts the losses of the rows that fill up the last batch.
-    assert got[2][1] == pytest.approx(want[2][1], rel=0.05)
-    torch.testing.assert_close([*got[:2], sharded], [*want[:2], want[0]], atol=1e-6, rtol=1e-5)
-    assert sorted(first[0] + second[0]) == list(range(16)) and first[1] == second[1] == 2
-    assert main(["merge-weights", str(tmp_path / "3/whole/checkpoint-6/pytorch_model_fsdp_0"), str(tmp_path)]) == 0
-    merged = load_file(tmp_path / "model.safetensors")
-    assert sorted(it.sum().item() for it in merged.values()) == sorted(it.sum().item() for it in end)
+    return lambda function, *args, **kwargs: reused_ranks.run(
+        2, activated, functools.partial(function, *args, **kwargs)
+    )
+
+
+@pytest.fixture(scope="module")
+def accelerates_losses(tmp_path_factory):
+    """Gives the training losses and the evaluation loss under the real Accelerate, for a name in `DATA`."""
+    folder = tmp_path_factory.mktemp("accelerate")
+    with ranks.Reused() as real:
+        yield functools.cache(lambda name: real.run(2, lambda: clients.losses(folder, **DATA[name]))[0])
+
+
+@pytest.mark.parametrize("data", DATA)
+def test_trainer_has_accelerates_losses(tmp_path, on_paceline, accelerates_losses, data):
+    training, evaluation = on_paceline(clients.losses, tmp_path, **DATA[data])[0]
+    want_training, want_evaluation = accelerates_losses(data)
+    assert len(training) == 6 and training == want_training
+    if data == "split batches":  # Accelerate counts the losses of the rows that fill up the last batch.
+        assert evaluation == pytest.approx(want_evaluation, rel=0.05)
+    else:
+        torch.testing.assert_close(evaluation, want_evaluation, atol=1e-6, rtol=1e-5)
+
+
+def test_trainer_under_fsdp_has_accelerates_losses_under_ddp(tmp_path, on_paceline, accelerates_losses):
+    got = on_paceline(clients.losses, tmp_path, **FSDP)[0]
+    torch.testing.assert_close(got, accelerates_losses("dataset"), atol=1e-6, rtol=1e-5)
+
+
+def test_trainers_rebalanced_batches_are_not_split_again(tmp_path, on_paceline):
+    (first, first_length), (second, second_length) = on_paceline(clients.rebalanced_rows, tmp_path)
+    assert sorted(first + second) == list(range(16))
+    assert first_length == second_length == 2
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_trainer_resumes_bit_for_bit(tmp_path, on_paceline, name):
+    on_paceline(clients.check_resume, tmp_path, **RESUMED[name])
+
+
+def test_trainers_shards_resume_bit_for_bit_and_merge(tmp_path, on_paceline):
+    end = on_paceline(clients.check_resume, tmp_path, **SHARDS)[0]
+    assert main(["merge-weights", str(tmp_path / "whole/checkpoint-6/pytorch_model_fsdp_0"), str(tmp_path)]) == 0
+    merged = load_file(tmp_path / "model.safetensors").values()
+    assert sorted(tensor.sum().item() for tensor in merged) == sorted(tensor.sum().item() for tensor in end)
 
 
 def test_lora_runs_and_merges_on_an_offloaded_base(tmp_path):

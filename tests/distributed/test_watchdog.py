@@ -59,7 +59,7 @@ def reports(tmp_path_factory):
         sys.stderr = sys.__stderr__
 
     log.touch()
-    ranks.run(3, work, env={"PACELINE_HANG_REPORT": 1})
+    ranks.run(3, work, env={"PACELINE_HANG_REPORT": 1, "ACCELERATE_USE_CPU": 1})
     return {call.__name__: reports_on(call)[0] for call in (gather, receive, save_state)}
 
 
