@@ -68,4 +68,9 @@ UPGRADES: Upgrades = {
     "paceline.config.parallelism.ParallelismConfig": _attributes,
     "paceline.config.parallelism.TorchTensorParallelConfig": _attributes,
     "paceline.logging.MultiProcessAdapter": _attributes,
+    "paceline.distributed.partial_state.PartialState": lambda state: pickling.with_added(state, ["_runtime"]),
+    "paceline.distributed.partial_state.AcceleratorState": lambda state: pickling.with_added(
+        state, ["_runtime", "mixed_precision", "fsdp_plugin", "parallelism_config"]
+    ),
+    "paceline.compat.operations.ConvertOutputsToFp32": lambda state: pickling.with_added(state, ["model_forward"]),
 }
