@@ -9,7 +9,7 @@ from paceline.checkpoint.save import Run
 from paceline.core import rng
 from paceline.core.errors import ResumeError, ResumeWarning, warn
 from paceline.core.fingerprint import fingerprint
-from paceline.data.registry import Saved
+from paceline.data.registry import LoadersRestore
 from paceline.data.state import RESTART
 from paceline.storage.manifest import Manifest
 from paceline.storage.reader import Reader
@@ -53,7 +53,9 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
         rank // saved_grid[2]: it for rank, it in sorted(processes.items(), key=lambda it: it[0] == runtime.rank)
     }
     by_rank = [processes[at]["loaders"] if at in processes else None for at in range(saved_grid[0] * saved_grid[1])]
-    loaders, counts = run.loaders.read(by_rank, request.seek, request.restart_epoch)
+    loaders = run.loaders.plan_restore(by_rank, request.seek, request.restart_epoch)
+    for text in loaders.warnings:
+        warn(text, ResumeWarning)
     own_replica = reader.of_rank("replica", 0 if resized else runtime.rank)
     weights = [reader.weights(described) for described in state["models"]]
     targets = list(engine.models)
@@ -83,7 +85,7 @@ def restore(run: Run, directory: Path, manifest: Manifest, request: Request) -> 
         scheduler.load_saved_state(saved)
     for holder, saved in zip(run.registered, registered.values(), strict=True):
         holder.load_state_dict(saved)
-    run.loaders.restore(loaders, counts)
+    loaders.apply()
     _restore_step(run, loop, state["scaler"])
     if state["loop"]["window_is_open"] and not loop["window_is_open"]:
         own_replica.update(gradients={}, mean={}, weighted=None, reproducible={})
@@ -162,8 +164,8 @@ def _restore_generators(run: Run, state: dict[str, Any], own: bool) -> None:
         rng.seed_all(rng.derive(fingerprint(state), run.step.updates, run.engine.runtime.rank))
 
 
-def _restore_epochs(run: Run, loop: dict[str, Any], loaders: dict[int, Saved], request: Request) -> None:
-    positions = {ordinal: saved.state.position for ordinal, saved in loaders.items() if saved.state.position.started}
+def _restore_epochs(run: Run, loop: dict[str, Any], loaders: LoadersRestore, request: Request) -> None:
+    positions = {ordinal: state.position for ordinal, state in loaders.states.items() if state.position.started}
     continues = request.seek and not request.restart_epoch
     finished = bool(positions) and all(position.finished for position in positions.values())
     # Without seeking, a loader that was on its last batch restores as the next epoch, and so does the counter.
@@ -180,14 +182,14 @@ def _restore_epochs(run: Run, loop: dict[str, Any], loaders: dict[int, Saved], r
         )
 
         def rejoin(arrived: bool) -> None:
-            run.loaders.restore_if_used(loaders)
+            loaders.apply_again_if_used()
             if arrived:
                 rng.restore(generators, device)
 
         epochs.rejoin_at(interrupted, rejoin)
 
 
-def _warn_of_what_is_not_saved(run: Run, loop: dict[str, Any], loaders: dict[int, Saved]) -> None:
+def _warn_of_what_is_not_saved(run: Run, loop: dict[str, Any], loaders: LoadersRestore) -> None:
     if run.registered:
         return  # These may hold anything.
     groups = [group for optimizer in run.engine.optimizers for group in optimizer.param_groups]
@@ -197,7 +199,7 @@ def _warn_of_what_is_not_saved(run: Run, loop: dict[str, Any], loaders: dict[int
             "prepare().",
             ResumeWarning,
         )
-    run.step.epochs.is_ignored = not loop["in_epochs"] and any(it.state.position.epoch for it in loaders.values())
+    run.step.epochs.is_ignored = not loop["in_epochs"] and any(it.position.epoch for it in loaders.states.values())
 
 
 def _compare_settings(run: Run, saved: dict[str, Any]) -> None:

@@ -49,6 +49,7 @@ class LoadersRestore:
     back_up: Callable[[], Callable[[], None]]
     """Call it before `apply`. Its result undoes `apply`, also one that raised halfway."""
     apply: Callable[[], None]
+    """Call it after the registered objects are loaded: a sampler may be one of them, or depend on one."""
     apply_again_if_used: Callable[[], None]
     """Restores those loaders again that have been through an iteration since."""
 
@@ -141,49 +142,62 @@ class Loaders:
 
     def plan_restore(self, by_rank: Sequence[dict[str, Any] | None], seek: bool, restart: bool) -> LoadersRestore:
         """`by_rank` has what `state` gave on each data rank of the saving job, as far as it is known."""
-        chosen, counts = self.read(by_rank, seek, restart)
-        states = {ordinal: saved.state for ordinal, saved in chosen.items()}
+        main = by_rank[0]
+        assert main is not None
+        chosen = {ordinal: self._choose(by_rank, ordinal, seek, restart) for ordinal in main["states"]}
+        may_refuse = False
+        for ordinal, loader in self._loaders.items():
+            if (saved := chosen.get(ordinal)) is not None and not restart:
+                may_refuse |= resuming.plan(
+                    loader._progress, loader, saved.state, _must_fit(saved), saved.same_on_all_ranks
+                )
+        warnings = []
+        if seek and self._set_up > (count := main["counts"][1]):
+            warnings.append(
+                f"The checkpoint has {count} loaders and this run has {self._set_up}. The rest start afresh."
+            )
         return LoadersRestore(
-            states,
-            False,
-            [],
-            lambda: lambda: None,
-            lambda: self.restore(chosen, counts),
-            lambda: self.restore_if_used(chosen),
+            states={ordinal: saved.state for ordinal, saved in chosen.items()},
+            may_refuse=may_refuse,
+            warnings=warnings,
+            back_up=self._back_up,
+            apply=lambda: self._apply(chosen, main["counts"]),
+            apply_again_if_used=lambda: self._apply_again_if_used(chosen),
         )
 
-    def read(self, by_rank: Sequence[dict[str, Any] | None], seek: bool, restart: bool) -> tuple[dict[int, Saved], Any]:
-        """Choose this rank's states from those of all ranks, and check them. Nothing changes yet."""
-        main, rank = by_rank[0], self._runtime.rank
-        assert main is not None
-        own = by_rank[rank] if len(by_rank) == self._runtime.size else None
-        chosen = {}
-        for ordinal, stored in main["states"].items():
-            copies = [part and part["states"].get(ordinal) for part in by_rank] if own is None else []
-            alike = None not in copies and len({_dataset_states(it) for it in copies}) == 1
-            if own is not None and not stored["shape"]["dispatched"]:
-                stored = own["states"].get(ordinal, stored)
-            chosen[ordinal] = Saved(LoaderState.from_dict(stored), seek, restart, alike)
-        for ordinal, loader in self._loaders.items():
-            if ordinal in chosen and not restart and (seek or _in_mid_epoch(chosen[ordinal].state)):
-                resuming.check(loader._progress, loader, chosen[ordinal].state, seek, chosen[ordinal].same_on_all_ranks)
-        if self._set_up > main["counts"][1] and seek:
-            warn(
-                f"The checkpoint has {main['counts'][1]} loaders and this run has {self._set_up}. The rest start "
-                "afresh.",
-                DataWarning,
-            )
-        return chosen, main["counts"]
+    def _choose(self, by_rank: Sequence[Any], ordinal: int, seek: bool, restart: bool) -> Saved:
+        stored = by_rank[0]["states"][ordinal]
+        own = by_rank[self._runtime.rank] if len(by_rank) == self._runtime.size else None
+        copies = [part and part["states"].get(ordinal) for part in by_rank] if own is None else []
+        alike = None not in copies and len(set(map(_dataset_states, copies))) == 1
+        if own is not None and not stored["shape"]["dispatched"]:
+            stored = own["states"].get(ordinal, stored)
+        return Saved(LoaderState.from_dict(stored), seek, restart, alike)
 
-    def restore(self, chosen: dict[int, Saved], counts: tuple[int, int]) -> None:
+    def _back_up(self) -> Callable[[], None]:
+        registry = self._saved_counts, dict(self._waiting)
+        window = self._step.num_steps, self._step.guessed_training_loader
+        undo_loaders = [resuming.back_up(loader._progress, loader) for loader in self._loaders.values()]
+
+        def undo() -> None:
+            self._saved_counts, self._waiting = registry
+            self._step.num_steps, self._step.guessed_training_loader = window
+            for undo_loader in undo_loaders:
+                undo_loader()
+
+        return undo
+
+    def _apply(self, chosen: dict[int, Saved], counts: tuple[int, int]) -> None:
         self._saved_counts = counts
         self._waiting = {ordinal: saved for ordinal, saved in chosen.items() if ordinal >= self._count}
-        for ordinal, loader in self._loaders.items():
-            if ordinal in chosen:
-                _restore(loader, chosen[ordinal])
+        present = [(loader, chosen[ordinal]) for ordinal, loader in self._loaders.items() if ordinal in chosen]
+        for loader, saved in present:
+            if _must_fit(saved):
+                resuming.govern_as_saved(loader._progress, loader, saved.state)
+        for loader, saved in present:
+            _restore(loader, saved)
 
-    def restore_if_used(self, chosen: dict[int, Saved]) -> None:
-        """Restore again those loaders that have been through a pass since they were restored."""
+    def _apply_again_if_used(self, chosen: dict[int, Saved]) -> None:
         for ordinal, loader in self._loaders.items():
             if ordinal in chosen and (run := loader._progress.run) is not None and not run.record.live:
                 _restore(loader, chosen[ordinal])
@@ -277,8 +291,9 @@ def _length(loader: PreparedLoader) -> int:
     return operator.length_hint(loader.dataset, sys.maxsize)
 
 
-def _in_mid_epoch(state: LoaderState) -> bool:
-    return state.position.started and not state.position.finished
+def _must_fit(saved: Saved) -> bool:
+    position = saved.state.position
+    return not saved.restart and (saved.seek or (position.started and not position.finished))
 
 
 def _dataset_states(stored: Any) -> int:

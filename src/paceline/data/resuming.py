@@ -1,10 +1,12 @@
 """Taking a loader's place for a checkpoint, and going back to it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from paceline.core.errors import DataWarning, ResumeError, warn
-from paceline.data import validate
+from paceline.core.errors import ResumeWarning, warn
+from paceline.data import spec, validate
 from paceline.data.cursor import Cursor, Loader
+from paceline.data.pipeline import Pipeline
 from paceline.data.state import Carry, LoaderState, Position
 
 
@@ -35,21 +37,58 @@ def capture(progress: Cursor, loader: Loader, before_batch: bool = False) -> Loa
     return LoaderState(shape, progress.seed, position, following, now, progress.persistent, attributes)
 
 
+def _was_training_loader(progress: Cursor, state: LoaderState) -> bool:
+    return state.shape.window is not None and bool(progress.options.global_batch_size)
+
+
+def govern_as_saved(progress: Cursor, loader: Loader, state: LoaderState) -> None:
+    if _was_training_loader(progress, state) and not progress.options.governed:
+        progress.govern(loader)
+
+
+def plan(progress: Cursor, loader: Loader, state: LoaderState, required: bool, same_on_all_ranks: bool) -> bool:
+    """Raise if a `required` state does not fit, and change nothing. Returns whether restoring it may still raise."""
+    options = progress.options
+    if _was_training_loader(progress, state):
+        options = replace(options, governed=True)
+    pipeline = Pipeline(loader, options, progress.runtime, progress.given)
+    if required:
+        validate.check(state, pipeline, same_on_all_ranks)
+    replays = pipeline.layout.order not in (spec.SEQUENTIAL, spec.SHUFFLED, spec.STREAM)
+    may_resize = pipeline.dataset_state.carries or hasattr(loader.dataset, "set_epoch")
+    return state.position.started and (may_resize or (replays and not state.position.finished))
+
+
+def back_up(progress: Cursor, loader: Loader) -> Callable[[], None]:
+    """What takes the loader, its sampler and its dataset back to where they are now."""
+    pipeline = progress.bare_pipeline(loader)
+    fields = vars(progress) | {"given": dict(progress.given)}
+    sampler = pipeline.sampler_state.get()
+    dataset = pipeline.dataset_state.get() if pipeline.dataset_state.carries else None
+    targets = [target for target in (*pipeline.samplers, loader.dataset) if hasattr(target, "set_epoch")]
+    epochs = [getattr(target, "epoch", progress.where().epoch) for target in targets]
+
+    def undo() -> None:
+        vars(progress).update(fields)
+        for target, epoch in zip(targets, epochs, strict=True):
+            target.set_epoch(epoch)
+        pipeline = progress.bare_pipeline(loader)
+        pipeline.sampler_state.put(sampler)
+        pipeline.dataset_state.put(dataset)
+
+    return undo
+
+
 def check(progress: Cursor, loader: Loader, state: LoaderState, seek: bool, same_on_all_ranks: bool = False) -> bool:
     """Raise if `state` cannot be restored. Returns False if only its epoch and seed can, and need to be."""
-    if state.shape.window is not None and progress.options.global_batch_size and not progress.options.governed:
-        progress.govern(loader)
-    try:
-        validate.check(state, progress.bare_pipeline(loader), same_on_all_ranks)
-    except ResumeError as error:
-        if seek or (state.position.started and not state.position.finished):
-            raise
-        warn(
-            f"A loader gets only its epoch and seed from the checkpoint. {str(error).partition(' Use the ')[0]}",
-            DataWarning,
-        )
-        return False
-    return True
+    govern_as_saved(progress, loader, state)
+    mismatch = validate.find_mismatch(state, progress.bare_pipeline(loader), same_on_all_ranks)
+    if mismatch is None:
+        return True
+    if seek or (state.position.started and not state.position.finished):
+        raise mismatch.refusal()
+    warn(f"A loader gets only its epoch and seed from the checkpoint. {mismatch.cause}", ResumeWarning)
+    return False
 
 
 def restore(progress: Cursor, loader: Loader, state: LoaderState, seek: bool) -> None:

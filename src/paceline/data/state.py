@@ -142,6 +142,18 @@ class LoaderState:
         return LoaderState(shape=shape, position=Position(**position), now=now, **values)
 
 
+class MismatchError(Exception):
+    """Why a saved state does not fit a loader."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        self.cause = cause
+        self.remedy = remedy
+
+    def refusal(self) -> ResumeError:
+        """What the user sees."""
+        return ResumeError(f"{self.cause} {self.remedy}")
+
+
 def freeze(state: Any) -> Frozen:
     return None if state is None else pickle.dumps(state, pickle.HIGHEST_PROTOCOL)
 

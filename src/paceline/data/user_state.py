@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Sampler, Subset
 
-from paceline.core.errors import ResumeError
 from paceline.core.fingerprint import fingerprint
 from paceline.data import huggingface
-from paceline.data.state import RESTART, Frozen, freeze
+from paceline.data.state import RESTART, Frozen, MismatchError, freeze
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _PLAIN = (int, float, str, list, tuple, dict, np.ndarray, torch.Tensor)
@@ -72,9 +71,10 @@ class SamplerState:
         state = pickle.loads(frozen) if frozen else {"generators": [], "samplers": []}
         saved, here = (len(state["generators"]), len(state["samplers"])), (len(self.generators), len(self.stateful))
         if saved != here:
-            raise ResumeError(
+            raise MismatchError(
                 f"The sampler was saved with {saved[0]} generators and {saved[1]} state_dicts, but this one has "
-                f"{here[0]} and {here[1]}. Build the loader in the same way, or {RESTART}"
+                f"{here[0]} and {here[1]}.",
+                f"Build the loader in the same way, or {RESTART}",
             )
 
     def generator_states(self) -> list[Any]:
@@ -129,9 +129,10 @@ class DatasetState:
     def fits(self, frozen: Frozen) -> None:
         saved, here = len(pickle.loads(frozen)) if frozen else 0, len(self._parts) if self.carries else 0
         if saved != here:
-            raise ResumeError(
+            raise MismatchError(
                 f"The loader was saved with the state of {saved} datasets, but {here} of this loader's have a "
-                f"state_dict. Use the same dataset, or {RESTART}"
+                f"state_dict.",
+                f"Use the same dataset, or {RESTART}",
             )
 
 

@@ -1,19 +1,38 @@
 """Whether a saved position means the same in this run."""
 
-from paceline.core.errors import ResumeError
 from paceline.data import spec
 from paceline.data.pipeline import Pipeline
-from paceline.data.state import RESTART, LoaderState, Shape
+from paceline.data.state import RESTART, LoaderState, MismatchError, Shape
+
+
+def find_mismatch(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> MismatchError | None:
+    try:
+        _check(state, pipeline, same_on_all_ranks)
+    except MismatchError as mismatch:
+        return mismatch
+    return None
 
 
 def check(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> None:
+    if mismatch := find_mismatch(state, pipeline, same_on_all_ranks):
+        raise mismatch.refusal()
+
+
+def check_length(saved: Shape, here: Shape) -> None:
+    try:
+        _check_length(saved, here)
+    except MismatchError as mismatch:
+        raise mismatch.refusal() from None
+
+
+def _check(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> None:
     """Raise unless the rest of the saved epoch can be delivered, with nothing lost or repeated."""
     saved, here = state.shape, pipeline.layout.shape(pipeline.loader.dataset, pipeline.runtime)
     position = state.position
     if saved.order != here.order:
         _refuse(f"The loader was saved with {saved.order} order, but this one has {here.order} order.", "loader")
     if not (pipeline.dataset_state.carries or hasattr(pipeline.loader.dataset, "set_epoch")):
-        check_length(saved, here)  # Otherwise the length may depend on what is about to be restored.
+        _check_length(saved, here)  # Otherwise the length may depend on what is about to be restored.
     pipeline.sampler_state.fits(state.now.sampler)
     pipeline.dataset_state.fits(state.now.dataset)
     moved = (saved.processes, saved.rank) != (here.processes, here.rank)
@@ -28,9 +47,10 @@ def check(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> No
     if moved and own_state and pipeline.dataset_state.carries and not same_on_all_ranks:
         _refuse(f"The dataset has a state for each process. It was saved {where}.", "number of processes")
     if saved.window is not None and pipeline.options.reproducible and saved.batch_size != here.batch_size:
-        raise ResumeError(
+        raise MismatchError(
             f"The run was saved with batch_size={saved.batch_size}, but this loader has {here.batch_size}. With "
-            "reproducible=True the micro-batch decides the bits. Use the same batch size, or leave out reproducible."
+            "reproducible=True the micro-batch decides the bits.",
+            "Use the same batch size, or leave out reproducible.",
         )
     if not position.started or position.finished:
         return
@@ -62,7 +82,7 @@ def check(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> No
         )
 
 
-def check_length(saved: Shape, here: Shape) -> None:
+def _check_length(saved: Shape, here: Shape) -> None:
     if saved.length != here.length and not (saved.split and saved.processes != here.processes):
         _refuse(
             f"The loader was saved with a dataset of {saved.length or 0:,} samples, but this one has "
@@ -76,4 +96,4 @@ def _split(shape: Shape) -> str:
 
 
 def _refuse(cause: str, same: str) -> None:
-    raise ResumeError(f"{cause} Use the same {same}, or {RESTART}")
+    raise MismatchError(cause, f"Use the same {same}, or {RESTART}")
