@@ -1,0 +1,73 @@
+"""Stand-ins for a module's `forward`.
+
+A wrapper module would change the parameters' names, and a closure can be neither pickled nor copied with its module.
+So a stand-in is an object among the module's own attributes, where it hides the `forward` of the class.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+from torch.nn import Module
+
+from paceline.core import pickling
+
+
+class ForwardStandIn:
+    """Calls the `forward` of a module's class. Subclasses override `__call__`, and list what they add in `FIELDS`."""
+
+    FIELDS: ClassVar[tuple[str, ...]] = ("module",)
+    """The attributes in a pickle, beside any that other libraries have added."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """What this stands in for. `inspect.signature` follows it, so callers see the real parameters."""
+        bound: Callable[..., Any] = type(self.module).forward.__get__(self.module)
+        return bound
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.pack_with_added(self, self.FIELDS)
+
+    def __setstate__(self, state: Any) -> None:
+        pickling.unpack(self, state, self.FIELDS)
+
+    @classmethod
+    def of(cls, module: Module) -> Self | None:
+        """The module's outermost stand-in, if it is of this class."""
+        forward = vars(module).get("forward")
+        return forward if isinstance(forward, cls) else None
+
+    def install(self) -> None:
+        """Become the module's `forward`."""
+        self.module.forward = self
+
+
+class ForwardWrapper(ForwardStandIn):
+    """A stand-in around whatever the module's `forward` was when it was made, which may be another stand-in."""
+
+    FIELDS: ClassVar[tuple[str, ...]] = ("module", "replaced")
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return super().__wrapped__ if self.replaced is None else self.replaced
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Not through `__wrapped__`, which binds a method for each call.
+        if self.replaced is None:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return self.replaced(*args, **kwargs)
+
+    def uninstall(self) -> None:
+        """Give the module back the `forward` that it had. This must be its outermost stand-in."""
+        del self.module.forward
+        if self.replaced is not None:
+            self.module.forward = self.replaced
