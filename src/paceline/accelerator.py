@@ -53,9 +53,9 @@ from paceline.core import checks, pickling
 from paceline.core.errors import ConfigurationError, DataError, ResumeWarning, warn
 from paceline.data import metrics
 from paceline.data.loader import PreparedLoader, batches_behind
+from paceline.data.loader_options import LoaderOptions
 from paceline.data.registry import Loaders
 from paceline.data.skip import skip_first_batches
-from paceline.data.spec import LoaderOptions
 from paceline.data.user_state import has_state
 from paceline.distributed import collectives, debug, functions, objects
 from paceline.distributed.partial_state import AcceleratorState, ProcessControl

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from accelerate.commands import config as theirs
-from accelerate.commands import launch as their_launch
+from accelerate.commands import config as theirs, launch as their_launch
 from accelerate.utils import prepare_multi_gpu_env
 
 from paceline import ConfigurationError, UnsupportedError

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 from zoo import N, as_list
 
 from paceline import DataLoaderConfiguration, GradientAccumulationPlugin, ResumeError
+from paceline.data.loader_options import LoaderOptions
 from paceline.data.registry import Loaders
-from paceline.data.spec import LoaderOptions
 from paceline.distributed.process import Runtime
 from paceline.distributed.topology import flat
 from paceline.loop.state import Loop

@@ -7,8 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from accelerate.data_loader import prepare_data_loader
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
 from paceline import Accelerator, DataLoaderConfiguration

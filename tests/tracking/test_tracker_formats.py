@@ -53,12 +53,23 @@ RELEASED = {
     JSONLinesTracker: FILES,
     TensorBoardTracker: FILES | {"_options": {"max_queue": 1}, "_since": 2.0, "_has_logged": True},
     MLflowTracker: {
-        **{"experiment_name": "demo", "logging_dir": None, "_run_id": "abc", "_pinned": False, "_new": True},
+        "experiment_name": "demo",
+        "logging_dir": None,
+        "_run_id": "abc",
+        "_pinned": False,
+        "_new": True,
         "_options": {"tags": None, "nested": False, "run_name": None, "description": None},
     },
     WandBTracker: {
-        **{"run_name": "demo", "_options": {}, "_run_id": "abc", "_resumes": True, "_pinned": False, "_new": True},
-        **{"_first_step": 4, "_recent": deque([(3, ["loss"], 0.5)], maxlen=2048), "_scratch": None},
+        "run_name": "demo",
+        "_options": {},
+        "_run_id": "abc",
+        "_resumes": True,
+        "_pinned": False,
+        "_new": True,
+        "_first_step": 4,
+        "_recent": deque([(3, ["loss"], 0.5)], maxlen=2048),
+        "_scratch": None,
     },
 }
 

@@ -1,5 +1,6 @@
 """Accelerate's loader classes, each a prepared loader that belongs to no accelerator."""
 
+import importlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,13 +11,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from paceline.compat.samplers import BatchSamplerShard, IterableDatasetShard, SeedableRandomSampler
 from paceline.compat.state import PartialState
 from paceline.config.options import DataLoaderConfiguration, GradientAccumulationPlugin
-from paceline.core import checks, torch_private
+from paceline.core import checks, pickling, torch_private
 from paceline.core.errors import ConfigurationError
-from paceline.data import spec
+from paceline.data import sampling
 from paceline.data.cursor import Cursor
-from paceline.data.loader import PreparedLoader
+from paceline.data.loader import PreparedLoader, cursor_of
+from paceline.data.loader_options import LoaderOptions
 from paceline.data.registry import Loaders
-from paceline.data.spec import LoaderOptions
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime, placement
 from paceline.distributed.topology import flat
@@ -36,22 +37,25 @@ class _Placed(Runtime):
 
     def __init__(self, device: Any, alone: bool) -> None:
         super().__init__(cpu=device is None)
-        self.device, self._arguments = torch.device(device or "cpu"), (device, alone)
+        self.device = torch.device(device or "cpu")
+        self._arguments = device, alone
         if alone:
-            self.rank, self.size = 0, 1
+            self.rank = 0
+            self.size = 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Placed, self._arguments
 
 
 class _Built(PreparedLoader, metaclass=StandsFor):
+    """With `use_stateful_dataloader=True`, an instance is of a subclass that is a `StatefulDataLoader` too."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         position = {DataLoaderShard: 5, DataLoaderDispatcher: 3, SkipDataLoader: 2}.get(cls)
         if position is None or not kwargs.get("use_stateful_dataloader", args[position:][:1] == (True,)):
             return object.__new__(cls)
-        from paceline.compat.stateful import VARIANTS
-
-        return object.__new__(VARIANTS[cls])
+        # By name, because that module needs torchdata, and subclasses these classes.
+        return object.__new__(importlib.import_module("paceline.compat.stateful").VARIANTS[cls])
 
     def _become(self, prepared: PreparedLoader, skip_batches: int, iteration: int = 0) -> None:
         vars(self).update(vars(prepared), _skip=checks.integer("skip_batches", skip_batches, 0))
@@ -60,18 +64,37 @@ class _Built(PreparedLoader, metaclass=StandsFor):
 
     @property
     def skip_batches(self) -> int:
+        """The batches that each iteration leaves out at the start of its epoch."""
         return self._skip
 
     @property
     def base_dataloader(self) -> Any:
+        """The plain `DataLoader` with the same arguments."""
         return self._original
 
     def get_sampler(self) -> Any:
+        """Look through the batch samplers.
+
+        Returns:
+            The sampler of single indices.
+        """
         return get_sampler(self)
 
 
 class DataLoaderShard(_Built):
-    """Gives the batches of its own sampler, on `device`. A `BatchSamplerShard` divides them among processes."""
+    """Gives the batches of its own sampler, on `device`. A `BatchSamplerShard` divides them among processes.
+
+    Args:
+        dataset: As for `DataLoader`.
+        device: Where to put each batch. None leaves it where it is.
+        rng_types: Global RNGs to copy from the main rank as each epoch begins: "torch", or the device's type.
+        synchronized_generator: Not needed: the ranks' samplers are given the main rank's RNGs in any case.
+        skip_batches: How many batches to leave out at the start of each epoch.
+        use_stateful_dataloader: Be an instance of torchdata's `StatefulDataLoader`. `state_dict` works either way.
+        torch_device_mesh: Only checked: one with a `tp` axis is refused.
+        iteration: The first epoch.
+        **kwargs: As for `DataLoader`.
+    """
 
     def __init__(
         self,
@@ -88,7 +111,8 @@ class DataLoaderShard(_Built):
         **kwargs: Any,
     ) -> None:
         config = DataLoaderConfiguration(non_blocking=_non_blocking, dispatch_batches=False)
-        shard, place = kwargs.get("batch_sampler"), placement()
+        shard = kwargs.get("batch_sampler")
+        place = placement()
         of_this_job = type(shard) is BatchSamplerShard and (shard.process_index, shard.num_processes) == (
             place.rank,
             place.size,
@@ -107,7 +131,19 @@ class DataLoaderShard(_Built):
 
 
 class DataLoaderDispatcher(_Built):
-    """The main process reads, and sends each process its batch."""
+    """The main process reads, and sends each process its batch. Every rank must make one.
+
+    Args:
+        dataset: As for `DataLoader`.
+        split_batches: Cut each batch among the ranks, and not give each a whole one.
+        skip_batches: How many batches to leave out at the start of each epoch.
+        use_stateful_dataloader: Be an instance of torchdata's `StatefulDataLoader`. `state_dict` works either way.
+        slice_fn: Cuts a stream's finished batch for `split_batches`, as `slice_fn(batch, rows, process_index=,
+            num_processes=)`.
+        torch_device_mesh: Only checked: one with a `tp` axis is refused.
+        iteration: The first epoch.
+        **kwargs: As for `DataLoader`.
+    """
 
     def __init__(
         self,
@@ -135,6 +171,15 @@ class DataLoaderDispatcher(_Built):
 
 
 class SkipDataLoader(_Built):
+    """A loader of this process alone, without the first batches of each epoch.
+
+    Args:
+        dataset: As for `DataLoader`.
+        skip_batches: How many batches to leave out.
+        use_stateful_dataloader: Be an instance of torchdata's `StatefulDataLoader`. `state_dict` works either way.
+        **kwargs: As for `DataLoader`.
+    """
+
     def __init__(
         self, dataset: Any, skip_batches: int = 0, use_stateful_dataloader: bool = False, **kwargs: Any
     ) -> None:
@@ -158,7 +203,31 @@ def prepare_data_loader(
     use_stateful_dataloader: bool = False,
     torch_device_mesh: Any = None,
 ) -> PreparedLoader:
-    """A loader of one process's batches. The process may be one of another job than this."""
+    """Divide a loader without an `Accelerator`. For this job's own processes, every rank must call it.
+
+    Args:
+        dataloader: The loader of all the data.
+        device: Where `put_on_device` puts the batches. By default, this process's device.
+        num_processes: How many to divide among. By default, this job's.
+        process_index: Whose batches to give. By default, this process's. It may be one of another job than this.
+        split_batches: Cut each batch among the processes, and not give each a whole one.
+        put_on_device: Move each batch to `device`.
+        rng_types: Global RNGs to copy from the main rank as each epoch begins: "torch", or the device's type.
+        dispatch_batches: Have the main process read for all. By default it does for a stream, with `put_on_device`.
+        even_batches: Fill up the last step, so that all get equally many batches.
+        slice_fn_for_dispatch: Cuts a stream's finished batch for `split_batches`.
+        use_seedable_sampler: Shuffle in Accelerate's seedable order.
+        data_seed: Seeds the order and the samples' randomness.
+        non_blocking: Passed to `Tensor.to`.
+        use_stateful_dataloader: Give an instance of torchdata's `StatefulDataLoader`.
+        torch_device_mesh: Only checked: one with a `tp` axis is refused.
+
+    Returns:
+        A loader of one process's batches.
+
+    Raises:
+        ConfigurationError: `dispatch_batches=True` comes without `put_on_device`, or for another job's process.
+    """
     if dispatch_batches and not put_on_device:
         raise ConfigurationError("dispatch_batches=True needs put_on_device=True.")
     state = PartialState()
@@ -168,13 +237,9 @@ def prepare_data_loader(
     config = DataLoaderConfiguration(
         split_batches, dispatch, even_batches, use_seedable_sampler, data_seed, non_blocking, use_stateful_dataloader
     )
-    total = dataloader.batch_size and dataloader.batch_size * (1 if split_batches else size)
+    total = _total_batch_size(dataloader, split_batches, size)
     alone = (rank, size) != (state.process_index, state.num_processes)
     if alone and size > 1:
-        if dispatch_batches:
-            raise ConfigurationError(
-                "dispatch_batches=True works only with this job's num_processes and process_index."
-            )
         dataloader = _one_part(dataloader, config, rank, size)
     device = (device or state.device) if put_on_device else None
     prepared = _prepared(dataloader, config, device, alone, rng_types, torch_device_mesh, slice_fn_for_dispatch)
@@ -183,45 +248,59 @@ def prepare_data_loader(
 
 
 def get_sampler(dataloader: DataLoader[Any]) -> Any:
-    """The sampler of single indices."""
+    """Look through a loader's batch samplers.
+
+    Args:
+        dataloader: A loader, prepared or not.
+
+    Returns:
+        Its sampler of single indices.
+    """
     sampler: Any = dataloader.sampler if dataloader.batch_sampler is None else dataloader.batch_sampler
     while (inner := getattr(sampler, "batch_sampler", None)) is not None:
         sampler = inner
     return getattr(sampler, "sampler", sampler)
 
 
-class _ShownShard(BatchSamplerShard, spec.Shown):
+class _ShownShard(BatchSamplerShard, sampling.ShownBatchSampler):
     """A prepared loader's `batch_sampler`. `Trainer` sets its `num_processes` to 1 to keep its own split by rank."""
 
-    def __init__(self, batch_sampler: Any, progress: Cursor) -> None:
-        config, runtime = progress.options.config, progress.runtime
+    def __init__(self, batch_sampler: Any, cursor: Cursor) -> None:
+        config = cursor.options.config
+        runtime = cursor.topology.data
         super().__init__(batch_sampler, runtime.size, runtime.rank, False, config.even_batches)
-        self.split_batches, self._progress = config.split_batches, progress
+        self.split_batches = config.split_batches
+        self._cursor = cursor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.pack_with_added(self, ["_cursor"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.unpack(self, state, ["_cursor"])
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "num_processes" and "_progress" in vars(self) and value != self.num_processes:
+        if name == "num_processes" and "_cursor" in vars(self) and value != self.num_processes:
             if value != 1:
                 raise ConfigurationError(
                     "A prepared loader's num_processes can only be set to 1, for data that is split."
                 )
-            progress = self._progress
-            progress.options = replace(progress.options, presharded=True)
-            progress.longest = max(objects.exchange(progress.runtime, len(self.batch_sampler)))
+            self._cursor.make_presharded(max(objects.exchange(self._cursor.topology.data, len(self.batch_sampler))))
         super().__setattr__(name, value)
 
 
 def with_shown_shard(loader: PreparedLoader) -> PreparedLoader:
-    shown, progress = loader.batch_sampler, loader._progress
-    divides = progress.runtime.size > 1 and not (
-        progress.options.presharded or isinstance(loader.dataset, IterableDataset)
-    )
+    """Have a loader that divides map-style data show a `BatchSamplerShard`, as Accelerate's does."""
+    shown = loader.batch_sampler
+    cursor = cursor_of(loader)
+    is_divisible = not (cursor.options.presharded or isinstance(loader.dataset, IterableDataset))
+    divides = cursor.topology.data.size > 1 and is_divisible
     if divides and shown is not None and not isinstance(shown, _ShownShard) and not _dispatches(loader):
-        vars(loader)["batch_sampler"] = _ShownShard(shown, progress)
+        vars(loader)["batch_sampler"] = _ShownShard(shown, cursor)
     return loader
 
 
 def _dispatches(loader: PreparedLoader) -> bool:
-    chosen = loader._progress.options.config.dispatch_batches
+    chosen = cursor_of(loader).options.config.dispatch_batches
     return isinstance(loader.dataset, IterableDataset) if chosen is None else chosen
 
 
@@ -236,27 +315,35 @@ def _prepared(
 ) -> PreparedLoader:
     if mesh is not None and "tp" in (mesh.mesh_dim_names or ()) and not alone:
         raise ConfigurationError("For tensor parallelism, prepare the loader with an Accelerator's parallelism_config.")
-    step = Loop(GradientAccumulationPlugin())
-    # An accelerator follows a pass that has no owner, and this one's receipts are not about its processes.
-    step.is_private = alone and placement().size > 1
+    loop = Loop(GradientAccumulationPlugin())
+    # An accelerator follows an iteration that has no owner, and this one's row counts are not about its processes.
+    loop.is_private = alone and placement().size > 1
     if not alone:
         PartialState()
     options = LoaderOptions(config, slice_fn=slice_fn)
-    return Loaders(step, flat(_Placed(device, alone))).prepare(loader, options, device is not None, rng_types or ())
+    return Loaders(loop, flat(_Placed(device, alone))).prepare(loader, options, device is not None, rng_types or ())
+
+
+def _total_batch_size(loader: DataLoader[Any], split_batches: bool, size: int) -> int | None:
+    return loader.batch_size and loader.batch_size * (1 if split_batches else size)
 
 
 def _one_part(loader: DataLoader[Any], config: DataLoaderConfiguration, rank: int, size: int) -> DataLoader[Any]:
+    if config.dispatch_batches:
+        raise ConfigurationError("dispatch_batches=True works only with this job's num_processes and process_index.")
     part = torch_private.without_workers(loader)
-    sampler, batch_size, drop_last = spec.index_source(loader)
+    sampler, batch_size, drop_last = sampling.index_source(loader)
     if isinstance(loader.dataset, IterableDataset):
-        whole = loader.batch_size or 1
-        dataset = IterableDatasetShard(loader.dataset, whole, loader.drop_last, size, rank, config.split_batches)
+        size_of_batch = loader.batch_size or 1
+        dataset = IterableDatasetShard(
+            loader.dataset, size_of_batch, loader.drop_last, size, rank, config.split_batches
+        )
         vars(part).update(dataset=dataset, batch_size=loader.batch_size and dataset._size)
         return part  # type: ignore[no-any-return]
     if loader.batch_sampler is None:
         raise ConfigurationError("A loader with batch_size=None can be divided only among this job's processes.")
     batches: Any = loader.batch_sampler
-    if config.use_seedable_sampler and spec.behaves_like(sampler, torch.utils.data.RandomSampler):
+    if config.use_seedable_sampler and sampling.behaves_like(sampler, torch.utils.data.RandomSampler):
         seedable = SeedableRandomSampler(
             sampler.data_source, sampler.replacement, len(sampler), data_seed=config.data_seed
         )

@@ -12,11 +12,18 @@ from paceline.data import partition
 
 
 class SeedableRandomSampler(RandomSampler):
-    """Its order depends on a seed and the epoch alone."""
+    """Its order depends on a seed and the epoch alone. The epoch grows with each complete iteration.
+
+    Args:
+        *args: As for `RandomSampler`.
+        data_seed: The seed of epoch 0. By default, torch's initial seed.
+        **kwargs: As for `RandomSampler`.
+    """
 
     def __init__(self, *args: Any, data_seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.initial_seed, self.epoch = torch.initial_seed() if data_seed is None else data_seed, 0
+        self.initial_seed = torch.initial_seed() if data_seed is None else data_seed
+        self.epoch = 0
 
     def __iter__(self) -> Iterator[int]:
         self.generator = (self.generator or torch.Generator()).manual_seed(self.initial_seed + self.epoch)
@@ -24,12 +31,25 @@ class SeedableRandomSampler(RandomSampler):
         self.epoch += 1
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the next iteration's order.
+
+        Args:
+            epoch: Added to the seed.
+        """
         self.epoch = epoch
 
 
 class SkipBatchSampler(BatchSampler):
+    """A batch sampler without its first batches.
+
+    Args:
+        batch_sampler: Any iterable of lists of indices.
+        skip_batches: How many to leave out.
+    """
+
     def __init__(self, batch_sampler: Any, skip_batches: int = 0) -> None:
-        self.batch_sampler, self.skip_batches = batch_sampler, skip_batches
+        self.batch_sampler = batch_sampler
+        self.skip_batches = skip_batches
 
     def __iter__(self) -> Iterator[Any]:
         return islice(self.batch_sampler, self.skip_batches, None)
@@ -39,11 +59,23 @@ class SkipBatchSampler(BatchSampler):
 
     @property
     def total_length(self) -> int:
+        """The length of `batch_sampler`."""
         return len(self.batch_sampler)
 
 
 class BatchSamplerShard(BatchSampler):
-    """One process's batches. With `even_batches`, the last step is filled up from the start of the epoch."""
+    """One process's batches of a batch sampler.
+
+    Args:
+        batch_sampler: Any iterable of lists of indices, the same on all processes.
+        num_processes: How many to divide among.
+        process_index: Whose batches to give.
+        split_batches: Cut each batch among the processes, and not give each a whole one.
+        even_batches: Fill up the last step from the start of the epoch.
+
+    Raises:
+        ConfigurationError: With `split_batches`, the batch size is no multiple of `num_processes`.
+    """
 
     def __init__(
         self,
@@ -53,32 +85,36 @@ class BatchSamplerShard(BatchSampler):
         split_batches: bool = False,
         even_batches: bool = True,
     ) -> None:
-        self.batch_sampler, self.num_processes, self.process_index = batch_sampler, num_processes, process_index
-        self.split_batches, self.even_batches = split_batches, even_batches
+        self.batch_sampler = batch_sampler
+        self.num_processes = num_processes
+        self.process_index = process_index
+        self.split_batches = split_batches
+        self.even_batches = even_batches
         self.batch_size: Any = getattr(batch_sampler, "batch_size", None)
         self.drop_last = getattr(batch_sampler, "drop_last", False)
         if split_batches:
             _check_split(self.batch_size, num_processes)
 
     def __iter__(self) -> Iterator[Any]:
-        ranks, batches = self.num_processes, iter(self.batch_sampler)
-        size, first = (self.batch_size or 0) // (ranks if self.split_batches else 1), None
-        while step := [list(it) for it in islice(batches, 1 if self.split_batches else ranks)]:
-            first, samples = first or step, _joined(step)
-            # Batches of the sampler's own sizes stay whole.
-            regular = self.split_batches or (
-                size and all(len(it) == size for it in step[:-1]) and len(step[-1]) <= size
-            )
-            if self.drop_last and (len(samples) < ranks * size if regular else len(step) < ranks):
-                continue
-            filling = first if self.even_batches else []
-            deal = (
-                partition.deal_samples(samples, 0, ranks, size, _joined(filling))
-                if regular
-                else partition.deal_batches(step, 0, ranks, filling)
-            )
-            if (slot := deal[self.process_index]) is not None:
+        batches = iter(self.batch_sampler)
+        first = None
+        while step := [list(batch) for batch in islice(batches, 1 if self.split_batches else self.num_processes)]:
+            first = first or step
+            deal = self._deal(step, first if self.even_batches else [])
+            if deal and (slot := deal[self.process_index]) is not None:
                 yield list(slot.indices)
+
+    def _deal(self, step: list[list[Any]], filling: list[list[Any]]) -> partition.Deal | None:
+        """None for a step that is dropped."""
+        ranks = self.num_processes
+        size = (self.batch_size or 0) // (ranks if self.split_batches else 1)
+        is_regular = size and all(len(batch) == size for batch in step[:-1]) and len(step[-1]) <= size
+        if not (self.split_batches or is_regular):  # Batches of the sampler's own sizes stay whole.
+            return None if self.drop_last and len(step) < ranks else partition.deal_batches(step, 0, ranks, filling)
+        samples = _joined(step)
+        if self.drop_last and len(samples) < ranks * size:
+            return None
+        return partition.deal_samples(samples, 0, ranks, size, _joined(filling))
 
     def __len__(self) -> int:
         if self.split_batches:
@@ -89,11 +125,24 @@ class BatchSamplerShard(BatchSampler):
 
     @property
     def total_length(self) -> int:
+        """The length of `batch_sampler`."""
         return len(self.batch_sampler)
 
 
 class IterableDatasetShard(IterableDataset[Any]):
-    """One process's samples of a stream that each process reads whole."""
+    """One process's samples of a stream that each process reads whole.
+
+    Args:
+        dataset: The stream, the same on all processes.
+        batch_size: That of the loader which will read this.
+        drop_last: Leave out a last step that is not full. Otherwise it is filled up from the first.
+        num_processes: How many to divide among.
+        process_index: Whose samples to give.
+        split_batches: `batch_size` is that of all processes together.
+
+    Raises:
+        ConfigurationError: With `split_batches`, the batch size is no multiple of `num_processes`.
+    """
 
     def __init__(
         self,
@@ -106,11 +155,20 @@ class IterableDatasetShard(IterableDataset[Any]):
     ) -> None:
         if split_batches and batch_size > 1:
             _check_split(batch_size, num_processes)
-        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
-        self.num_processes, self.process_index, self.split_batches = num_processes, process_index, split_batches
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        self.num_processes = num_processes
+        self.process_index = process_index
+        self.split_batches = split_batches
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the next iteration's epoch.
+
+        Args:
+            epoch: Passed on to the stream's `set_epoch`. If it has none, this seeds its `generator`.
+        """
         self.epoch = epoch
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
@@ -119,7 +177,9 @@ class IterableDatasetShard(IterableDataset[Any]):
         generator = getattr(self.dataset, "generator", None)
         if isinstance(generator, torch.Generator) and not hasattr(self.dataset, "set_epoch"):
             generator.manual_seed(self.epoch)
-        size, samples, first = self._size, iter(self.dataset), None
+        size = self._size
+        samples = iter(self.dataset)
+        first = None
         while step := list(islice(samples, size * self.num_processes)):
             first = first or step
             if len(step) == size * self.num_processes or not self.drop_last:

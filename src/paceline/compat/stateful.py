@@ -6,15 +6,15 @@ from paceline.compat.loaders import DataLoaderDispatcher, DataLoaderShard, SkipD
 
 
 class StatefulShard(DataLoaderShard, StatefulDataLoader):  # type: ignore[misc]
-    pass
+    """`DataLoaderShard(use_stateful_dataloader=True)`."""
 
 
 class StatefulDispatcher(DataLoaderDispatcher, StatefulDataLoader):  # type: ignore[misc]
-    pass
+    """`DataLoaderDispatcher(use_stateful_dataloader=True)`."""
 
 
 class StatefulSkipper(SkipDataLoader, StatefulDataLoader):  # type: ignore[misc]
-    pass
+    """`SkipDataLoader(use_stateful_dataloader=True)`."""
 
 
 VARIANTS: dict[type, type] = {

@@ -119,9 +119,25 @@ def stored_rows(dataset: Any, indices: Sequence[int]) -> list[dict[str, Any]] | 
     return list(dataset.data.fast_gather(indices).combine_chunks().to_pylist())
 
 
-def can_have_split() -> bool:
-    """Whether the script has imported `split_dataset_by_node`. The package does not do that by itself."""
-    return "datasets.distributed" in sys.modules
+def history(dataset: Any) -> str:
+    """`datasets`' own fingerprint of where a table came from, and of the calls that have made it since."""
+    return str(dataset._fingerprint)
+
+
+def base_table(dataset: Any) -> int | None:
+    """If a table is a selection of another's rows: a fingerprint of that one's length and of some of its rows."""
+    if dataset._indices is None or not len(dataset.data):
+        return None
+    length = len(dataset.data)
+    rows = dataset.data.fast_gather(np.linspace(0, length - 1, 16, dtype=np.int64))
+    return fingerprint([length, rows.to_pylist()])
+
+
+def row_fingerprints(dataset: Any) -> Any:
+    """An array with the fingerprint of each row of a table, as stored: no transform runs."""
+    blocks = dataset.with_format("arrow").iter(1000)
+    rows = (row for block in blocks for row in zip(*map(_cells, block.columns), strict=True))
+    return np.fromiter(map(fingerprint, rows), np.uint64, len(dataset))
 
 
 def selected_rows(dataset: Any) -> Any:
@@ -135,6 +151,11 @@ def end_rows(dataset: Any) -> int | None:
         return None
     rows = dataset.with_format("arrow")[[0, len(dataset) - 1]]
     return fingerprint(rows.to_pylist())
+
+
+def _cells(column: Any) -> list[tuple[Any, bytes]]:
+    """Lists come as arrays, which are quick to hash. A separator keeps the cells 1, 23 apart from 12, 3."""
+    return [(cell, b"|") for cell in column.to_numpy()]
 
 
 def _is_a(dataset: object, name: str) -> bool:

@@ -1,47 +1,71 @@
-"""The iterator of a prepared loader."""
+"""The iterator of a prepared loader.
+
+A batch goes from the source, through the distribution, onto the device (`_steps`). Its position is committed last, as
+the loop gets it (`_commit`), so reading ahead at any stage loses nothing.
+"""
 
 import os
 import weakref
-from collections.abc import Generator
-from dataclasses import replace
+from collections.abc import Generator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
+from tqdm.auto import tqdm
 
 from paceline.core import nested, rng
 from paceline.core.errors import ConfigurationError, DataError, DataWarning, warn
-from paceline.data import device_transfer, distribution, partition, spec
-from paceline.data.cursor import Run
-from paceline.data.pipeline import Pipeline
+from paceline.data import device_transfer
+from paceline.data.cursor import Claim, Cursor, Loader
+from paceline.data.distribution import checked_alike
+from paceline.data.spec import LoaderSpec
 from paceline.data.state import Position, Step
-from paceline.data.workers.pool import ClosedWhenDropped
+from paceline.data.workers.pool import ClosedWhenDropped, Workers
 from paceline.distributed import objects
-
-if TYPE_CHECKING:
-    from paceline.data.loader import PreparedLoader
+from paceline.distributed.process import Runtime, first_to_say
+from paceline.loop.batch_info import require_one_start
+from paceline.loop.state import Loop
 
 DESIGNATE = "Pass the training loader, and no other, in one prepare() call with the optimizer."
 
 
-class Batches(ClosedWhenDropped):
-    """Commits each step's position as its batch is handed over. It reads nothing until the first `next`."""
+class _Reading(NamedTuple):
+    """What an iterator has from its first `next` on."""
 
-    def __init__(self, loader: "PreparedLoader") -> None:
-        self._loader, self._progress = loader, loader._progress
-        ordinal = self._progress.ordinal
-        self._loop = self._progress.step
-        self._owed = self._progress.step.epochs.begin_iteration(ordinal)
-        self._record = self._progress.step.begin_iteration(ordinal)
-        self._pipeline: Pipeline | None = None
-        self._run: Run | None = None
-        self._steps: Generator[Step, None, None] | None = None
-        self._count = self._skipped = 0
-        self._failed = self._is_placed = False
-        self._on_host = self._progress.runtime.device.type == "cpu"
+    spec: LoaderSpec
+    claim: Claim
+    workers: Workers
+    steps: Generator[Step, None, None]
+
+
+class Batches(ClosedWhenDropped):
+    """Gives this rank's batches, from the `skip`-th of the epoch on. It reads nothing until the first `next`."""
+
+    def __init__(
+        self, loader: Loader, cursor: Cursor, skip: int, places_batches: bool, rng_types: Sequence[str]
+    ) -> None:
+        self._loader = loader
+        self._cursor = cursor
+        self._skip = skip
+        self._rng_types = rng_types
+        self._loop = cursor.loop
+        self._runtime = cursor.topology.data
+        self._is_copied = places_batches and device_transfer.overlaps(self._runtime.device)
+        """A `Copier` puts the batches on the device."""
+        self._is_sent = places_batches and not self._is_copied
+        """`__next__` does."""
+        self._on_host = self._runtime.device.type == "cpu"
+        self._is_owed = self._loop.epochs.begin_iteration(cursor.ordinal)
+        """The interrupted run had finished this iteration, so it is empty."""
+        self._iteration = self._loop.begin_iteration(cursor.ordinal)
+        self._iteration.loader = weakref.ref(loader)
+        self._iteration.make_training_loader = weakref.WeakMethod(self._make_training_loader)
+        self._reading: _Reading | None = None
+        self._steps_done = 0
+        self._steps_skipped = 0
+        self._failed = False
         self._process = os.getpid()
-        self._record.loader = weakref.ref(loader)
-        self._record.make_training_loader = weakref.WeakMethod(self._govern)
 
     def __iter__(self) -> "Batches":
         return self
@@ -50,144 +74,180 @@ class Batches(ClosedWhenDropped):
         return len(self._loader)
 
     def __next__(self) -> Any:
-        record = self._record
+        iteration = self._iteration
         if self._failed:
             raise DataError("This pass failed earlier, and cannot go on without losing samples. Start another one.")
-        if not record.live:
+        if not iteration.live:
             raise StopIteration
-        self._loop.observer.before_batch(record)
+        self._loop.observer.before_batch(iteration)
         try:
-            step = None if self._owed else next(self._steps or self._begin(), None)
+            step = None if self._is_owed else next((self._reading or self._begin()).steps, None)
         except BaseException:
             self._failed = True
             self.close()
             raise
         if step is None or not self._commit(step):
-            record.ran_out = True
-            record.trained |= self._owed
+            iteration.ran_out = True
+            iteration.trained |= self._is_owed
             self.close()
             raise StopIteration
-        batch = step.batches[self._progress.runtime.rank]
-        if self._is_placed or not self._loader._places_batches or (self._on_host and device_transfer.is_on_host(batch)):
+        batch = step.batches[self._runtime.rank]
+        if not self._is_sent or (self._on_host and device_transfer.is_on_host(batch)):
             return batch
-        return nested.send_to_device(batch, self._progress.runtime.device, self._progress.options.config.non_blocking)
+        return nested.send_to_device(batch, self._runtime.device, self._cursor.options.config.non_blocking)
 
     def close(self) -> None:
-        if not self._record.live:
+        if not self._iteration.live:
             return
-        self._loop.end_iteration(self._record)
-        if self._steps is not None:
-            self._steps.close()
-        if self._pipeline is not None and self._run is not None:
-            self._progress.close(self._pipeline, self._run, self._failed)
-            if self._progress.options.reproducible and self._record.ran_out:
-                # Ranks have drawn different amounts. What follows the pass must not depend on which rank this is.
-                key = rng.derive(self._progress.seed, self._run.start.epoch, "after")
-                rng.seed_loop(key, self._progress.runtime.device)
+        self._loop.end_iteration(self._iteration)
+        if (reading := self._reading) is None:
+            return
+        self._end(reading)
+        if self._cursor.options.reproducible and self._iteration.ran_out:
+            # Ranks have drawn different amounts. What follows the iteration must not depend on which rank this is.
+            key = rng.derive(self._cursor.seed, reading.claim.start.epoch, "after")
+            rng.seed_loop(key, self._runtime.device)
+
+    def _begin(self) -> _Reading:
+        cursor = self._cursor
+        spec = cursor.refresh(self._loader)
+        claim, sought = cursor.claim(spec, self._iteration, self._skip)
+        start = claim.start
+        self._steps_skipped = max(self._skip - max(start.steps, spec.source.count_steps_before(start)), 0)
+        self._steps_done = start.steps + self._steps_skipped
+        pins = self._is_copied and not spec.distribution.sends_batches
+        workers = Workers(self._loader, spec.workers_from(start), cursor.lend_pool(), self._is_copied, pins)
+        name = f"{cursor.name}/{cursor.iterations}/{start.epoch}/{self._steps_done}"
+        steps = _steps(cursor, spec, start, sought, self._steps_skipped, workers, name)
+        self._reading = _Reading(spec, claim, workers, steps)
+        if not start.started:
+            _share_rngs(self._runtime, self._rng_types)
+        self._describe_to_loop(spec, start)
+        if self._is_copied:
+            self._reading = self._reading._replace(steps=self._on_device(spec, workers, steps))
+        return self._reading
+
+    def _describe_to_loop(self, spec: LoaderSpec, start: Position) -> None:
+        iteration = self._iteration
+        cuts_finished_batches = spec.plan.split_batches and spec.plan.batch_size is None
+        iteration.batch_size = 1 if cuts_finished_batches else spec.plan.size * self._runtime.size
+        if spec.distribution.ranks_can_drift() and not spec.source.is_sequential:
+            iteration.start = f"epoch {start.epoch}, batch {self._steps_done}"
+            iteration.on_training = partial(_check_start, self._runtime, self._cursor.name, self._loop, iteration.start)
+
+    def _on_device(
+        self, spec: LoaderSpec, workers: Workers, steps: Generator[Step, None, None]
+    ) -> Generator[Step, None, None]:
+        copier = device_transfer.Copier(
+            self._runtime.device,
+            self._runtime.rank,
+            owns_pinned=workers.count > 0,
+            pins=self._loader.pin_memory and not workers.count,
+            non_blocking=spec.options.config.non_blocking,
+        )
+        # Workers have read ahead in any case. Without them, an early read might miss what the loop changes.
+        return copier.copied(steps, ahead=spec.distribution.agree_on_workers(workers.count > 0))
 
     def _commit(self, step: Step) -> bool:
         """Returns whether this rank has a batch in the step."""
-        assert self._pipeline is not None and self._run is not None
-        record, receipt, progress = self._record, step.receipt, self._progress
-        share = receipt.row_counts[progress.runtime.rank]
-        self._count += 1
-        record.delivered += share is not None
-        position = step.position if step.position.steps == self._count else step.position.moved(steps=self._count)
-        progress.commit(self._pipeline, self._run, position)
-        if share is None:
+        reading = self._reading
+        assert reading is not None
+        iteration = self._iteration
+        cursor = self._cursor
+        rank = self._runtime.rank
+        batches, info, position = step
+        counts = info.row_counts[rank]
+        self._steps_done += 1
+        if counts is not None:
+            iteration.delivered += 1
+        if position.steps != self._steps_done:
+            position = position.moved(steps=self._steps_done)
+        cursor.commit(reading.spec, reading.claim, position)
+        if counts is None:
             return False
-        record.batch_info = receipt
-        record.rows += share.rows
-        if not record.batch_infos or record.batch_infos[-1][1] != receipt:
-            record.batch_infos.append((record.delivered, receipt))
-        self._loop.note_batch(record)
-        self._loop.observer.on_batch(record, step.batches[progress.runtime.rank], progress.runtime.rank)
-        if progress.options.reproducible and receipt.places:
-            record.key = rng.derive(progress.seed, step.position.epoch, "loop", receipt.places[progress.runtime.rank])
-            rng.seed_loop(record.key, progress.runtime.device)
+        iteration.batch_info = info
+        iteration.rows += counts.rows
+        if not iteration.batch_infos or iteration.batch_infos[-1][1] != info:
+            iteration.batch_infos.append((iteration.delivered, info))
+        self._loop.note_batch(iteration)
+        self._loop.observer.on_batch(iteration, batches[rank], rank)
+        if cursor.options.reproducible and info.places:
+            iteration.key = rng.derive(cursor.seed, position.epoch, "loop", info.places[rank])
+            rng.seed_loop(iteration.key, self._runtime.device)
         return True
 
-    def _govern(self) -> None:
-        """This pass has entered `accumulate()`, so `global_batch_size` applies to it from the batch in hand on."""
-        record, progress, pipeline, run = self._record, self._progress, self._pipeline, self._run
-        assert pipeline is not None and run is not None and record.batch_info is not None and self._steps is not None
-        surprise = self._loop.guessed_training_loader is not None and not progress.options.governed
-        progress.govern(self._loader)
-        record.is_training_loader = True
-        if surprise:
+    def _end(self, reading: _Reading) -> None:
+        reading.steps.close()
+        ran_out = self._iteration.ran_out and not reading.claim.start.finished
+        # Workers that keep state have read past what the loop took.
+        keeps_pool = not self._failed and (ran_out or not reading.spec.user.dataset.carries)
+        self._cursor.release(reading.spec, reading.claim, ran_out, reading.workers.close(keeps_pool))
+
+    def _make_training_loader(self) -> None:
+        """This iteration has entered `accumulate()`, so `global_batch_size` applies from the batch in hand on."""
+        reading = self._reading
+        assert reading is not None
+        iteration = self._iteration
+        was_another = self._loop.guessed_training_loader is not None and not self._cursor.options.is_training_loader
+        self._cursor.make_training_loader(self._loader)
+        iteration.is_training_loader = True
+        if was_another:
             warn(
                 "Paceline expected another loader to drive the training, so len(loader) and "
                 f"gradient_accumulation_steps were those for that one until now. {DESIGNATE}",
                 DataWarning,
             )
-        if pipeline.layout.window is not None or (pipeline.layout.split and pipeline.layout.even):
+        if reading.spec.plan.window is not None or reading.spec.distribution.fills_up:
             return
-        receipt = record.batch_info
-        cut = any(share is None or 0 < share.real < share.rows for share in receipt.row_counts)
-        if record.delivered > 1 or self._skipped or receipt.strided or cut or pipeline.layout.split:
+        if not self._can_start_over(reading.spec):
             raise ConfigurationError(
                 f"global_batch_size must know the training loader before it gives batches. {DESIGNATE}"
             )
-        self._steps.close()
-        progress.close(pipeline, run, failed=False)
-        progress.rewind(pipeline, run)
-        progress.upcoming = replace(progress.upcoming, late=True)
-        record.delivered = record.rows = 0
-        record.batch_infos.clear()
-        self._commit(next(self._begin()))  # The same batch again, now with its place in the update.
+        self._end(reading)
+        self._cursor.start_over_late(reading.spec, reading.claim)
+        iteration.delivered = iteration.rows = 0
+        iteration.batch_infos.clear()
+        self._commit(next(self._begin().steps))  # The same batch again, now with its place in the update.
 
-    def _begin(self) -> Generator[Step, None, None]:
-        loader, progress = self._loader, self._progress
-        pipeline = self._pipeline = progress.pipeline(loader)
-        self._run, walk = progress.claim(pipeline, self._record, loader._skip)
-        start = self._run.start
-        progress.last_pass = self._record
-        self._record.batch_size = pipeline.layout.size * progress.runtime.size
-        if pipeline.layout.split_batches and pipeline.layout.batch_size is None:
-            self._record.batch_size = 1
-        if not start.started:
-            self._share_generators()
-        skip = max(loader._skip - max(start.steps, steps_taken(pipeline, start)), 0)
-        self._count, self._skipped = start.steps + skip, skip
-        name = f"{progress.name}/{progress.passes}/{start.epoch}/{self._count}"
-        if progress.runtime.size > 1 and pipeline.layout.order != spec.SEQUENTIAL and not pipeline.layout.dispatch:
-            self._record.start = f"epoch {start.epoch}, batch {self._count}"
-            self._record.on_training = partial(
-                distribution.check_in_step, progress.runtime, progress.name, self._loop, self._record.start
-            )
-        self._steps = pipeline.steps(progress.seed, start, skip, walk, name)
-        self._is_placed = pipeline.is_copied = loader._places_batches and device_transfer.overlaps(
-            progress.runtime.device
-        )
-        if self._is_placed:
-            workers = pipeline.workers_from(start)
-            copier = device_transfer.Copier(
-                progress.runtime.device,
-                progress.runtime.rank,
-                owns_pinned=workers > 0,
-                pins=loader.pin_memory and not workers,
-                non_blocking=progress.options.config.non_blocking,
-            )
-            self._steps = copier.copied(self._steps, pipeline.may_read_ahead(start))
-        return self._steps
-
-    def _share_generators(self) -> None:
-        runtime = self._progress.runtime
-        if "torch" in self._loader._rng_types:
-            torch.set_rng_state(objects.share(runtime, torch.get_rng_state()))
-        if runtime.device.type != "cpu" and runtime.device.type in self._loader._rng_types:
-            module = torch.get_device_module(runtime.device)
-            module.set_rng_state(objects.share(runtime, module.get_rng_state(runtime.device)), runtime.device)
+    def _can_start_over(self, spec: LoaderSpec) -> bool:
+        """Whether the only step so far is the one with which a window of `global_batch_size` can begin."""
+        info = self._iteration.batch_info
+        assert info is not None
+        is_cut = any(counts is None or 0 < counts.real < counts.rows for counts in info.row_counts)
+        is_first = self._iteration.delivered <= 1 and not self._steps_skipped
+        return is_first and not (is_cut or info.strided or spec.distribution.has_own_data)
 
 
-def steps_taken(pipeline: Pipeline, position: Position) -> int:
-    """How many of this run's steps lie before a position, which another batch size may have reached."""
-    layout = pipeline.layout
-    if layout.batch_size is None or layout.is_stream or layout.split or pipeline.options.dropped_batches:
-        return position.steps
-    if layout.window is not None:
-        return (
-            partition.count_window_steps(partition.ceil_div(position.samples, layout.size), layout.window, layout.ranks)
-            + position.offset
-        )
-    return partition.ceil_div(position.samples, layout.size * layout.ranks)
+def _steps(
+    cursor: Cursor, spec: LoaderSpec, start: Position, sought: Any, skip: int, workers: Workers, name: str
+) -> Generator[Step, None, None]:
+    """This rank's steps after `start` and `skip` more. `name` identifies the iteration among the ranks."""
+    if start.finished:
+        return
+    source = spec.source
+    topology = cursor.topology
+    skipped_unread = skip if source.skips_unread else 0
+    steps = source.steps(cursor.seed, start, sought, skipped_unread, workers)
+    other_order = None if source.order_is_computed else source.report_other_order
+    steps = spec.distribution.deliver(steps, start, name, other_order)
+    if topology.batch.size > 1:
+        steps = checked_alike(topology.batch, topology.data.rank, steps, name)
+    if skip > skipped_unread:
+        quiet = topology.data.rank > 0
+        for _ in tqdm(islice(steps, skip), "Skipping batches", skip, leave=False, delay=1, disable=quiet):
+            pass
+    yield from steps
+
+
+def _share_rngs(runtime: Runtime, rng_types: Sequence[str]) -> None:
+    if "torch" in rng_types:
+        torch.set_rng_state(objects.share(runtime, torch.get_rng_state()))
+    if runtime.device.type != "cpu" and runtime.device.type in rng_types:
+        module = torch.get_device_module(runtime.device)
+        module.set_rng_state(objects.share(runtime, module.get_rng_state(runtime.device)), runtime.device)
+
+
+def _check_start(runtime: Runtime, name: str, loop: Loop, start: str) -> None:
+    """As training on an iteration begins: raise if another rank began it elsewhere. The first rank does not wait."""
+    other = first_to_say(runtime.store("start"), f"{name}/{loop.updates}/{loop.backwards}", start)
+    require_one_start([start, other])

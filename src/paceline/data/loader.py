@@ -5,22 +5,23 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from paceline.core import checks, torch_private
-from paceline.data import resuming, spec
+from paceline.core import checks, pickling, torch_private
 from paceline.data.cursor import Cursor
-from paceline.data.iterator import Batches, steps_taken
+from paceline.data.iterator import Batches
+from paceline.data.saved_loader import SavedLoader
 from paceline.data.state import LoaderState
 
 
 class PreparedLoader(DataLoader[Any]):
-    """Shows the user's dataset, sampler and collate function, and gives this process's batches."""
+    """What `prepare` makes of a `DataLoader`. It shows your dataset, sampler and collate function, and gives this
+    rank's batches.
 
-    _total_batch_size: int | None = None
-    """Where the loader's own sampler has divided the data among processes."""
+    Every rank must go through it alike. Each iteration is the next epoch, unless a load has chosen another place.
+    """
 
-    def __init__(
-        self, loader: DataLoader[Any], progress: Cursor, places_batches: bool, rng_types: Sequence[str]
-    ) -> None:
+    _PICKLED = ("_original", "_cursor", "_places_batches", "_rng_types", "_skip", "_viewed", "_total_batch_size")
+
+    def __init__(self, loader: DataLoader[Any], cursor: Cursor, places_batches: bool, rng_types: Sequence[str]) -> None:
         DataLoader.__init__(
             self,
             loader.dataset,
@@ -39,11 +40,14 @@ class PreparedLoader(DataLoader[Any]):
             {name: getattr(loader, name) for name in ("batch_size", "drop_last", "sampler", "batch_sampler")}
         )
         self._original = torch_private.without_workers(loader)
-        self._progress = progress
+        self._cursor = cursor
         self._places_batches = places_batches
         self._rng_types = tuple(rng_types)
         self._skip = 0
         self._viewed: PreparedLoader | None = None
+        """The loader of which `skip_first_batches` made this view."""
+        self._total_batch_size: int | None = None
+        """Where the loader's own sampler has divided the data among processes."""
 
     def __getattr__(self, name: str) -> Any:
         """What a subclass of `DataLoader` had added."""
@@ -52,78 +56,115 @@ class PreparedLoader(DataLoader[Any]):
         return getattr(self._original, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._progress.before_copy(lambda: resuming.capture(self._progress, self))
-        return vars(self)
+        self._cursor.before_copy(self)
+        return pickling.pack_with_added(self, self._PICKLED)  # torch's attributes count as added.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.unpack(self, state, self._PICKLED)
 
     def __iter__(self) -> Batches:  # type: ignore[override]
-        return Batches(self)
+        return Batches(self, self._cursor, self._skip, self._places_batches, self._rng_types)
 
     def __len__(self) -> int:
-        progress = self._progress
-        layout = spec.describe(self, progress.options, progress.runtime)
-        if not (layout.split and layout.even):
-            return max(layout.count_steps(self, progress.options) - self._skip, 0)
-        if progress.longest is None:
+        spec = self._cursor.describe(self)
+        steps = self._cursor.longest if spec.distribution.fills_up else spec.source.count_steps()
+        if steps is None:
             raise TypeError("This loader has no length, because its data has none.")
-        return max(progress.longest - self._skip, 0)
+        return max(steps - self._skip, 0)
 
     @property
     def total_batch_size(self) -> int | None:
-        """The samples that all processes together take in a full step."""
+        """The samples that all processes together take in a full step, or None without a batch size."""
         if self._total_batch_size:
             return self._total_batch_size
-        progress = self._progress
         size = self.batch_size or getattr(self.batch_sampler, "batch_size", None)
-        layout = spec.describe(self, progress.options, progress.runtime)
-        return size if size is None or layout.split_batches else size * progress.runtime.size
+        plan = self._cursor.describe(self).plan
+        return size if size is None or plan.split_batches else size * self._cursor.topology.data.size
 
     @property
     def total_dataset_length(self) -> int:
+        """The dataset's `total_length` if it has one, or else its length."""
         dataset: Any = self.dataset
         return int(dataset.total_length) if hasattr(dataset, "total_length") else len(dataset)
 
     @property
     def end_of_dataloader(self) -> bool:
-        """Whether the batch that was last handed over ends its pass."""
-        record = self._progress.last_pass
-        return bool(record and record.batch_info and record.batch_info.last)
+        """Whether the batch that was last handed over ends its iteration."""
+        iteration = self._cursor.last_iteration
+        return bool(iteration and iteration.batch_info and iteration.batch_info.last)
 
     @property
     def remainder(self) -> int:
         """The real samples in a last step that is short or filled up, 0 if it is full, or -1 if that is not known."""
-        record, size = self._progress.last_pass, self.total_batch_size
+        iteration = self._cursor.last_iteration
+        size = self.total_batch_size
         if self.drop_last or not size:
             return -1
-        if record and record.batch_info and record.batch_info.last:
-            return sum(share.real for share in record.batch_info.row_counts if share) % size
+        if iteration and iteration.batch_info and iteration.batch_info.last:
+            return sum(counts.real for counts in iteration.batch_info.row_counts if counts) % size
         return self.total_dataset_length % size if hasattr(self.dataset, "__len__") else -1
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. A position that was restored in that epoch is kept."""
-        self._progress.set_epoch(self._progress.pipeline(self), checks.integer("epoch", epoch, 0))
+        """Choose the next iteration's epoch, and with it the order. Without this, the epochs count up by themselves.
+
+        Every rank must call this with the same epoch. A position that was restored in that epoch is kept.
+
+        Args:
+            epoch: From 0. It is passed on to the `set_epoch` of the sampler and the dataset.
+
+        Raises:
+            ConfigurationError: `epoch` is no whole number, or is negative.
+        """
+        self._cursor.set_epoch(self._cursor.refresh(self), checks.integer("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was handed over."""
-        return resuming.capture(self._progress, self).to_dict()
+        """The position after the last batch that was handed over. It is right at any moment.
+
+        No other rank has to call this. For a dispatched stream, only the main rank's state has the position.
+
+        Returns:
+            Plain values, with the states of your sampler and dataset among them.
+        """
+        return self._cursor.capture(self).to_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next pass go on from a saved position. Raises `ResumeError` if that does not fit this loader."""
-        state = LoaderState.from_dict(state_dict)
-        resuming.check(self._progress, self, state, seek=True)
-        resuming.restore(self._progress, self, state, seek=True)
+        """Make the next iteration go on from a saved position. Every rank must call this.
+
+        Args:
+            state_dict: What a prepared loader's `state_dict()` gave, on any number of processes.
+
+        Raises:
+            ResumeError: The state does not fit this loader, which stays where it was.
+        """
+        saved = SavedLoader(LoaderState.from_dict(state_dict))
+        may_refuse = saved.check(self._cursor, self)
+        undo = self._cursor.back_up(self) if may_refuse else None
+        try:
+            saved.restore(self._cursor, self)
+        except Exception:
+            if undo is not None:
+                undo()
+            raise
+
+
+def cursor_of(loader: PreparedLoader) -> Cursor:
+    """What holds the loader's position. Its views share that."""
+    return loader._cursor
 
 
 def skipping(loader: PreparedLoader, batches: int) -> PreparedLoader:
-    """A view that shares its progress with `loader`."""
+    """A view that shares its cursor with `loader`."""
     view = object.__new__(type(loader))
-    vars(view).update(vars(loader), _skip=batches, _viewed=loader if loader._viewed is None else loader._viewed)
+    vars(view).update(vars(loader), _skip=batches, _viewed=unskipped(loader))
     return view
 
 
+def unskipped(loader: PreparedLoader) -> PreparedLoader:
+    """The loader of which this is a view, or else itself."""
+    return loader if loader._viewed is None else loader._viewed
+
+
 def batches_behind(loader: PreparedLoader) -> int:
-    """How many of the `len(loader)` batches lie before the next pass."""
-    progress = loader._progress
-    pipeline = progress.pipeline(loader)
-    run = progress.run
-    position = run.start if run is not None and run.record.is_peek else progress.upcoming
-    return max(steps_taken(pipeline, position) - loader._skip, 0)
+    """How many of the `len(loader)` batches lie before the next iteration."""
+    spec = loader._cursor.refresh(loader)
+    return max(spec.source.count_steps_before(loader._cursor.next_start()) - loader._skip, 0)

@@ -5,7 +5,7 @@ from typing import Any
 from paceline.core.errors import ConfigurationError, DataError, DataWarning, warn
 from paceline.data import metric_rows
 from paceline.data.iterator import DESIGNATE
-from paceline.data.loader import PreparedLoader
+from paceline.data.loader import PreparedLoader, cursor_of
 from paceline.distributed import debug
 from paceline.distributed.process import Runtime
 from paceline.loop.batch_info import BatchInfo
@@ -36,7 +36,7 @@ def gather(loop: Loop, runtime: Runtime, value: Any, as_objects: bool, loader: A
 
 
 def _last_iteration_of(loader: PreparedLoader) -> Iteration:
-    iteration = loader._progress.last_pass
+    iteration = cursor_of(loader).last_iteration
     if iteration is None:
         raise DataError("gather_for_metrics was given a loader that has not given a batch yet.")
     return iteration

@@ -22,7 +22,7 @@ class Slot(NamedTuple):
     """How many of the samples, from the first on, are not filling."""
 
     @property
-    def share(self) -> RowCounts:
+    def row_counts(self) -> RowCounts:
         """Its rows, and how many of them are real."""
         return _row_counts(len(self.indices), self.real)
 

@@ -12,9 +12,9 @@ from torch.utils.data import ConcatDataset, IterableDataset, Sampler, Subset
 
 from paceline.core.fingerprint import fingerprint
 from paceline.data import huggingface
-from paceline.data.state import RESTART, Frozen, MismatchError, freeze
+from paceline.data.state import RESTART, MismatchError, PickledState, freeze
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_RNGS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _PLAIN = (int, float, str, list, tuple, dict, np.ndarray, torch.Tensor)
 
 
@@ -26,6 +26,7 @@ Many objects keep a loaded state aside for their next `__iter__`, and go on show
 
 
 def has_state(value: Any) -> bool:
+    """Whether it has both `state_dict` and `load_state_dict`."""
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
@@ -42,34 +43,35 @@ def samplers_in(sampler: Any) -> list[Any]:
 
 
 class SamplerState:
-    """The generators that samplers hold, under any name, and their `state_dict`s."""
+    """The RNGs that samplers hold, under any name, and their `state_dict`s."""
 
     def __init__(self, samplers: Sequence[Any], given: Given | None = None) -> None:
-        self._samplers, self._given = samplers, given
+        self._samplers = samplers
+        self._given = given
         values = [value for sampler in samplers for value in _attributes(sampler).values()]
-        found = [it for it in values if isinstance(it, _GENERATORS) and not isinstance(it, random.SystemRandom)]
-        self.generators = list({id(it): it for it in found}.values())
+        self.rngs = list({id(value): value for value in values if _is_rng(value)}.values())
         self.stateful = [sampler for sampler in samplers if has_state(sampler)]
 
-    def get(self) -> Frozen:
-        if not self.generators and not self.stateful:
+    def get(self) -> PickledState:
+        """All of it, under keys that checkpoints hold."""
+        if not self.rngs and not self.stateful:
             return None
-        return freeze(
-            {"generators": self.generator_states(), "samplers": _states(self.stateful, self._given, "samplers")}
-        )
+        return freeze({"generators": self.rng_states(), "samplers": _states(self.stateful, self._given, "samplers")})
 
-    def put(self, frozen: Frozen, generators: bool = True, samplers: bool = True) -> None:
-        if frozen is None:
+    def put(self, pickled: PickledState, samplers: bool = True) -> None:
+        """Set the RNGs and, with `samplers`, load the `state_dict`s."""
+        if pickled is None:
             return
-        state = pickle.loads(frozen)
-        if generators:
-            self.set_generators(state["generators"])
+        state = pickle.loads(pickled)
+        self.set_rngs(state["generators"])
         if samplers:
             _load(self.stateful, state["samplers"], self._given, "samplers")
 
-    def fits(self, frozen: Frozen) -> None:
-        state = pickle.loads(frozen) if frozen else {"generators": [], "samplers": []}
-        saved, here = (len(state["generators"]), len(state["samplers"])), (len(self.generators), len(self.stateful))
+    def fits(self, pickled: PickledState) -> None:
+        """Raise `MismatchError` unless `put` can take this."""
+        state = pickle.loads(pickled) if pickled else {"generators": [], "samplers": []}
+        saved = len(state["generators"]), len(state["samplers"])
+        here = len(self.rngs), len(self.stateful)
         if saved != here:
             raise MismatchError(
                 f"The sampler was saved with {saved[0]} generators and {saved[1]} state_dicts, but this one has "
@@ -77,29 +79,32 @@ class SamplerState:
                 f"Build the loader in the same way, or {RESTART}",
             )
 
-    def generator_states(self) -> list[Any]:
-        return [_get_generator(generator) for generator in self.generators]
+    def rng_states(self) -> list[Any]:
+        """The state of each RNG."""
+        return [_rng_state(generator) for generator in self.rngs]
 
-    def set_generators(self, states: Sequence[Any]) -> None:
-        for generator, state in zip(self.generators, states, strict=True):
-            _set_generator(generator, state)
+    def set_rngs(self, states: Sequence[Any]) -> None:
+        """Take what `rng_states` gave."""
+        for generator, state in zip(self.rngs, states, strict=True):
+            _set_rng_state(generator, state)
 
     @contextmanager
-    def generators_kept(self) -> Iterator[None]:
-        states = self.generator_states()
+    def rngs_kept(self) -> Iterator[None]:
+        """Leave the RNGs as they were before the block."""
+        states = self.rng_states()
         try:
             yield
         finally:
-            self.set_generators(states)
+            self.set_rngs(states)
 
     def hold_an_iterator(self) -> bool:
         """Whether one without state goes on from pass to pass, as far as that shows."""
-        own = [it for it in self._samplers if not has_state(it)]
-        return any(isinstance(value, Iterator) for it in own for value in (it, *_attributes(it).values()))
+        values = [value for sampler in self._stateless() for value in (sampler, *_attributes(sampler).values())]
+        return any(isinstance(value, Iterator) for value in values)
 
     def attributes(self, dataset: Any) -> int | None:
         """A fingerprint of what users' samplers keep in plain attributes, which no checkpoint holds."""
-        own = [it for it in self._samplers if not has_state(it) and not type(it).__module__.startswith("torch")]
+        own = [sampler for sampler in self._stateless() if not type(sampler).__module__.startswith("torch")]
         values = [
             value
             for sampler in own
@@ -107,6 +112,9 @@ class SamplerState:
             if isinstance(value, _PLAIN) and value is not dataset and _may_be_memory(sampler, name, value)
         ]
         return fingerprint(values) if values else None
+
+    def _stateless(self) -> list[Any]:
+        return [sampler for sampler in self._samplers if not has_state(sampler)]
 
 
 class DatasetState:
@@ -118,16 +126,21 @@ class DatasetState:
         self.carries = bool(self._parts) and not huggingface.is_stream(dataset)
         """Whether one epoch's state matters to the next."""
         self.seeks = bool(self._parts) and huggingface.state_is_whole(dataset)
+        """Whether a stream can go on from its state, with no sample lost."""
 
-    def get(self) -> Frozen:
+    def get(self) -> PickledState:
+        """The states, or None if nothing has one."""
         return freeze(_states(self._parts, self._given, "dataset")) if self._parts else None
 
-    def put(self, frozen: Frozen) -> None:
-        if frozen is not None:
-            _load(self._parts, pickle.loads(frozen), self._given, "dataset")
+    def put(self, pickled: PickledState) -> None:
+        """Load what `get` gave."""
+        if pickled is not None:
+            _load(self._parts, pickle.loads(pickled), self._given, "dataset")
 
-    def fits(self, frozen: Frozen) -> None:
-        saved, here = len(pickle.loads(frozen)) if frozen else 0, len(self._parts) if self.carries else 0
+    def fits(self, pickled: PickledState) -> None:
+        """Raise `MismatchError` unless this has a state for each dataset that carries one."""
+        saved = len(pickle.loads(pickled)) if pickled else 0
+        here = len(self._parts) if self.carries else 0
         if saved != here:
             raise MismatchError(
                 f"The loader was saved with the state of {saved} datasets, but {here} of this loader's have a "
@@ -144,11 +157,15 @@ def _states(holders: list[Any], given: Given | None, name: str) -> list[Any]:
 
 
 def _load(holders: list[Any], states: list[Any], given: Given | None, name: str) -> None:
-    frozen = pickle.dumps(states) if holders and given is not None else b""
+    pickled = pickle.dumps(states) if holders and given is not None else b""
     for holder, state in zip(holders, states, strict=True):
         holder.load_state_dict(state)
-    if frozen and given is not None:
-        given[name] = frozen, fingerprint([holder.state_dict() for holder in holders])
+    if pickled and given is not None:
+        given[name] = pickled, fingerprint([holder.state_dict() for holder in holders])
+
+
+def _is_rng(value: Any) -> bool:
+    return isinstance(value, _RNGS) and not isinstance(value, random.SystemRandom)
 
 
 def _is_short_list(value: Any) -> bool:
@@ -176,7 +193,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return getattr(value, "__dict__", {})
 
 
-def _get_generator(generator: Any) -> Any:
+def _rng_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, torch.Generator):
@@ -184,7 +201,7 @@ def _get_generator(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
 
 
-def _set_generator(generator: Any, state: Any) -> None:
+def _set_rng_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, torch.Generator):

@@ -1,99 +1,103 @@
-"""Whether a saved position means the same in this run."""
+"""Whether a saved position means the same in this run. Nothing here changes anything."""
 
-from paceline.data import spec
-from paceline.data.pipeline import Pipeline
-from paceline.data.state import RESTART, LoaderState, MismatchError, Shape
+from paceline.data import selection
+from paceline.data.spec import LoaderSpec
+from paceline.data.state import LoaderSignature, LoaderState, MismatchError, Order
 
 
-def find_mismatch(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> MismatchError | None:
+def find_mismatch(state: LoaderState, spec: LoaderSpec, same_on_all_ranks: bool) -> MismatchError | None:
+    """Why the rest of the saved epoch cannot be delivered with nothing lost or repeated, if it cannot.
+
+    `same_on_all_ranks` says that the saving job's ranks all had this state in their datasets.
+    """
+    saved = state.signature
+    compares_all = saved.long_selection is not None
+    here = spec.signature(selection.long_selection(spec.loader.dataset) if compares_all else None)
     try:
-        _check(state, pipeline, same_on_all_ranks)
+        _check_data(state, spec, here)
+        if spec.user.dataset.carries and not same_on_all_ranks:
+            _check_dataset_state_is_own(saved, here)
+        if spec.options.reproducible:
+            _check_micro_batch(saved, here)
+        if state.position.is_inside_epoch:
+            _check_window(state, here)
+            spec.distribution.validate(saved, here)
+            spec.source.validate(state, here)
     except MismatchError as mismatch:
         return mismatch
     return None
 
 
-def check(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> None:
-    if mismatch := find_mismatch(state, pipeline, same_on_all_ranks):
+def check(state: LoaderState, spec: LoaderSpec, same_on_all_ranks: bool) -> None:
+    """Raise `ResumeError` if there is a mismatch."""
+    if mismatch := find_mismatch(state, spec, same_on_all_ranks):
         raise mismatch.refusal()
 
 
-def check_length(saved: Shape, here: Shape) -> None:
+def check_length(state: LoaderState, spec: LoaderSpec) -> None:
+    """Once the dataset has its saved epoch and state: raise `ResumeError` if its length is not the saved one."""
     try:
-        _check_length(saved, here)
+        _check_length(state.signature, spec)
     except MismatchError as mismatch:
         raise mismatch.refusal() from None
 
 
-def _check(state: LoaderState, pipeline: Pipeline, same_on_all_ranks: bool) -> None:
-    """Raise unless the rest of the saved epoch can be delivered, with nothing lost or repeated."""
-    saved, here = state.shape, pipeline.layout.shape(pipeline.loader.dataset, pipeline.runtime)
-    position = state.position
+def _check_data(state: LoaderState, spec: LoaderSpec, here: LoaderSignature) -> None:
+    saved = state.signature
     if saved.order != here.order:
-        _refuse(f"The loader was saved with {saved.order} order, but this one has {here.order} order.", "loader")
-    if not (pipeline.dataset_state.carries or hasattr(pipeline.loader.dataset, "set_epoch")):
-        _check_length(saved, here)  # Otherwise the length may depend on what is about to be restored.
-    pipeline.sampler_state.fits(state.now.sampler)
-    pipeline.dataset_state.fits(state.now.dataset)
-    moved = (saved.processes, saved.rank) != (here.processes, here.rank)
-    where = f"by process {saved.rank} of {saved.processes}, but this is process {here.rank} of {here.processes}"
-    own_state = saved.split or (saved.order != spec.STREAM and not saved.dispatched and saved.processes > 1)
-    if saved.selection != here.selection and not (moved and (saved.split or here.split or here.dispatched)):
-        _refuse(
-            f"The dataset is shuffled or split otherwise than at the save: its order had the fingerprint "
-            f"{saved.selection:016x}, and has {here.selection:016x}.",
-            "seed for that",
+        cause = f"The loader was saved with {saved.order} order, but this one has {here.order} order."
+        raise MismatchError.of(cause, "loader")
+    if not spec.user.length_may_change:
+        _check_length(saved, spec)
+    spec.user.sampler.fits(state.now.sampler)
+    spec.user.dataset.fits(state.now.dataset)
+    _check_selection(saved, here)
+
+
+def _check_length(saved: LoaderSignature, spec: LoaderSpec) -> None:
+    length = spec.source.length()
+    is_another_part = saved.presharded and saved.processes != spec.distribution.runtime.size
+    if saved.length != length and not is_another_part:
+        cause = (
+            f"The loader was saved with a dataset of {saved.length or 0:,} samples, but this one has {length or 0:,}."
         )
-    if moved and own_state and pipeline.dataset_state.carries and not same_on_all_ranks:
-        _refuse(f"The dataset has a state for each process. It was saved {where}.", "number of processes")
-    if saved.window is not None and pipeline.options.reproducible and saved.batch_size != here.batch_size:
+        raise MismatchError.of(cause, "dataset")
+
+
+def _check_selection(saved: LoaderSignature, here: LoaderSignature) -> None:
+    if not saved.has_place_of(here) and (saved.presharded or here.presharded or here.dispatched):
+        return  # Another rank's data, which may differ.
+    for then, now in ((saved.selection, here.selection), (saved.long_selection, here.long_selection)):
+        if then is not None and now is not None and then != now:
+            cause = (
+                "The dataset is shuffled or split otherwise than at the save: its order had the fingerprint "
+                f"{then:016x}, and has {now:016x}."
+            )
+            raise MismatchError.of(cause, "seed for that")
+
+
+def _check_dataset_state_is_own(saved: LoaderSignature, here: LoaderSignature) -> None:
+    each_read_some = saved.order != Order.STREAM and not saved.dispatched and saved.processes > 1
+    if (saved.presharded or each_read_some) and not saved.has_place_of(here):
+        cause = f"The dataset has a state for each process. It was {saved.saved_where(here)}"
+        raise MismatchError.of(cause, "number of processes")
+
+
+def _check_micro_batch(saved: LoaderSignature, here: LoaderSignature) -> None:
+    if saved.window is not None and saved.batch_size != here.batch_size:
         raise MismatchError(
             f"The run was saved with batch_size={saved.batch_size}, but this loader has {here.batch_size}. With "
             "reproducible=True the micro-batch decides the bits.",
             "Use the same batch size, or leave out reproducible.",
         )
-    if not position.started or position.finished:
-        return
-    if position.offset and (saved.processes, saved.batch_size, saved.window) != (
-        here.processes,
-        here.batch_size,
-        here.window,
-    ):
-        _refuse(
+
+
+def _check_window(state: LoaderState, here: LoaderSignature) -> None:
+    saved = state.signature
+    is_alike = (saved.processes, saved.batch_size, saved.window) == (here.processes, here.batch_size, here.window)
+    if state.position.offset and not is_alike:
+        cause = (
             f"The loader was saved inside an update of {saved.window} batches of {saved.batch_size} on "
-            f"{saved.processes} processes, but now has {here.window} of {here.batch_size} on {here.processes}.",
-            "number of processes and batch sizes",
+            f"{saved.processes} processes, but now has {here.window} of {here.batch_size} on {here.processes}."
         )
-    if moved and (saved.split or here.split):
-        _refuse(f"Each process reads its own part of this data. The position was saved {where}.", "number of processes")
-    if saved.split != here.split:
-        _refuse(f"The data was {_split(saved)} at the save, but is {_split(here)} now.", "loader and dispatch_batches")
-    if saved.order != spec.STREAM:
-        return
-    if saved.dispatched and saved.rank > 0 and not (here.dispatched and here.rank > 0):
-        _refuse(
-            f"Only the main process knows a dispatched stream's position. This was saved {where}.", "process's state"
-        )
-    if len(position.marks) > 1 and saved.batch_size != here.batch_size:
-        _refuse(
-            f"The stream was batched in {len(position.marks)} workers with batch_size={saved.batch_size}, so "
-            f"batch_size={here.batch_size} would give its samples in another order.",
-            "batch size",
-        )
-
-
-def _check_length(saved: Shape, here: Shape) -> None:
-    if saved.length != here.length and not (saved.split and saved.processes != here.processes):
-        _refuse(
-            f"The loader was saved with a dataset of {saved.length or 0:,} samples, but this one has "
-            f"{here.length or 0:,}.",
-            "dataset",
-        )
-
-
-def _split(shape: Shape) -> str:
-    return "split by rank" if shape.split else "not split by rank"
-
-
-def _refuse(cause: str, same: str) -> None:
-    raise MismatchError(cause, f"Use the same {same}, or {RESTART}")
+        raise MismatchError.of(cause, "number of processes and batch sizes")

@@ -35,7 +35,6 @@ class Group(Runtime):
     def __init__(self, world: Runtime, axes: dict[str, int], along: Sequence[str]) -> None:
         vars(self).update(vars(world))
         self._world = world
-        self._axes = axes
         self._name = " ".join([*along, "of", *map(str, axes.values())])
         self._all_groups = _groups_along(axes, along)
         self._number, self.rank = map(int, np.argwhere(self._all_groups == world.rank)[0])
@@ -155,7 +154,3 @@ def _groups_along(axes: dict[str, int], along: Sequence[str]) -> Any:
     inner = [list(axes).index(axis) for axis in along]
     moved = np.moveaxis(ranks, inner, range(-len(inner), 0))
     return moved.reshape(-1, math.prod(axes[axis] for axis in along))
-
-
-def row_of(runtime: Runtime) -> Runtime | None:
-    return Group(runtime._world, runtime._axes, ("tp",)) if isinstance(runtime, Group) else None

@@ -189,6 +189,10 @@ class Loop:
         """Put this many micro-batches into each window from now on."""
         self.num_steps = num_steps
 
+    def guess_training_loader(self, cursor: Callable[[], Any] | None) -> None:
+        """Expect the loader of this weakly held cursor to enter `accumulate()`. None ends the guessing."""
+        self.guessed_training_loader = cursor
+
     def set_sync_gradients(self, closes_window: bool) -> None:
         """The script says by itself whether this micro-batch closes the window."""
         self.sync_gradients = closes_window

@@ -8,8 +8,7 @@ import PIL.Image
 import pytest
 import torch
 from batches import DTYPES, SHAPES, assert_same, described, values
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.utils.data import DataLoader, Subset, TensorDataset, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 

@@ -12,8 +12,7 @@ import pytest
 import ranks
 import torch
 from batches import DTYPES, SHAPES, Filled, assert_same, described, values
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from paceline import Accelerator

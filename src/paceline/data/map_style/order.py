@@ -1,4 +1,4 @@
-"""Walking an epoch's indices from any point, without reading a sample."""
+"""An epoch's indices from any point on, without reading a sample."""
 
 import operator
 from array import array
@@ -13,74 +13,89 @@ from torch.utils.data import DistributedSampler, RandomSampler
 from paceline.core import rng
 from paceline.core.errors import ResumeError
 from paceline.core.fingerprint import fingerprint
-from paceline.data import spec
+from paceline.data.batch_source import BatchPlan
 from paceline.data.map_style.permutation import Permutation
-from paceline.data.spec import Layout
-from paceline.data.state import RESTART, Frozen, Position
+from paceline.data.sampling import Sampling
+from paceline.data.state import RESTART, Order, PickledState, Position
 from paceline.data.user_state import SamplerState
 
 _SEEK_CHUNK = 1 << 16
 
 
-class Walk(Protocol):
+class IndexOrder(Protocol):
     """Gives units: indices, or batches of them for a batch sampler."""
 
     samples: int
+    """How many indices have been taken or skipped."""
 
-    def take(self, count: int) -> Sequence[Any]: ...
+    def take(self, count: int) -> Sequence[Any]:
+        """The next units. They are fewer at the end of the epoch."""
 
-    def skip(self, count: int) -> None: ...
+    def skip(self, count: int) -> None:
+        """Pass over some units."""
 
     def head(self, count: int) -> Sequence[Any]:
         """The epoch's first units, which fill up its last step."""
 
-    def mark(self) -> tuple[int | None, Frozen]:
+    def progress(self) -> tuple[int | None, PickledState]:
         """The digest of the indices so far, and the sampler's state."""
 
 
-class Lookup:
+class SeekableOrder(IndexOrder):
     """An order that can be read at any place."""
 
-    def __init__(self, order: range | Permutation, samples: int) -> None:
-        self._order, self.samples = order, samples
+    def __init__(self, indices: range | Permutation, samples: int) -> None:
+        self._indices = indices
+        self.samples = samples
 
     def take(self, count: int) -> Sequence[Any]:
-        indices = self._order[self.samples : self.samples + count]
+        indices = self._indices[self.samples : self.samples + count]
         self.samples += len(indices)
         return indices
 
     def skip(self, count: int) -> None:
-        self.samples = min(self.samples + count, len(self._order))
+        self.samples = min(self.samples + count, len(self._indices))
 
     def head(self, count: int) -> Sequence[Any]:
-        return self._order[:count]
+        return self._indices[:count]
 
-    def mark(self) -> tuple[int | None, Frozen]:
+    def progress(self) -> tuple[int | None, PickledState]:
         return None, None
 
 
-class Replay:
-    """A sampler run from the start of its epoch, under random generators that nothing else draws from."""
+class ReplayedOrder(IndexOrder):
+    """A sampler run from the start of its epoch, under RNGs that nothing else draws from.
+
+    The global RNGs and the sampler's own are swapped in for each pull, and out again after it.
+    """
 
     def __init__(
-        self, sampler: Iterable[Any], layout: Layout, state: SamplerState, key: int, first_draw: torch.Generator | None
+        self,
+        sampler: Iterable[Any],
+        batched: bool,
+        head_size: int,
+        state: SamplerState,
+        key: int,
+        first_draw: torch.Generator | None,
     ) -> None:
         self.samples = 0
-        self._batched = layout.order == spec.BATCH_SAMPLER
+        self._batched = batched
         self._state = state
         self._units = self._iterate(sampler, first_draw)
         self._digest = xxhash.xxh3_64()
         self._head: list[Any] = []
-        self._head_size = layout.ranks * layout.size
+        self._head_size = head_size
         self._cut: list[Any] = []
-        self._generators = state.generator_states()
-        self._snapshot: Frozen = None
+        """The rest of a batch inside which the saved position lay."""
+        self._sampler_rngs = state.rng_states()
+        self._sampler_state: PickledState = None
         with rng.RngSnapshot():
             rng.seed_host(key)
-            self._host = rng.RngSnapshot()
+            self._global_rngs = rng.RngSnapshot()
 
     def take(self, count: int) -> Sequence[Any]:
-        units, self._cut = self._cut[:count], self._cut[count:]
+        units = self._cut[:count]
+        del self._cut[:count]
         units += self._pull(count - len(units))
         self._count([index for unit in units for index in unit] if self._batched else units)
         return units
@@ -92,10 +107,11 @@ class Replay:
     def head(self, count: int) -> Sequence[Any]:
         return self._head
 
-    def mark(self) -> tuple[int | None, Frozen]:
-        return self._digest.intdigest(), self._snapshot
+    def progress(self) -> tuple[int | None, PickledState]:
+        return self._digest.intdigest(), self._sampler_state
 
     def seek(self, position: Position) -> None:
+        """Replay up to a saved position. Raises `ResumeError` if the indices are not those of the saving run."""
         if self._batched:
             self._seek_batches(position.samples)
         else:
@@ -110,10 +126,11 @@ class Replay:
 
     def _seek_batches(self, samples: int) -> None:
         largest = 1 << 20
-        # Few enough batches at a time to stay before the position, so that the sampler's state is not ahead of it.
-        while (missing := samples - self.samples) > 0 and (
-            batches := self._pull(max(1, min(missing // (4 * largest), 256)))
-        ):
+        while (missing := samples - self.samples) > 0:
+            # Few enough batches to stay before the position, so that the sampler's state is not ahead of it.
+            batches = self._pull(max(1, min(missing // (4 * largest), 256)))
+            if not batches:
+                return
             largest = max(map(len, batches)) or 1
             for batch in batches:
                 used = batch[: samples - self.samples]
@@ -123,7 +140,7 @@ class Replay:
 
     def _iterate(self, sampler: Iterable[Any], first_draw: torch.Generator | None) -> Iterator[Any]:
         if first_draw is not None:
-            # torch's loader takes its workers' seed from the generator before the sampler draws from it.
+            # torch's loader takes its workers' seed from this RNG before the sampler draws from it.
             torch.empty((), dtype=torch.int64, device=first_draw.device).random_(generator=first_draw)
         empty = True
         for unit in sampler:
@@ -134,12 +151,13 @@ class Replay:
             yield from map(list, sampler) if self._batched else sampler
 
     def _pull(self, count: int) -> list[Any]:
-        with rng.RngSnapshot(), self._state.generators_kept():
-            self._host.go_back()
-            self._state.set_generators(self._generators)
+        with rng.RngSnapshot(), self._state.rngs_kept():
+            self._global_rngs.go_back()
+            self._state.set_rngs(self._sampler_rngs)
             units = list(islice(self._units, count))
-            self._host, self._generators = rng.RngSnapshot(), self._state.generator_states()
-            self._snapshot = self._state.get()
+            self._global_rngs = rng.RngSnapshot()
+            self._sampler_rngs = self._state.rng_states()
+            self._sampler_state = self._state.get()
         self._head += units[: self._head_size - len(self._head)]
         return units
 
@@ -150,31 +168,43 @@ class Replay:
         self._digest.update(array("q", indices))
 
 
-def open_walk(
-    layout: Layout, state: SamplerState, seed: int, position: Position, first_draw: torch.Generator | None
-) -> Walk:
-    """A walk that stands at `position`. For Accelerate's seedable order, `seed` is the seed that its rule adds to."""
+def open_order(
+    sampling: Sampling,
+    plan: BatchPlan,
+    state: SamplerState,
+    seed: int,
+    position: Position,
+    first_draw: torch.Generator | None,
+) -> IndexOrder:
+    """The order, standing at `position`. For Accelerate's seedable order, `seed` is the one that its rule adds to."""
     key = rng.derive(seed, position.epoch, "order")
-    sampler = layout.sampler
-    if layout.order == spec.SEQUENTIAL:
-        return Lookup(range(len(sampler)), position.samples)
-    if layout.order == spec.SHUFFLED:
-        return Lookup(Permutation(len(sampler), key), position.samples)
-    if layout.order == spec.SEEDABLE:
+    sampler = sampling.sampler
+    if sampling.order is Order.SEQUENTIAL:
+        return SeekableOrder(range(len(sampler)), position.samples)
+    if sampling.order is Order.SHUFFLED:
+        return SeekableOrder(Permutation(len(sampler), key), position.samples)
+    if sampling.order is Order.SEEDABLE:
         generator = torch.Generator().manual_seed(seed + position.epoch)
         sampler = RandomSampler(sampler.data_source, sampler.replacement, len(sampler), generator)
-    elif layout.order == spec.DISTRIBUTED:
-        whole: DistributedSampler[int] = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
-        whole.set_epoch(position.epoch)
-        ranks = layout.ranks if layout.window is None else 1
-        sampler = islice(whole, max(spec.distributed_length(sampler, ranks), position.samples))
-    with state.generators_kept():
+    elif sampling.order is Order.DISTRIBUTED:
+        undivided: DistributedSampler[int] = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+        undivided.set_epoch(position.epoch)
+        ranks = plan.ranks if plan.window is None else 1
+        sampler = islice(undivided, max(distributed_length(sampler, ranks), position.samples))
+    with state.rngs_kept():
         if position.started:
             state.put(position.origin.sampler)
-        walk = Replay(sampler, layout, state, key, first_draw)
+        batched = sampling.order is Order.BATCH_SAMPLER
+        order = ReplayedOrder(sampler, batched, plan.ranks * plan.size, state, key, first_draw)
     if position.samples:
-        walk.seek(position)
-    return walk
+        order.seek(position)
+    return order
+
+
+def distributed_length(sampler: Any, ranks: int) -> int:
+    """The samples that a `DistributedSampler` gives to `ranks` ranks together, without its filling."""
+    length = len(sampler.dataset)
+    return length - length % ranks if sampler.drop_last else length
 
 
 def _as_number(index: Any) -> int:

@@ -1,131 +1,175 @@
-"""The steps of an epoch of map-style data."""
+"""The `BatchSource` of map-style data: an order of indices, dealt into steps, whose batches the workers fetch."""
 
+import operator
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice, repeat
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import repeat
 from typing import Any
 
-from paceline.data import partition, spec
-from paceline.data.map_style.order import Walk
-from paceline.data.partition import Deal, Slot
-from paceline.data.spec import Layout
-from paceline.data.state import Mark, Position, Step
-from paceline.data.workers.task import Begin
+from torch.utils.data import DataLoader
+
+from paceline.core.errors import DataError
+from paceline.data import huggingface, partition
+from paceline.data.batch_source import BatchPlan, BatchSource
+from paceline.data.distribution import Distribution
+from paceline.data.loader_options import LoaderOptions
+from paceline.data.map_style import index_steps
+from paceline.data.map_style.fetch import Fetcher
+from paceline.data.map_style.index_steps import IndexStep
+from paceline.data.map_style.order import IndexOrder, distributed_length, open_order
+from paceline.data.sampling import Sampling, all_samplers
+from paceline.data.state import LoaderSignature, LoaderState, Order, Position, Step, WorkerPosition
+from paceline.data.user_objects import UserObjects
+from paceline.data.user_state import Given
+from paceline.data.workers.pool import StartedWorkers, Workers
 from paceline.loop.batch_info import BatchInfo
 
-_BURST = 32
 
-Planned = tuple[Deal, BatchInfo, Position]
-Answers = Callable[[Iterator[Any]], Iterator[Any]]
+class MapStyleSource(BatchSource):
+    """A dataset that is read by index."""
 
+    skips_unread = True
 
-def planned(layout: Layout, walk: Walk, start: Position, dropped_batches: int, skipped_steps: int) -> Iterator[Planned]:
-    """Each step's indices for all ranks, with its receipt and the position after it."""
-    batched, strided = layout.order == spec.BATCH_SAMPLER, layout.order == spec.DISTRIBUTED
-    units = (1 if layout.split_batches else layout.ranks) if batched else layout.ranks * layout.size
-    if not start.samples:
-        walk.skip(dropped_batches * (units if strided else layout.batch_size or 1))
-    walk.skip(skipped_steps * units)
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        options: LoaderOptions,
+        plan: BatchPlan,
+        distribution: Distribution,
+        given: Given,
+        sampling: Sampling,
+    ) -> None:
+        self.order = sampling.order
+        self.is_sequential = self.order is Order.SEQUENTIAL
+        self.order_is_computed = self.order in (Order.SEQUENTIAL, Order.SHUFFLED)
+        self._loader = loader
+        self._seeds_samples = options.config.seed_samples
+        self._plan = plan
+        self._distribution = distribution
+        self._given = given
+        self._sampling = sampling
 
-    def next_deal() -> Deal | None:
-        first, taken = walk.samples, walk.take(units)
-        # A DistributedSampler fills up before its loader decides whether the last batch is short.
-        length = partition.ceil_div(len(taken), layout.ranks) * layout.ranks if strided else len(taken)
-        if not taken or (layout.drop_last and length < units):
+    @cached_property
+    def user(self) -> UserObjects:
+        samplers = all_samplers(self._loader)
+        # torchdata's DistributedSampler has a state, but its order is computed without it.
+        holders = [] if self.order in (Order.DISTRIBUTED, Order.SEEDABLE) else samplers
+        return UserObjects(self._loader, holders, samplers, self._given)
+
+    def length(self) -> int | None:
+        dataset: Any = self._loader.dataset
+        return len(dataset) if hasattr(dataset, "__len__") else None
+
+    def has_length(self) -> bool:
+        return operator.length_hint(self._sampling.sampler, -1) >= 0
+
+    def count_steps(self) -> int:
+        plan = self._plan
+        sampler = self._sampling.sampler
+        if self.order is Order.BATCH_SAMPLER:
+            return plan.count_steps_of(len(sampler))
+        if plan.window is not None:
+            sized = self._loader.dataset if self.order is Order.DISTRIBUTED else sampler
+            return plan.count_steps_of(plan.count_batches_of(len(sized)))  # type: ignore[arg-type]
+        if self.order is Order.DISTRIBUTED:
+            each = partition.ceil_div(distributed_length(sampler, plan.ranks), plan.ranks)
+            return plan.count_batches_of(each - plan.dropped_batches * plan.size)
+        samples = len(sampler) - plan.dropped_batches * (plan.batch_size or 1)
+        return partition.count_steps(samples, plan.ranks, plan.size, plan.drop_last, plan.even, plan.rank)
+
+    def count_steps_before(self, position: Position) -> int:
+        plan = self._plan
+        if plan.batch_size is None or plan.dropped_batches or self._distribution.has_own_data:
+            return position.steps
+        if plan.window is None:
+            return partition.ceil_div(position.samples, plan.size * plan.ranks)
+        batches = partition.ceil_div(position.samples, plan.size)
+        return partition.count_window_steps(batches, plan.window, plan.ranks) + position.offset
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "the batch size": self._plan.batch_size,
+            "the dataset's length": self.length(),
+            "the fingerprint of its first and last row": huggingface.end_rows(self._loader.dataset),
+        }
+
+    def tracks_workers(self, workers: int) -> bool:
+        # The loop's own process shows its dataset's state at any time, unless it has read ahead.
+        return self.user.dataset.carries and (workers > 0 or self._distribution.reads_ahead)
+
+    def validate(self, saved: LoaderState, here: LoaderSignature) -> None:
+        """A count of samples means the same for any batch size and any number of ranks."""
+
+    def seek_may_refuse(self) -> bool:
+        return not self.order_is_computed
+
+    def seek(self, seed: int, start: Position, draws_first: bool) -> IndexOrder | None:
+        if start.finished or not self._distribution.reads_for:
             return None
-        return _deal(layout, walk, taken, first, short=len(taken) < units)
+        generator = self._loader.generator
+        is_shared = draws_first and any(generator is other for other in self.user.sampler.rngs)
+        first_draw = generator if is_shared else None
+        return open_order(self._sampling, self._plan, self.user.sampler, seed, start, first_draw)
 
-    deal, steps = next_deal(), start.steps + skipped_steps
-    while deal is not None:
-        steps += 1
-        samples, (digest, sampler) = walk.samples, walk.mark()
-        following = next_deal()
-        if following is None:
-            sampler = walk.mark()[1]
-        last = following is None or None in following
-        receipt = BatchInfo(tuple([slot.share if slot else None for slot in deal]), last, strided, _places(deal))
-        yield (
-            deal,
-            receipt,
-            start.moved(samples=samples, steps=steps, digest=digest, sampler=sampler, finished=following is None),
+    def steps(
+        self, seed: int, start: Position, sought: IndexOrder | None, skip: int, workers: Workers
+    ) -> Iterator[Step]:
+        if sought is None:
+            return iter(())
+        fetcher = self._fetcher(start, workers.count)
+        steps = index_steps.after(self._plan, self.order, sought, start, skip)
+        if self.order_is_computed:
+            steps = index_steps.in_bursts(steps)
+        else:
+            # Such a sampler may follow the loop, so it is read no further ahead than torch would read it.
+            fetcher.is_pure = False
+        started = workers.start(fetcher, seed, start, self._distribution.part, self._distribution.runtime.rank)
+        return self._fetched(steps, start, started)
+
+    def report_other_order(self, own: str, other: str) -> None:
+        raise DataError(
+            f"The sampler gives the processes different orders ({own} and {other}), so samples would be lost and "
+            "repeated. Seed it alike on each. If each is meant to have its own part, use "
+            "prepare_data_loader(loader, presharded=True)."
         )
-        deal = following
 
+    def may_lose_read_ahead(self, start: Position) -> bool:
+        return self.user.sampler.hold_an_iterator()
 
-def planned_in_windows(layout: Layout, walk: Walk, start: Position, dropped_batches: int) -> Iterator[Planned]:
-    """The same, where each update covers `layout.window` micro-batches whatever the number of ranks."""
-    assert layout.window is not None
-    batched = layout.order == spec.BATCH_SAMPLER
-    size = 1 if batched else layout.size
-    if not start.samples:
-        walk.skip(dropped_batches * size)
-
-    def next_slots(count: int) -> list[Slot]:
-        first, taken = walk.samples, walk.take(count * size)
-        batches = taken if batched else [taken[at : at + size] for at in range(0, len(taken), size)]
-        kept = [batch for batch in batches if batched or len(batch) == size or not layout.drop_last]
-        return [slot for slot in partition.deal_batches(kept, first, len(kept), ()) if slot]
-
-    before, slots = start, next_slots(layout.window)
-    while slots:
-        samples, (digest, sampler) = walk.samples, walk.mark()
-        following = next_slots(layout.window)
-        sampler = sampler if following else walk.mark()[1]
-        after = start.moved(
-            samples=samples, digest=digest, sampler=sampler, finished=not following, offset=0, late=False
+    def _fetcher(self, start: Position, workers: int) -> Fetcher:
+        loader = self._loader
+        fetcher = Fetcher(
+            loader.dataset,
+            loader.collate_fn,
+            self._seeds_samples,
+            reports_state=bool(start.worker_positions),
+            batched=loader.batch_sampler is not None,
         )
-        for window in partition.lay_out_window(len(slots), layout.ranks, before.late)[before.offset :]:
-            deal: Deal = [slots[0]._replace(real=0) if at is None else slots[at] for at in window.micro_batches]
-            shares = tuple(slot.share if slot else None for slot in deal)
-            receipt = BatchInfo(shares, window.closes and not following, False, _places(deal), window)
-            yield deal, receipt, after if window.closes else before.moved(offset=window.step + 1)
-        before, slots = after, following
+        holds_batches = self._distribution.sends_batches or (self._distribution.reads_ahead and not workers)
+        fetcher.copies = fetcher.collation_draws and holds_batches
+        return fetcher
 
+    def _fetched(self, steps: Iterator[IndexStep], start: Position, workers: StartedWorkers) -> Iterator[Step]:
+        waiting: deque[tuple[BatchInfo, Position]] = deque()
+        ranks = self._distribution.reads_for
 
-def in_bursts(steps: Iterator[Planned]) -> Iterator[Planned]:
-    """For an order without state. Between two batches this code would run from cold caches, at half the speed."""
-    return chain.from_iterable(iter(lambda: list(islice(steps, _BURST)), []))
+        def tasks() -> Iterator[Any]:
+            yield from workers.start_tasks
+            yield from repeat(None, start.turn)
+            for deal, info, position in steps:
+                waiting.append((info, position))
+                yield {rank: slot for rank in ranks if (slot := deal[rank]) is not None}
 
-
-def fetched(
-    steps: Iterator[Planned], start: Position, ranks: Sequence[int], begins: Sequence[Begin], answers: Answers
-) -> Iterator[Step]:
-    """The steps with the batches of `ranks`. `begins` has one ticket for each worker."""
-    waiting: deque[tuple[BatchInfo, Position]] = deque()
-
-    def tickets() -> Iterator[Any]:
-        yield from begins
-        yield from repeat(None, start.turn)
-        for deal, receipt, position in steps:
-            waiting.append((receipt, position))
-            yield {rank: slot for rank in ranks if (slot := deal[rank]) is not None}
-
-    marks, turn = list(start.marks), start.turn
-    for answer in answers(tickets()):
-        if answer is None:
-            continue
-        batches, state = answer
-        receipt, position = waiting.popleft()
-        if marks:
-            marks[turn], turn = Mark(state=state), (turn + 1) % len(marks)
-            position = position.moved(marks=tuple(marks), turn=turn)
-        yield Step(batches, receipt, position)
-
-
-def _deal(layout: Layout, walk: Walk, taken: Sequence[Any], first: int, short: bool) -> Deal:
-    ranks = layout.ranks
-    if layout.order == spec.DISTRIBUTED:
-        return partition.deal_strided(taken, first, ranks, walk.head(ranks) if short else ())
-    if layout.order == spec.BATCH_SAMPLER and layout.split_batches:
-        # Any batch may be too short to go round, and a rank cannot sit out a step in mid-epoch.
-        return partition.deal_samples(
-            taken[0], first, ranks, partition.ceil_div(len(taken[0]), ranks) or 1, walk.head(1)[0]
-        )
-    filling = walk.head(ranks * layout.size) if short and layout.even and ranks > 1 else ()
-    if layout.order == spec.BATCH_SAMPLER:
-        return partition.deal_batches(taken, first, ranks, filling)
-    return partition.deal_samples(taken, first, ranks, layout.size, filling)
-
-
-def _places(deal: Deal) -> tuple[int, ...]:
-    return tuple([slot.positions[0] if slot and slot.positions else 0 for slot in deal])
+        worker_positions = list(start.worker_positions)
+        turn = start.turn
+        for result in workers.run(tasks()):
+            if result is None:
+                continue
+            batches, dataset_state = result
+            info, position = waiting.popleft()
+            if worker_positions:
+                worker_positions[turn] = WorkerPosition(state=dataset_state)
+                turn = (turn + 1) % len(worker_positions)
+                position = position.moved(worker_positions=tuple(worker_positions), turn=turn)
+            yield Step(batches, info, position)

@@ -1,4 +1,11 @@
-"""One worker's copy of a stream."""
+"""One worker's copy of a stream.
+
+To reach a saved position, it tries these in order:
+
+1. Load the stream's saved state. That is right if the next sample, and the RNGs after it, have the saved fingerprints.
+2. Read the epoch again from its start, up to the saved count. That is right if the next sample has the fingerprint.
+3. With a saved state, go on from that and warn. Without one, raise `ResumeError`.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,8 +19,8 @@ from paceline.core import nested, rng, torch_private
 from paceline.core.errors import ConfigurationError, ResumeError
 from paceline.core.fingerprint import fingerprint
 from paceline.data import huggingface, partition
-from paceline.data.state import RESTART, Frozen, Mark
-from paceline.data.workers.task import Begin, Source, T, located
+from paceline.data.state import RESTART, PickledState, WorkerPosition
+from paceline.data.workers.task import BatchReader, StartTask, T, located
 
 SEEK = "seek"
 READ = "read"
@@ -23,8 +30,8 @@ _SEEK_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
-class Seeking:
-    """How far a lane is on its way to a saved mark."""
+class SeekResult:
+    """How far a worker is on its way to a saved position."""
 
     replayed: int
     arrived: bool
@@ -32,27 +39,29 @@ class Seeking:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
-    """What came with a lane's batch."""
+class ReadResult:
+    """What came with a worker's batch."""
 
     rows: tuple[int, ...]
-    """Of each piece of the batch; empty if the lane had none left."""
+    """Of each piece of the batch; empty if the worker had none left."""
     samples: int
-    mark: Mark
+    position: WorkerPosition
 
 
 @dataclass(frozen=True, slots=True)
 class Batching:
+    """How samples become batches, and into how many `pieces` each is cut."""
+
     size: int | None
     drop_last: bool
     pieces: int
     slice_fn: Any
 
 
-class Lane(Source):
+class WorkerStream(BatchReader):
     """Reads one sample ahead. That tells it of the stream's end in time, and lets a resume check where it arrived.
 
-    The stream has the global generators to itself: they are seeded once, as it opens. Seeding them for each sample
+    The stream has the global RNGs to itself: they are seeded once, as it opens. Seeding them for each sample
     would override a stream that seeds them itself, to split its rows for instance.
     """
 
@@ -64,59 +73,67 @@ class Lane(Source):
         self._samples: Iterator[Any] = iter(())
         self._ahead: Any = None
         self._way: Iterator[None] | None = None
+        """The rest of the way to the saved position, a sample at a time."""
         self._caveat: str | None = None
-        self._generators: rng.RngSnapshot | None = None
-        self._has_generators = False
+        self._rngs: rng.RngSnapshot | None = None
+        self._has_rngs = False
 
-    def begin(self, ticket: Begin) -> None:
+    def start(self, task: StartTask) -> None:
         worker = get_worker_info()
-        self.key = rng.derive(ticket.key, worker.id if worker else 0)
+        self.key = rng.derive(task.key, worker.id if worker else 0)
         if worker and self.seeded:
-            torch_private.show_to_worker(seed=ticket.key + worker.id)
-        self._way, self._caveat = self._go_to(ticket), None
+            torch_private.show_to_worker(seed=task.key + worker.id)
+        self._way = self._go_to(task)
+        self._caveat = None
 
-    def answer(self, ticket: str) -> Any:
-        return self._seek() if ticket == SEEK else self._read()
+    def read(self, task: str) -> Any:
+        return self._seek() if task == SEEK else self._read()
 
     def unnoticed(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Lend the generators to the stream. That costs as much as a small batch, so one loan may cover several."""
-        if self._has_generators or not self.seeded:
+        """Lend the RNGs to the stream. That costs as much as a small batch, so one loan may cover several."""
+        if self._has_rngs or not self.seeded:
             return work(*arguments)
         with rng.RngSnapshot():
-            if self._generators is not None:
-                self._generators.go_back()
-            self._has_generators = True
+            if self._rngs is not None:
+                self._rngs.go_back()
+            self._has_rngs = True
             try:
                 return work(*arguments)
             finally:
-                self._generators, self._has_generators = rng.RngSnapshot(), False
+                self._rngs = rng.RngSnapshot()
+                self._has_rngs = False
 
-    def _seek(self) -> Seeking:
-        """Work towards the mark for a moment, so that those who wait hear from this lane before any timeout."""
+    def _seek(self) -> SeekResult:
+        """Work towards the position for a moment, so that those who wait hear from this worker before any timeout."""
         deadline = time.monotonic() + _SEEK_SECONDS
         if not any(time.monotonic() > deadline for _ in self._way or ()):
             self._way = None
-        return Seeking(self._count, self._way is None, self._caveat)
+        return SeekResult(self._count, self._way is None, self._caveat)
 
-    def _go_to(self, ticket: Begin) -> Iterator[None]:
-        mark = ticket.mark
-        if mark.ended:
-            self.state.put(mark.state if self.state.carries else None)
-            self._count, self._ahead = mark.count, _END
+    def _go_to(self, task: StartTask) -> Iterator[None]:
+        saved = task.position
+        if saved.ended:
+            self.state.put(saved.state if self.state.carries else None)
+            self._count = saved.count
+            self._ahead = _END
             return
-        if mark.state is not None:
-            self._open(mark.state, mark)
-            if self._is_at(mark) and (mark.drawn is None or self._drawn() in (None, mark.drawn)):
-                return
-        self._open(ticket.origin, Mark())
-        while self._count < mark.count and self._ahead is not _END:
+        if saved.state is not None and self._arrives_by_state(saved):
+            return
+        self._open(task.origin, WorkerPosition())
+        while self._count < saved.count and self._ahead is not _END:
             self._count += 1
             self._look_ahead()
             yield
-        if mark.count == 0 or self._is_at(mark):
-            return
-        if mark.state is not None:
-            self._open(mark.state, mark)
+        if saved.count > 0 and not self._is_at(saved):
+            self._miss(saved)
+
+    def _arrives_by_state(self, saved: WorkerPosition) -> bool:
+        self._open(saved.state, saved)
+        return self._is_at(saved) and (saved.drawn is None or self._drawn() in (None, saved.drawn))
+
+    def _miss(self, saved: WorkerPosition) -> None:
+        if saved.state is not None:
+            self._open(saved.state, saved)
             self._caveat = (
                 "The stream's next sample differs from the one at the save, both from its state_dict and when it is "
                 "read again. It goes on from its state_dict, and the resume is not exact. Keep all of its randomness "
@@ -125,33 +142,33 @@ class Lane(Source):
             return
         now = f"it ends after {self._count:,}" if self._ahead is _END else f"it has {fingerprint(self._ahead):016x}"
         raise ResumeError(
-            f"The stream is not the one that was saved: after {mark.count:,} samples came one with the fingerprint "
-            f"{mark.upcoming or 0:016x}, and now {now}. Make the stream repeatable or give it a state_dict. Or "
+            f"The stream is not the one that was saved: after {saved.count:,} samples came one with the fingerprint "
+            f"{saved.upcoming or 0:016x}, and now {now}. Make the stream repeatable or give it a state_dict. Or "
             f"{RESTART}"
         )
 
-    def _is_at(self, mark: Mark) -> bool:
-        if self._ahead is _END or self._count != mark.count:
+    def _is_at(self, saved: WorkerPosition) -> bool:
+        if self._ahead is _END or self._count != saved.count:
             return False
-        return mark.upcoming is None or not self.seeded or fingerprint(self._ahead) == mark.upcoming
+        return saved.upcoming is None or not self.seeded or fingerprint(self._ahead) == saved.upcoming
 
     def _drawn(self) -> int | None:
         return fingerprint(rng.pack(rng.host_state())) if self.seeded else None
 
-    def _open(self, state: Frozen, mark: Mark) -> None:
+    def _open(self, state: PickledState, saved: WorkerPosition) -> None:
         self.state.put(state)
-        self._count = mark.count
-        self._start(mark)
+        self._count = saved.count
+        self._iterate(saved)
         if state is not None or self.state.carries:
             huggingface.forget_state(self.dataset)
-        if self._ahead is _END and mark.count == 0 and self.state.carries:
-            self._start(mark)  # It was given the state of a finished epoch, and has now run out that epoch.
+        if self._ahead is _END and saved.count == 0 and self.state.carries:
+            self._iterate(saved)  # It was given the state of a finished epoch, and has now run out that epoch.
 
-    def _start(self, mark: Mark) -> None:
+    def _iterate(self, saved: WorkerPosition) -> None:
         self.seed("open", 0)
         self._samples = iter(self.dataset)
-        if mark.generators is not None and self.seeded:
-            rng.set_host_state(rng.unpack(mark.generators))
+        if saved.generators is not None and self.seeded:
+            rng.set_host_state(rng.unpack(saved.generators))
         self._look_ahead()
 
     def _look_ahead(self) -> None:
@@ -174,29 +191,33 @@ class Lane(Source):
             self._ahead = _END
         return samples
 
-    def _read(self) -> tuple[list[Any], Reading]:
+    def _read(self) -> tuple[list[Any], ReadResult]:
         for _ in self._way or ():
             pass
         self._way = None
-        size, first = self._batching.size or 1, self._count
+        size = self._batching.size or 1
+        first = self._count
         samples = self._take(size)
         state = self.state.get() if self.state.seeks else None
         dropped = not samples or (self._batching.drop_last and len(samples) < size)
         draws = self.collation_draws or self._batching.slice_fn is not None
-        generators = rng.RngSnapshot() if self.seeded and (draws or state is not None) else None
+        rngs = rng.RngSnapshot() if self.seeded and (draws or state is not None) else None
         pieces = [] if dropped else self._pieces(samples, first)
-        if generators is not None and draws:
-            generators.go_back()
+        if rngs is not None and draws:
+            rngs.go_back()
         if self._ahead is not _END:
             self._look_ahead()
+        result = ReadResult(tuple([rows for _, rows in pieces]), len(samples), self._position(state, rngs))
+        return [batch for batch, _ in pieces], result
+
+    def _position(self, state: PickledState, rngs: rng.RngSnapshot | None) -> WorkerPosition:
+        """The arguments are from before the look at the next sample."""
         if self._ahead is _END:
-            mark = Mark(self._count, self.state.get() if self.state.carries else None, ended=True)
-        elif state is not None and generators is not None:
-            packed = rng.pack(generators.state())
-            mark = Mark(self._count, state, fingerprint(self._ahead), False, packed, self._drawn())
-        else:
-            mark = Mark(self._count, state, fingerprint(self._ahead))
-        return [batch for batch, _ in pieces], Reading(tuple(rows for _, rows in pieces), len(samples), mark)
+            return WorkerPosition(self._count, self.state.get() if self.state.carries else None, ended=True)
+        if state is None or rngs is None:
+            return WorkerPosition(self._count, state, fingerprint(self._ahead))
+        packed = rng.pack(rngs.state())
+        return WorkerPosition(self._count, state, fingerprint(self._ahead), False, packed, self._drawn())
 
     def _pieces(self, samples: list[Any], first: int) -> list[tuple[Any, int]]:
         def collated(part: Any, at: int) -> Any:
@@ -224,7 +245,8 @@ def _sliced(batch: Any, batching: Batching) -> list[tuple[Any, int]]:
             "split_batches=True cannot cut this stream's batches: they must be tensors with one number of rows. "
             "Pass slice_fn_for_dispatch to prepare_data_loader, or use split_batches=False."
         )
-    rows, each = lengths[0], partition.ceil_div(lengths[0], batching.pieces)
+    rows = lengths[0]
+    each = partition.ceil_div(rows, batching.pieces)
 
     def cut(rank: int, span: slice) -> Any:
         if batching.slice_fn:

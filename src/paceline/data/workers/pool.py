@@ -1,4 +1,4 @@
-"""Having tickets answered in order: by torch's worker processes, or in this one."""
+"""Having tasks run in order: by torch's worker processes, or in this one."""
 
 import ctypes
 import gc
@@ -13,38 +13,112 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.core import torch_private
+from paceline.core import rng, torch_private
 from paceline.core.errors import DataError
-from paceline.data.state import Step
+from paceline.data.state import PickledState, Position, Step, WorkerPosition
 from paceline.data.workers import queues
 from paceline.data.workers.shared_memory import SPARE_SLOTS, Arena, Receiver, Sender, inherited_loans
-from paceline.data.workers.task import Bundle, Source
+from paceline.data.workers.task import BatchReader, Bundle, StartTask
 
-_BUNDLE, _BUNDLE_BYTES = 8, 1 << 20
+_BUNDLE = 8
+_BUNDLE_BYTES = 1 << 20
 _SHIELDED = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
 
+class StartedWorkers(NamedTuple):
+    """What a source needs to have its tasks run."""
+
+    start_tasks: list[StartTask]
+    """One for each worker. They must be the first tasks."""
+    run: Callable[[Iterator[Any]], Iterator[Any]]
+    """From tasks to their results, in order."""
+
+
+class Workers:
+    """Those that read for one iteration: `count` worker processes or, if that is 0, this one.
+
+    `pool` holds the loader's persistent workers, which it lends to the iteration. `is_copied` says that the batches go
+    through a `Copier`, which pins what nothing else has; `pins` has the workers' memory pinned for that.
+    """
+
+    def __init__(self, loader: DataLoader[Any], count: int, pool: "Pool | None", is_copied: bool, pins: bool) -> None:
+        self.count = count
+        self._loader = loader
+        self._pool = pool
+        self._is_copied = is_copied
+        self._pins = pins
+        self._running: InProcess | Pool | None = None
+
+    def start(self, reader: BatchReader, seed: int, start: Position, part: int, seed_rank: int) -> StartedWorkers:
+        """`part` keys the samples' randomness, and `seed_rank` the seed that a `worker_init_fn` sees."""
+        loader = self._loader
+        persistent = loader.persistent_workers and self.count == loader.num_workers
+        is_new = self._pool is None or not persistent or not self._pool.serves(reader, self.count)
+        if not self.count:
+            self._running = InProcess(reader, loader.pin_memory and not self._is_copied)
+        elif is_new:
+            # A persistent worker sees one seed, whichever epoch it was started in.
+            pool_key = rng.derive(seed, "workers", seed_rank, 0 if persistent else start.epoch)
+            self._running = Pool(reader, loader, self.count, pool_key, persistent, self._pins)
+            if persistent:
+                self._pool = self._running
+        else:
+            self._running = self._pool
+        assert self._running is not None
+        key = rng.derive(seed, start.epoch, part)
+        needs_origins = reader.state.carries and (is_new or start.started)
+        return StartedWorkers(self._start_tasks(start, key, needs_origins), self._running.run)
+
+    def step_by_step(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """The same steps. If this process reads, it swaps RNGs once for all the batches of a step."""
+        assert self._running is not None
+        return self._running.step_by_step(steps)
+
+    def close(self, keeps_pool: bool) -> "Pool | None":
+        """End the workers, except persistent ones that are to be kept. Returns those."""
+        running = self._running
+        self._running = None
+        if running is not None and not (keeps_pool and running is self._pool):
+            running.close()
+            if running is self._pool:
+                self._pool = None
+        return self._pool
+
+    def _start_tasks(self, start: Position, key: int, needs_origins: bool) -> list[StartTask]:
+        positions = start.worker_positions or (WorkerPosition(),) * (self.count or 1)
+        origins: tuple[PickledState, ...] = (None,) * len(positions)
+        if start.worker_positions and needs_origins:
+            dataset = start.origin.dataset if start.started else None
+            origins = start.origin.worker_datasets or (dataset,) * len(positions)
+        return [
+            StartTask(start.epoch, key, origin, position) for origin, position in zip(origins, positions, strict=True)
+        ]
+
+
 class InProcess:
-    def __init__(self, source: Source, pin: bool) -> None:
-        self._source = source
+    """Runs tasks in the loop's own process."""
+
+    def __init__(self, reader: BatchReader, pin: bool) -> None:
+        self._reader = reader
         self._pin = pin and torch.accelerator.is_available()
 
-    def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
-        for ticket in tickets:
-            answer = self._source.answer_unnoticed(ticket)
-            yield torch_private.pin(answer) if self._pin else answer
+    def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
+        """Each task's result, when it is asked for."""
+        for task in tasks:
+            result = self._reader.run_unnoticed(task)
+            yield torch_private.pin(result) if self._pin else result
 
-    def together(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """Change generators once for all the batches of a step, unless a user's `pin_memory` runs between them."""
-        return steps if self._pin else iter(partial(self._source.unnoticed, next, steps, None), None)
+    def step_by_step(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """Swap RNGs once for all the batches of a step, unless a user's `pin_memory` runs between them."""
+        return steps if self._pin else iter(partial(self._reader.unnoticed, next, steps, None), None)
 
     def close(self) -> None:
-        pass
+        """There is nothing to end."""
 
 
 class ClosedWhenDropped:
@@ -53,6 +127,7 @@ class ClosedWhenDropped:
     _process: int | None = None
 
     def close(self) -> None:
+        """Give up what this holds. It may be called more than once."""
         raise NotImplementedError
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -61,37 +136,38 @@ class ClosedWhenDropped:
 
 
 class Pool(ClosedWhenDropped):
-    """A stock loader over tickets. It gives ticket i to worker i modulo the number of workers."""
+    """A stock loader over tasks. It gives task i to worker i modulo the number of workers."""
 
     def __init__(
-        self, source: Source, loader: DataLoader[Any], workers: int, key: int, persistent: bool, pin: bool
+        self, reader: BatchReader, loader: DataLoader[Any], workers: int, key: int, persistent: bool, pin: bool
     ) -> None:
-        self._job = source.collate, workers
+        self._job = reader.collate, workers
         self._feed = _Feed()
         # A timeout is meant for one batch, and a worker_init_fn may make the workers differ.
-        self._bundles = source.is_pure and not loader.timeout and loader.worker_init_fn is None
+        self._bundles = reader.is_pure and not loader.timeout and loader.worker_init_fn is None
         self._bundler = _Bundler()
         self._released = multiprocessing.RawValue(ctypes.c_bool, False)
         # At exit, multiprocessing sends its children SIGTERM, which these ignore, and then waits for them.
         self._release = multiprocessing.util.Finalize(self, setattr, (self._released, "value", True), exitpriority=0)
-        self._answers: Iterator[Any] | None = None
+        self._results: Iterator[Any] | None = None
         self._receiver: Receiver | None = None
         self._inherited: list[Any] = []
-        answerer: Any = source
+        dataset: Any = reader
         if Arena.is_possible():
             in_flight = workers * (loader.prefetch_factor or 2) + 1
             arena = Arena(in_flight + SPARE_SLOTS)
             arena.pins_everything = loader.pin_memory
-            answerer, self._receiver = Sender(source, arena), Receiver(arena, in_flight)
+            dataset = Sender(reader, arena)
+            self._receiver = Receiver(arena, in_flight)
         self._loader: DataLoader[Any] | None = DataLoader(
-            answerer,
+            dataset,
             batch_size=None,
             sampler=self._feed,
             num_workers=workers,
             collate_fn=unchanged,
             pin_memory=loader.pin_memory or (pin and self._receiver is not None),
             timeout=loader.timeout,
-            worker_init_fn=_WorkerStart(source, loader.worker_init_fn, self._released),
+            worker_init_fn=_WorkerStart(reader, loader.worker_init_fn, self._released),
             multiprocessing_context=queues.context_for(loader.multiprocessing_context),
             generator=torch.Generator().manual_seed(key),
             prefetch_factor=loader.prefetch_factor,
@@ -101,35 +177,42 @@ class Pool(ClosedWhenDropped):
         if (loader.multiprocessing_context or multiprocessing).get_start_method() == "forkserver":
             multiprocessing.forkserver.ensure_running()  # Later it would pass the workers' mask on to all its children.
 
-    def serves(self, source: Source, workers: int) -> bool:
-        return self._job == (source.collate, workers)
+    def serves(self, reader: BatchReader, workers: int) -> bool:
+        """Whether these workers can run the tasks of another iteration's reader."""
+        return self._job == (reader.collate, workers)
 
-    def answers(self, tickets: Iterator[Any]) -> Iterator[Any]:
+    def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
+        """Start the workers, unless they persist. They take tasks ahead of the results that are asked for."""
         assert self._loader is not None
         receiver = self._receiver
         if receiver and self._bundles:
-            tickets = self._bundler.bundled(tickets)
-        self._feed.tickets = receiver.orders(tickets) if receiver else tickets
+            tasks = self._bundler.bundled(tasks)
+        self._feed.tasks = receiver.orders(tasks) if receiver else tasks
         # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
-        token, collects = inherited_loans.set(self._inherited), gc.isenabled()
+        token = inherited_loans.set(self._inherited)
+        collects = gc.isenabled()
         gc.disable()  # Until a worker has frozen what it inherits.
         try:
-            self._answers = iter(self._loader)
+            self._results = iter(self._loader)
         finally:
             if collects:
                 gc.enable()
             inherited_loans.reset(token)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        answers = _received(self._answers)
-        return self._bundler.unbundled(answers, receiver) if receiver else answers
+        results = _received(self._results)
+        return self._bundler.unbundled(results, receiver) if receiver else results
+
+    def step_by_step(self, steps: Iterator[Step]) -> Iterator[Step]:
+        """Workers have RNGs of their own."""
+        return steps
 
     def close(self) -> None:
-        if self._answers is not None:
-            torch_private.stop_workers(self._answers)
+        if self._results is not None:
+            torch_private.stop_workers(self._results)
         if self._receiver is not None:
             self._receiver.close()
-        self._answers = self._loader = self._receiver = None
+        self._results = self._loader = self._receiver = None
         self._inherited.clear()
         self._release()
 
@@ -140,48 +223,51 @@ class _Bundler:
     _batch_bytes = 0
     """The size of the largest batch so far."""
 
-    def bundled(self, tickets: Iterator[Any]) -> Iterator[Any]:
-        for ticket in tickets:
+    def bundled(self, tasks: Iterator[Any]) -> Iterator[Any]:
+        for task in tasks:
             count = min(_BUNDLE_BYTES // self._batch_bytes, _BUNDLE) if self._batch_bytes else 1
-            yield [ticket, *islice(tickets, count - 1)] if count > 1 and type(ticket) is dict else ticket
+            yield [task, *islice(tasks, count - 1)] if count > 1 and type(task) is dict else task
 
     def unbundled(self, parcels: Iterator[Any], receiver: Receiver) -> Iterator[Any]:
         for parcel in parcels:
-            answer = receiver.open(parcel)
-            answers = answer.answers if type(answer) is Bundle else [answer]
-            if answer is not None:
-                self._batch_bytes = max(self._batch_bytes, parcel.size // len(answers))
-            for one in answers:
+            result = receiver.open(parcel)
+            results = result.results if type(result) is Bundle else [result]
+            if result is not None:
+                self._batch_bytes = max(self._batch_bytes, parcel.size // len(results))
+            for one in results:
                 if isinstance(one, Exception):
                     raise one
                 yield one
 
 
-def _received(answers: Iterator[Any]) -> Iterator[Any]:
+def _received(results: Iterator[Any]) -> Iterator[Any]:
     try:
-        yield from torch_private.batches_of(answers)
+        yield from torch_private.batches_of(results)
     except (EOFError, ConnectionError) as error:  # torch may lose a worker in the middle of receiving its batch.
-        for number, pid, code in torch_private.dead_workers(answers):
+        for number, pid, code in torch_private.dead_workers(results):
             raise DataError(f"Loader worker (pid {pid}), number {number}, died with exit code {code}.") from error
         raise
 
 
 def unchanged(value: Any) -> Any:
+    """A `collate_fn` for what is a batch already."""
     return value
 
 
 class _Feed:
     """A sampler that goes on where it was, because torch calls `iter` on it twice."""
 
-    tickets: Iterator[Any] = iter(())
+    tasks: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
-        return self.tickets
+        return self.tasks
 
 
 class _WorkerStart:
-    def __init__(self, source: Source, users_function: Callable[[int], None] | None, released: Any) -> None:
-        self._source, self._users_function, self._released = source, users_function, released
+    def __init__(self, reader: BatchReader, users_function: Callable[[int], None] | None, released: Any) -> None:
+        self._reader = reader
+        self._users_function = users_function
+        self._released = released
         self._collects = gc.isenabled()
 
     def __call__(self, worker: int) -> None:
@@ -195,7 +281,7 @@ class _WorkerStart:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHIELDED)
         threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
-        torch_private.show_to_worker(dataset=self._source.dataset)
+        torch_private.show_to_worker(dataset=self._reader.dataset)
         if self._users_function is not None:
             self._users_function(worker)
 

@@ -1,0 +1,119 @@
+"""Cutting an order of indices into steps, for all ranks at once. No sample is read here.
+
+Each step is planned one ahead, so that the last one is known to be the last.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from paceline.data import partition
+from paceline.data.batch_source import BatchPlan, MicroBatch, steps_of_update
+from paceline.data.map_style.order import IndexOrder
+from paceline.data.partition import Deal
+from paceline.data.state import Order, Position
+from paceline.loop.batch_info import BatchInfo
+
+_BURST = 32
+
+IndexStep = tuple[Deal, BatchInfo, Position]
+"""Each rank's indices, with the step's info and the position after it."""
+
+
+def after(plan: BatchPlan, order: Order, indices: IndexOrder, start: Position, skip: int) -> Iterator[IndexStep]:
+    """The steps after `start`, where `indices` stands, and `skip` more."""
+    if plan.window is None:
+        return _in_turn(plan, order, indices, start, skip)
+    return islice(_in_updates(plan, plan.window, order, indices, start), skip, None)
+
+
+def in_bursts(steps: Iterator[IndexStep]) -> Iterator[IndexStep]:
+    """For an order without state. Between two batches this code would run from cold caches, at half the speed."""
+    return chain.from_iterable(iter(lambda: list(islice(steps, _BURST)), []))
+
+
+def _in_turn(plan: BatchPlan, order: Order, indices: IndexOrder, start: Position, skip: int) -> Iterator[IndexStep]:
+    strided = order is Order.DISTRIBUTED
+    units = _units_in_step(plan, order)
+    if not start.samples:
+        indices.skip(plan.dropped_batches * (units if strided else plan.batch_size or 1))
+    indices.skip(skip * units)
+
+    def next_deal() -> Deal | None:
+        first = indices.samples
+        taken = indices.take(units)
+        # A DistributedSampler fills up before its loader decides whether the last batch is short.
+        length = partition.ceil_div(len(taken), plan.ranks) * plan.ranks if strided else len(taken)
+        if not taken or (plan.drop_last and length < units):
+            return None
+        return _deal(plan, order, indices, taken, first, is_short=len(taken) < units)
+
+    deal = next_deal()
+    steps = start.steps + skip
+    while deal is not None:
+        steps += 1
+        samples = indices.samples
+        digest, sampler = indices.progress()
+        following = next_deal()
+        finished = following is None
+        if finished:
+            sampler = indices.progress()[1]
+        row_counts = tuple([slot.row_counts if slot else None for slot in deal])
+        info = BatchInfo(row_counts, following is None or None in following, strided, _places(deal))
+        yield deal, info, start.moved(samples=samples, steps=steps, digest=digest, sampler=sampler, finished=finished)
+        deal = following
+
+
+def _in_updates(
+    plan: BatchPlan, window: int, order: Order, indices: IndexOrder, start: Position
+) -> Iterator[IndexStep]:
+    """Each update covers `window` micro-batches, whatever the number of ranks."""
+    batched = order is Order.BATCH_SAMPLER
+    size = 1 if batched else plan.size
+    if not start.samples:
+        indices.skip(plan.dropped_batches * size)
+
+    def next_update() -> list[MicroBatch]:
+        first = indices.samples
+        taken = indices.take(window * size)
+        batches = taken if batched else [taken[at : at + size] for at in range(0, len(taken), size)]
+        kept = [batch for batch in batches if batched or len(batch) == size or not plan.drop_last]
+        slots = partition.deal_batches(kept, first, len(kept), ())
+        return [MicroBatch(slot, slot.real, place) for slot, place in zip(slots, _places(slots), strict=True) if slot]
+
+    before = start
+    update = next_update()
+    while update:
+        samples = indices.samples
+        digest, sampler = indices.progress()
+        following = next_update()
+        if not following:
+            sampler = indices.progress()[1]
+        end = start.moved(samples=samples, digest=digest, sampler=sampler, finished=not following, offset=0, late=False)
+        yield from steps_of_update(update, plan.ranks, before, end)
+        before = end
+        update = following
+
+
+def _units_in_step(plan: BatchPlan, order: Order) -> int:
+    if order is Order.BATCH_SAMPLER:
+        return 1 if plan.split_batches else plan.ranks
+    return plan.ranks * plan.size
+
+
+def _deal(plan: BatchPlan, order: Order, indices: IndexOrder, taken: Sequence[Any], first: int, is_short: bool) -> Deal:
+    ranks = plan.ranks
+    if order is Order.DISTRIBUTED:
+        return partition.deal_strided(taken, first, ranks, indices.head(ranks) if is_short else ())
+    if order is Order.BATCH_SAMPLER and plan.split_batches:
+        # Any batch may be too short to go round, and a rank cannot sit out a step in mid-epoch.
+        size = partition.ceil_div(len(taken[0]), ranks) or 1
+        return partition.deal_samples(taken[0], first, ranks, size, indices.head(1)[0])
+    filling = indices.head(ranks * plan.size) if is_short and plan.even and ranks > 1 else ()
+    if order is Order.BATCH_SAMPLER:
+        return partition.deal_batches(taken, first, ranks, filling)
+    return partition.deal_samples(taken, first, ranks, plan.size, filling)
+
+
+def _places(deal: Deal) -> tuple[int, ...]:
+    return tuple([slot.positions[0] if slot and slot.positions else 0 for slot in deal])
