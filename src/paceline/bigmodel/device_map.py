@@ -1,38 +1,61 @@
-"""Device maps: from the name of a module or tensor to a device, or to "disk"."""
+"""Device maps: from the name of a module or tensor to a device, or to "disk". The longest matching name counts."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn import Module
 
-from paceline.bigmodel.sizes import lineage
-from paceline.bigmodel.tensors import CPU, Device, every_name, normalize_device, slots
+from paceline.bigmodel.dotted_names import abridged, lookup
+from paceline.bigmodel.tensors import CPU, Device, TensorSlot, every_name, normalize_device, slots
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
 
-T = TypeVar("T")
 DeviceMap = Mapping[str, Device]
+Place = torch.device | str
+"""A device, or `DISK`."""
 
 DISK = "disk"
 
 
-def lookup(table: Mapping[str, T], name: str) -> T | None:
-    """The entry of a name, or else of the nearest module around it."""
-    return next((table[owner] for owner in reversed(lineage(name)) if owner in table), None)
+@dataclass(frozen=True, slots=True)
+class ExecutionMap:
+    """Where a model's parts run, where a device map says where they are kept. Its tables are read in the same way."""
+
+    devices: Mapping[str, Device | None]
+    offloaded: Mapping[str, bool]
+    """Whether a part's weights are on its device only during its call."""
+    offload_buffers: bool
+    main: Device | None = None
+    """For the model itself, and for buffers that are not saved, where `devices` says nothing."""
+
+    def offloads(self, slot: TensorSlot) -> bool:
+        """Whether this slot holds a placeholder between calls."""
+        return bool(lookup(self.offloaded, slot.name)) and slot.can_offload(self.offload_buffers)
+
+    def device_of(self, slot: TensorSlot) -> Device | None:
+        """Where a tensor that is not offloaded belongs. None leaves it where it is."""
+        device = lookup(self.devices, slot.name)
+        return self.main if device is None and not slot.is_saved else device
 
 
-def place(device: Device) -> torch.device | str:
+def execution_map(device_map: DeviceMap, main: Device, offload_buffers: bool) -> ExecutionMap:
+    """Have what is on the disk run on `main`, and also what is on the CPU if `main` has memory of its own."""
+    remote = {DISK} if normalize_device(main).type in ("cpu", "mps") else {DISK, CPU}
+    offloaded = {name: place(device) in remote for name, device in device_map.items()}
+    devices = {name: main if offloaded[name] else device for name, device in device_map.items()}
+    return ExecutionMap(devices, offloaded, offload_buffers, main)
+
+
+def place(device: Device) -> Place:
     """One spelling for each value of a device map."""
     return DISK if device == DISK else normalize_device(device)
 
 
-def is_within(name: str, owner: str) -> bool:
-    return not owner or name == owner or name.startswith(owner + ".")
-
-
-def some(names: Collection[str]) -> str:
-    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-    return ", ".join(list(names)[:5]) + more
+def place_of(device_map: DeviceMap, name: str) -> Place | None:
+    """Where the map keeps a module or tensor, if it says."""
+    device = lookup(device_map, name)
+    return None if device is None else place(device)
 
 
 def main_device(device_map: DeviceMap) -> Device:
@@ -58,23 +81,42 @@ def check_devices(device_map: object) -> None:
 
 
 def left_out(model: Module, device_map: DeviceMap) -> list[str]:
-    return [it.name for it in slots(model) if it.is_saved and lookup(device_map, it.name) is None]
+    """The tensors of the state dict to which the map gives no device."""
+    return [slot.name for slot in slots(model) if slot.is_saved and lookup(device_map, slot.name) is None]
 
 
 def check_device_map(model: Module, device_map: DeviceMap) -> None:
-    """Refuse a map that leaves out a part of the model, and warn of keys that name nothing."""
+    """Check that a device map covers a model. Keys that name nothing in it give a `ConfigurationWarning`.
+
+    No other rank takes part.
+
+    Args:
+        model: The model.
+        device_map: From names of modules or tensors to devices.
+
+    Raises:
+        ConfigurationError: A tensor of the state dict gets no device.
+    """
     known = {name for name, _ in [*model.named_modules(remove_duplicate=False), *every_name(model)]}
     strays = [name for name in device_map if name not in known]
-    unknown = f"These keys of the device map name nothing in the model: {some(strays)}." if strays else ""
+    unknown = f"These keys of the device map name nothing in the model: {abridged(strays)}." if strays else ""
     if missing := left_out(model, device_map):
         remedy = f"Add them, or the key '' for all the rest. {unknown}".strip()
-        raise ConfigurationError(f"The device map gives no device for {some(missing)}. {remedy}")
+        raise ConfigurationError(f"The device map gives no device for {abridged(missing)}. {remedy}")
     if strays:
         warn(f"{unknown} They have no effect.", ConfigurationWarning)
 
 
 def clean_device_map(device_map: dict[str, Any], module_name: str = "") -> dict[str, Any]:
-    """Replace, in place, the entries of each module that is wholly on one device with one entry."""
+    """Replace the entries of each module that is wholly on one device with one entry.
+
+    Args:
+        device_map: The map, which is changed in place.
+        module_name: Only the entries inside this module are looked at.
+
+    Returns:
+        `device_map`.
+    """
     prefix = f"{module_name}." if module_name else ""
     inside = [name for name in device_map if name.startswith(prefix)]
     if len(inside) > 1 and len({device_map[name] for name in inside}) == 1:
@@ -83,6 +125,7 @@ def clean_device_map(device_map: dict[str, Any], module_name: str = "") -> dict[
             del device_map[name]
         device_map[module_name] = device
         return device_map
-    for child in dict.fromkeys(name.removeprefix(prefix).partition(".")[0] for name in inside if name):
+    children = dict.fromkeys(name.removeprefix(prefix).partition(".")[0] for name in inside if name)
+    for child in children:
         clean_device_map(device_map, prefix + child)
     return device_map

@@ -21,14 +21,42 @@ _INNERMOST: ContextVar[object] = ContextVar("init_on_device", default=None)
 
 @contextmanager
 def init_empty_weights(include_buffers: bool | None = None) -> Iterator[None]:
-    """Modules built in this block have their parameters on the meta device, and take no memory for them."""
+    """Build modules with their parameters on the meta device, where they take no memory and hold no values.
+
+    Tied parameters stay tied. Other threads are not affected, and no other rank takes part.
+
+    Args:
+        include_buffers: Also put buffers there, and every other tensor that the block creates. Buffers that a
+            checkpoint does not hold then have no value. By default `ACCELERATE_INIT_INCLUDE_BUFFERS` decides, or else
+            it is off.
+
+    Yields:
+        Nothing. Build the model inside the `with` block, and fill it with `load_checkpoint_and_dispatch`.
+
+    Raises:
+        ConfigurationError: `include_buffers` is not a bool.
+    """
     with init_on_device(META, include_buffers):
         yield
 
 
 @contextmanager
 def init_on_device(device: Device, include_buffers: bool | None = None) -> Iterator[None]:
-    """Modules built in this block have their parameters on `device`. Tied parameters stay tied."""
+    """Build modules with their parameters on a device. Each is moved there as it is registered.
+
+    Tied parameters stay tied. Other threads are not affected, and no other rank takes part.
+
+    Args:
+        device: A device, its name, or a GPU's number.
+        include_buffers: Also put buffers there, and every other tensor that the block creates. By default
+            `ACCELERATE_INIT_INCLUDE_BUFFERS` decides, or else it is off.
+
+    Yields:
+        Nothing. Build the model inside the `with` block.
+
+    Raises:
+        ConfigurationError: `device` is no device, or `include_buffers` is not a bool.
+    """
     target = normalize_device(device)
     if include_buffers is None:
         include_buffers = environment.switch("ACCELERATE_INIT_INCLUDE_BUFFERS")
@@ -39,9 +67,10 @@ def init_on_device(device: Device, include_buffers: bool | None = None) -> Itera
             return None
         if tensor not in moved:
             value = tensor.detach()
-            if (there := value.to(target)) is value:
+            on_target = value.to(target)
+            if on_target is value:
                 return None
-            moved[tensor] = like(tensor, there)
+            moved[tensor] = like(tensor, on_target)
         return moved[tensor]
 
     with ExitStack() as stack:

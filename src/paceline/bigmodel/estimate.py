@@ -13,7 +13,7 @@ from torch import Tensor
 
 from paceline.bigmodel import formats
 from paceline.bigmodel.empty import init_empty_weights
-from paceline.bigmodel.mapped import Stored
+from paceline.bigmodel.mapped import TensorInFile
 from paceline.bigmodel.sizes import calculate_maximum_sizes
 from paceline.core.errors import ConfigurationError
 
@@ -30,28 +30,51 @@ class Counts:
 
 def count(model_name: str, library: str | None, trust_remote_code: bool) -> Counts:
     """From the model that transformers builds, where it can. Headers also count what a model no longer uses."""
-    path = Path(model_name).expanduser()
-    is_local = path.exists()
-    if not is_local and (model_name.startswith((".", "/", "~")) or model_name.count("/") > 1):
-        raise ConfigurationError(f"{path} does not exist. Give a model's folder, or a hub name such as org/model.")
+    path = _local_path(model_name)
     if library == "transformers" or (library is None and importlib.util.find_spec("transformers")):
-        file = path / "config.json" if is_local else _from_hub(model_name, "config.json")
-        config = formats.read_json(file) if file and file.is_file() else {}
-        transformers = _optional("transformers", "--library_name transformers") if config or library else None
-        is_custom = trust_remote_code and "auto_map" in config
-        if transformers and (is_custom or config.get("model_type") in transformers.CONFIG_MAPPING):
-            return _from_configuration(transformers, str(path) if is_local else model_name, trust_remote_code)
+        config = _read_configuration(model_name, path)
+        if (config or library) and _transformers_can_build(config, trust_remote_code):
+            return _from_configuration(model_name if path is None else str(path), trust_remote_code)
         if library:
             raise ConfigurationError(
                 f"{model_name} has no config.json of a model type that transformers knows. Pass --trust_remote_code "
                 "to run the model's own code, or leave out --library_name to count the weights in its files."
             )
-    if not is_local:
-        return _from_shapes(_hub_shapes(model_name), model_name)
-    tensors = {name: it for name, it in formats.read_checkpoint(path)[0].items() if isinstance(it, Stored | Tensor)}
+    return _from_shapes(_hub_shapes(model_name) if path is None else _local_shapes(path), model_name)
+
+
+def _local_path(model_name: str) -> Path | None:
+    """The model's file or folder, or None for a name on the hub."""
+    path = Path(model_name).expanduser()
+    if path.exists():
+        return path
+    if model_name.startswith((".", "/", "~")) or model_name.count("/") > 1:
+        raise ConfigurationError(f"{path} does not exist. Give a model's folder, or a hub name such as org/model.")
+    return None
+
+
+def _read_configuration(model_name: str, path: Path | None) -> dict[str, Any]:
+    file = _from_hub(model_name, "config.json") if path is None else path / "config.json"
+    return formats.read_json(file) if file and file.is_file() else {}
+
+
+def _transformers_can_build(config: dict[str, Any], trust_remote_code: bool) -> bool:
+    transformers = _transformers()
+    return (trust_remote_code and "auto_map" in config) or config.get("model_type") in transformers.CONFIG_MAPPING
+
+
+def _local_shapes(path: Path) -> list[tuple[str, Any]]:
     # A .bin file holds a tied tensor under each of its names.
-    firsts = {it: name for name, it in reversed(tensors.items())}
-    return _from_shapes([(name, it.shape) for name, it in tensors.items() if firsts[it] == name], model_name)
+    first_names: dict[TensorInFile | Tensor, str] = {}
+    contents, _ = formats.read_checkpoint(path)
+    for name, value in contents.items():
+        if isinstance(value, TensorInFile | Tensor):
+            first_names.setdefault(value, name)
+    return [(name, tensor.shape) for tensor, name in first_names.items()]
+
+
+def _transformers() -> Any:
+    return _optional("transformers", "--library_name transformers")
 
 
 def _optional(package: str, purpose: str) -> Any:
@@ -86,28 +109,32 @@ def _not_on_hub(model_name: str, error: Exception) -> ConfigurationError:
     )
 
 
-def _from_configuration(transformers: Any, name: str, trust_remote_code: bool) -> Counts:
+def _from_configuration(name: str, trust_remote_code: bool) -> Counts:
+    transformers = _transformers()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each model's class validates its fields with errors of its own.
         raise ConfigurationError(f"transformers cannot read the config.json of {name}: {error}") from error
-    custom = [it for it in getattr(config, "auto_map", {}) if it.startswith("AutoModel") and trust_remote_code]
-    known = [it for it in config.architectures or () if hasattr(transformers, it)]
+    auto_classes = getattr(config, "auto_map", {}) if trust_remote_code else {}
+    custom = [class_name for class_name in auto_classes if class_name.startswith("AutoModel")]
+    known = [class_name for class_name in config.architectures or () if hasattr(transformers, class_name)]
     with init_empty_weights(include_buffers=False):
         if known and not custom:
             model = getattr(transformers, known[0])(config)
         else:
             kind = getattr(transformers, max(custom, key=len, default="AutoModel"))
             model = kind.from_config(config, trust_remote_code=trust_remote_code)
+    # In float32, every element is four bytes.
     total, (largest, names) = calculate_maximum_sizes(model.float())
     return Counts(int(total // 4), int(largest // 4), names[0], f"the configuration, as {type(model).__name__}")
 
 
 def _from_shapes(shapes: Iterable[tuple[str, Any]], model_name: str) -> Counts:
+    """A tensor's layer is its name up to the first number, such as `layers.3`, or else its module."""
     layers: Counter[str] = Counter()
     for name, shape in shapes:
         parts = name.split(".")
-        end = next((at + 1 for at, part in enumerate(parts) if part.isdecimal()), max(1, len(parts) - 1))
+        end = next((index + 1 for index, part in enumerate(parts) if part.isdecimal()), max(1, len(parts) - 1))
         layers[".".join(parts[:end])] += math.prod(shape)
     if not layers:
         raise ConfigurationError(f"{model_name} holds no tensors at its top level. Give a file with a state dict.")

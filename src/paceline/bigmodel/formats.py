@@ -14,15 +14,16 @@ import torch
 from torch import Tensor
 
 from paceline.bigmodel import mapped
-from paceline.bigmodel.device_map import DISK, DeviceMap, lookup, some
-from paceline.bigmodel.mapped import File, Stored
+from paceline.bigmodel.device_map import DISK, DeviceMap
+from paceline.bigmodel.dotted_names import abridged, lookup
+from paceline.bigmodel.mapped import File, TensorInFile
 from paceline.bigmodel.tensors import CPU, normalize_device
 from paceline.config.options import StrPath
 from paceline.core import torch_private
 from paceline.core.errors import CheckpointError, ConfigurationError, DamagedCheckpointError
 
 Contents = dict[str, Any]
-"""A `Stored` for each tensor that can be mapped, and the value itself for anything else."""
+"""A `TensorInFile` for each tensor that can be mapped, and the value itself for anything else."""
 
 SAFETENSORS_DTYPES = {
     "BOOL": torch.bool,
@@ -51,30 +52,42 @@ def read_checkpoint(checkpoint: StrPath) -> tuple[Contents, dict[str, Path]]:
     if path.suffix != ".json":
         contents = read_file(path)
         return contents, dict.fromkeys(contents, path)
-    index = read_json(path)
-    shards = defaultdict(list)
-    weight_map = index.get("weight_map", index)
-    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(it, str) for it in weight_map.values()):
-        raise DamagedCheckpointError(f"{path} is not an index: it needs a weight_map from tensor names to file names.")
-    for name, file in weight_map.items():
-        shards[inside(path.parent, file, path)].append(name)
-    if absent := [str(shard) for shard in shards if not shard.is_file()]:
-        raise DamagedCheckpointError(f"{path} lists files that do not exist: {some(absent)}. Fetch them again.")
-    contents, files = {}, {}
-    for shard, names in shards.items():
+    weight_map = _read_weight_map(path)
+    contents = {}
+    files = {}
+    for shard, names in _names_by_shard(path, weight_map).items():
         held = read_file(shard)
         if lacking := [name for name in names if name not in held]:
             raise DamagedCheckpointError(
-                f"{path.name} says that {shard} holds {some(lacking)}, but it does not. Use the index that was saved "
-                "with these files."
+                f"{path.name} says that {shard} holds {abridged(lacking)}, but it does not. Use the index that was "
+                "saved with these files."
             )
         for name in held:
             if name in names or name not in weight_map:
-                contents[name], files[name] = held[name], shard
+                contents[name] = held[name]
+                files[name] = shard
     return contents, files
 
 
+def _read_weight_map(path: Path) -> dict[str, str]:
+    index = read_json(path)
+    weight_map = index.get("weight_map", index)
+    if not (isinstance(weight_map, dict) and weight_map and all(isinstance(file, str) for file in weight_map.values())):
+        raise DamagedCheckpointError(f"{path} is not an index: it needs a weight_map from tensor names to file names.")
+    return weight_map
+
+
+def _names_by_shard(index: Path, weight_map: dict[str, str]) -> dict[Path, list[str]]:
+    shards = defaultdict(list)
+    for name, file in weight_map.items():
+        shards[inside(index.parent, file, index)].append(name)
+    if absent := [str(shard) for shard in shards if not shard.is_file()]:
+        raise DamagedCheckpointError(f"{index} lists files that do not exist: {abridged(absent)}. Fetch them again.")
+    return shards
+
+
 def find_checkpoint(checkpoint: StrPath) -> Path:
+    """The weights file or the index that a user's path means."""
     if not isinstance(checkpoint, str | os.PathLike):
         raise ConfigurationError(f"checkpoint must be a path, but is of type {type(checkpoint).__name__}.")
     path = Path(checkpoint).expanduser()
@@ -88,12 +101,12 @@ def find_checkpoint(checkpoint: StrPath) -> Path:
     if usual := [path / name for name in _USUAL_NAMES if (path / name).exists()]:
         return usual[0]
     for pattern in ("*.index.json", "*.safetensors", "*.bin"):
-        found = sorted(it.name for it in path.glob(pattern) if not it.name.startswith("."))
+        found = sorted(file.name for file in path.glob(pattern) if not file.name.startswith("."))
         if len(found) == 1 and "-of-" not in found[0]:
             return path / found[0]
         if found:
             raise ConfigurationError(
-                f"{path} holds {some(found)}, and no single index says which to load. Name the file or the index."
+                f"{path} holds {abridged(found)}, and no single index says which to load. Name the file or the index."
             )
     raise ConfigurationError(
         f"{path} holds no .safetensors, .bin or .index.json file. Name the weights' folder or file."
@@ -108,6 +121,7 @@ def inside(folder: Path, name: str, index: object) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in an index or a configuration."""
     try:
         found = json.loads(path.read_bytes())
     except ValueError as error:
@@ -118,6 +132,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_file(path: Path) -> Contents:
+    """What one file holds, whether it is in safetensors' format or `torch.save`'s."""
     with path.open("rb") as file:
         head = file.read(32)
     if head.startswith(b"version https://git-lfs"):
@@ -125,7 +140,8 @@ def read_file(path: Path) -> Contents:
     return dict(read_safetensors(path)) if path.suffix == ".safetensors" else _read_pickle(path)
 
 
-def read_safetensors(path: Path) -> dict[str, Stored]:
+def read_safetensors(path: Path) -> dict[str, TensorInFile]:
+    """Where each tensor of a safetensors file lies. The file is a header's length, that header, and the data."""
     size = File(path, keep_open=False).size
     try:
         # The library checks the header against the file, but does not tell the offsets.
@@ -139,13 +155,13 @@ def read_safetensors(path: Path) -> dict[str, Stored]:
     header.pop("__metadata__", None)
     # Offload folders have a file for each tensor, and a process may have only so many open.
     file = File(path, keep_open=len(header) > 1)
+    tensors = {}
     for name, entry in header.items():
         if entry["dtype"] not in SAFETENSORS_DTYPES:
             raise CheckpointError(f"{name} in {path} has the packed type {entry['dtype']}. Store it as bytes.")
-    return {
-        name: Stored(file, 8 + length + it["data_offsets"][0], tuple(it["shape"]), SAFETENSORS_DTYPES[it["dtype"]])
-        for name, it in header.items()
-    }
+        start = 8 + length + entry["data_offsets"][0]
+        tensors[name] = TensorInFile(file, start, tuple(entry["shape"]), SAFETENSORS_DTYPES[entry["dtype"]])
+    return tensors
 
 
 def _read_pickle(path: Path) -> Contents:
@@ -162,19 +178,19 @@ def _is_mappable(path: Path) -> bool:
         return False
     with zipfile.ZipFile(path) as archive:
         return all(
-            it.compress_type == zipfile.ZIP_STORED
-            and not (it.filename.endswith("/byteorder") and archive.read(it) != b"little")
-            for it in archive.infolist()
+            member.compress_type == zipfile.ZIP_STORED
+            and not (member.filename.endswith("/byteorder") and archive.read(member) != b"little")
+            for member in archive.infolist()
         )
 
 
-def _locate(value: object, file: File) -> Stored | None:
+def _locate(value: object, file: File) -> TensorInFile | None:
     if not isinstance(value, Tensor) or type(value.data) is not Tensor or value.layout != torch.strided:
         return None
     if (start := torch_private.offset_in_file(value)) is None or value.is_conj() or value.is_neg():
         return None
     start += int(value.storage_offset()) * value.dtype.itemsize
-    return Stored(file, start, tuple(value.shape), value.dtype, None if value.is_contiguous() else value.stride())
+    return TensorInFile(file, start, tuple(value.shape), value.dtype, None if value.is_contiguous() else value.stride())
 
 
 def _unpickle(path: Path, device: str) -> Contents:
@@ -196,10 +212,24 @@ def _unpickle(path: Path, device: str) -> Contents:
 
 
 def load_state_dict(checkpoint_file: StrPath, device_map: DeviceMap | None = None) -> dict[str, Any]:
-    """A file's tensors, each on the device that the map gives it, or else on the CPU."""
+    """Read a checkpoint's tensors into memory. No code in its files is run.
+
+    No other rank takes part.
+
+    Args:
+        checkpoint_file: A safetensors or `.bin` file, the index of a sharded checkpoint, or a folder with either.
+        device_map: Where each tensor goes. Those that it leaves out, or puts on `"disk"`, go to the CPU.
+
+    Returns:
+        The state dict.
+
+    Raises:
+        ConfigurationError: The path names no single checkpoint, or the map names something that is no device.
+        CheckpointError: A file holds more than weights. `DamagedCheckpointError` if one is missing or cut short.
+    """
     state = read_checkpoint(checkpoint_file)[0]
     for name, value in state.items():
-        if isinstance(value, Stored | Tensor):
+        if isinstance(value, TensorInFile | Tensor):
             device = lookup(device_map or {}, name)
             target = CPU if device is None or device == DISK else normalize_device(device)
             state[name] = value.to(target) if isinstance(value, Tensor) else mapped.read(value, target, value.dtype)

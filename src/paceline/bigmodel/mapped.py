@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.core import pickling
 from paceline.core.errors import CheckpointError, DamagedCheckpointError
 
 # Python's mmap keeps a descriptor for each mapping, of which a large model would need thousands. torch's maps whole
@@ -26,17 +27,21 @@ _LIBC.mmap.restype = ctypes.c_ssize_t
 _LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-_CARRIERS = {1: "|u1", 2: "<i2", 4: "<i4", 8: "<i8", 16: "<c16"}
-_PIECE = 8 << 20
+# numpy lacks some of torch's dtypes, so the bytes pass through it as a type of the same width.
+_NUMPY_TYPE_OF_WIDTH = {1: "|u1", 2: "<i2", 4: "<i4", 8: "<i8", 16: "<c16"}
+_PIECE_BYTES = 8 << 20
 _HUGE_PAGE = 2 << 20
 
 
 class File:
     """A file as it was when first seen. One that has changed since is refused."""
 
+    _FIELDS = ("path", "keep_open", "size", "_version")
+
     def __init__(self, path: Path, keep_open: bool) -> None:
         """A file that is kept open can be replaced or deleted without harm."""
-        self.path, self.keep_open = path.absolute(), keep_open
+        self.path = path.absolute()
+        self.keep_open = keep_open
         self._descriptor: int | None = None
         descriptor = self._open()
         self._version = _version(descriptor)
@@ -44,13 +49,18 @@ class File:
         self._done(descriptor)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_descriptor": None}
+        return pickling.pack(self, self._FIELDS)
+
+    def __setstate__(self, state: Any) -> None:
+        pickling.unpack(self, state, self._FIELDS)
+        self._descriptor = None
 
     def __deepcopy__(self, memo: object) -> "File":
         return self
 
     @contextmanager
     def opened(self) -> Iterator[int]:
+        """A descriptor of the file, which has been checked."""
         descriptor = self._open()
         try:
             if _version(descriptor) != self._version:
@@ -63,6 +73,7 @@ class File:
             self._done(descriptor)
 
     def check(self) -> None:
+        """Raise if the file has changed or is gone."""
         if self._descriptor is None or _version(self._descriptor) != self._version:
             with self.opened():
                 return
@@ -97,13 +108,14 @@ def _prefer_huge_pages(address: int, length: int) -> None:
 class Region:
     """A part of a file as private pages: a write to them changes neither the file nor any other region."""
 
-    _unmap = _LIBC.munmap
+    _unmap = _LIBC.munmap  # A module's globals may be gone when `__del__` runs at exit.
     _length = 0
 
     def __init__(self, file: File, start: int, end: int) -> None:
         # Whole huge pages are mapped with one fault each, where the kernel has cached the file in such.
         unit = _HUGE_PAGE if end - start >= 2 * _HUGE_PAGE else mmap.PAGESIZE
-        self.file, self._start = file, start - start % unit
+        self.file = file
+        self._start = start - start % unit
         length = min(end + -end % unit, file.size) - self._start
         with file.opened() as descriptor:
             access = mmap.PROT_READ | mmap.PROT_WRITE
@@ -119,14 +131,15 @@ class Region:
         if self._length:
             self._unmap(self._address, self._length)
 
-    def view(self, stored: "Stored") -> Tensor:
+    def view(self, stored: "TensorInFile") -> Tensor:
+        """A tensor that lies inside this region, and keeps it mapped."""
         width = stored.dtype.itemsize
         layout = {
             "version": 3,
             "data": (self._address + stored.start - self._start, False),
             "shape": stored.shape,
             "strides": stored.strides and tuple(stride * width for stride in stored.strides),
-            "typestr": _CARRIERS[width],
+            "typestr": _NUMPY_TYPE_OF_WIDTH[width],
         }
         array = np.asarray(SimpleNamespace(__array_interface__=layout, owner=self))
         # Early safetensors files do not align their data, which torch's kernels rely on.
@@ -137,9 +150,10 @@ class Region:
         _LIBC.madvise(self._address, self._length, mmap.MADV_DONTNEED)
 
 
+@pickling.pickled("file", "start", "shape", "dtype", "strides")
 @dataclass(frozen=True, slots=True)
-class Stored:
-    """Where one tensor lies."""
+class TensorInFile:
+    """Where one tensor's bytes lie. Nothing of it has been read."""
 
     file: File
     start: int
@@ -164,38 +178,53 @@ class Stored:
 
     @property
     def is_mappable(self) -> bool:
+        """Whether a view of it uses the file's pages, and not a copy."""
         return self.nbytes > 0 and not self.start % self.dtype.itemsize
 
-    def pieces(self) -> list["Stored"]:
+    def pieces(self) -> list["TensorInFile"]:
         """The flattened tensor in pieces of a few megabytes."""
         if self.strides is not None:
             return [self]
-        count, width = math.prod(self.shape), self.dtype.itemsize
+        count = math.prod(self.shape)
+        width = self.dtype.itemsize
+        per_piece = _PIECE_BYTES // width
         return [
-            replace(self, start=self.start + at * width, shape=(min(_PIECE // width, count - at),))
-            for at in range(0, count, _PIECE // width)
+            replace(self, start=self.start + first * width, shape=(min(per_piece, count - first),))
+            for first in range(0, count, per_piece)
         ]
 
 
-Source = Stored | Tensor
+Stored = TensorInFile  # The name in pickles of release 0.1.0.
+
+Source = TensorInFile | Tensor
 
 
 def view(source: Source) -> Tensor:
-    return source.view() if isinstance(source, Stored) else source
+    """The source as a tensor, without a copy."""
+    return source.view() if isinstance(source, TensorInFile) else source
 
 
-def regions(tensors: Sequence[Stored]) -> tuple[list[Region], list[Tensor]]:
+def regions(tensors: Sequence[TensorInFile]) -> tuple[list[Region], list[Tensor]]:
     """Views of these tensors, in one region for each run of neighbours."""
-    runs: list[list[Stored]] = []
-    for it in sorted(set(tensors), key=lambda it: (id(it.file), it.start)):
+    mapped_regions = []
+    views = {}
+    for run in _runs_of_neighbours(tensors):
+        end = max(stored.start + stored.nbytes for stored in run)
+        region = Region(run[0].file, run[0].start, end)
+        mapped_regions.append(region)
+        views.update({stored: region.view(stored) for stored in run})
+    return mapped_regions, [views[stored] for stored in tensors]
+
+
+def _runs_of_neighbours(tensors: Sequence[TensorInFile]) -> list[list[TensorInFile]]:
+    runs: list[list[TensorInFile]] = []
+    for stored in sorted(set(tensors), key=lambda stored: (id(stored.file), stored.start)):
         last = runs[-1][-1] if runs else None
-        if last and last.file is it.file and it.start <= last.start + last.nbytes + mmap.PAGESIZE:
-            runs[-1].append(it)
+        if last and last.file is stored.file and stored.start <= last.start + last.nbytes + mmap.PAGESIZE:
+            runs[-1].append(stored)
         else:
-            runs.append([it])
-    found = [Region(run[0].file, run[0].start, max(it.start + it.nbytes for it in run)) for run in runs]
-    views = {it: region.view(it) for run, region in zip(runs, found, strict=True) for it in run}
-    return found, [views[it] for it in tensors]
+            runs.append([stored])
+    return runs
 
 
 def convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -215,10 +244,11 @@ def read_into(target: Tensor, source: Source) -> Tensor:
     if isinstance(source, Tensor) or source.strides is not None or not data.is_contiguous():
         data.copy_(view(source))
         return target
-    at = 0
+    start = 0
     for piece in source.pieces():
-        data.view(-1)[at : at + piece.shape[0]].copy_(piece.view())
-        at += piece.shape[0]
+        stop = start + piece.shape[0]
+        data.view(-1)[start:stop].copy_(piece.view())
+        start = stop
     return target
 
 

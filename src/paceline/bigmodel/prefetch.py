@@ -1,4 +1,14 @@
-"""Fetching the next block's weights while the current block computes."""
+"""Fetching the next block's weights while the current block computes.
+
+Each offloaded module has a *turn*: the number of its request. A block is a run of turns, such as those of `layers.3`.
+
+1. A module takes its weights. That also records which turn followed which, for the next pass.
+2. If it is the first of its block, one thread is given the rest of that block and the next one to fetch.
+3. What the thread has fetched, or has begun to, is used. Anything else is fetched on the spot.
+
+So a wrong guess costs time, and never gives a wrong weight. At most two blocks are fetched ahead, and none beyond the
+end of a pass.
+"""
 
 import os
 import resource
@@ -12,15 +22,20 @@ import torch
 from torch import Tensor
 
 from paceline.bigmodel import mapped, offload
-from paceline.bigmodel.mapped import Stored
+from paceline.bigmodel.mapped import TensorInFile
+from paceline.core import pickling
 
 Fetched = dict[str, tuple[Tensor, torch.dtype]]
 """Tensors on their device, each with the dtype that it is yet to be given."""
 
+_Staged = Future[tuple[Fetched, torch.cuda.Event | None]]
+"""A fetch in the thread. On CUDA it comes with the event of its arrival."""
 
+
+@pickling.pickled("weights", "names", "device", "is_lookup")
 @dataclass(eq=False, slots=True)
-class Request:
-    """One module's offloaded weights."""
+class FetchRequest:
+    """One module's offloaded weights, and where it needs them."""
 
     weights: Mapping[str, Any]
     names: list[str]
@@ -34,115 +49,141 @@ class Request:
         return self.device.type == "cpu" and offload.is_at_hand(self.weights, self.names)
 
     def fetch(self, ahead: bool = False) -> Fetched:
+        """Bring the weights to the device. `ahead` also reads mapped pages now, and does not wait for CUDA's copies."""
         fetched = {}
         for name in self.names:
             source, dtype = offload.locate(self.weights, name)
             tensor = mapped.view(source)
             if tensor.device != self.device:
-                if ahead and self.device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned():
+                is_asynchronous = ahead and self.device.type == "cuda"
+                if is_asynchronous and tensor.is_cpu and not tensor.is_pinned():
                     tensor = tensor.detach().pin_memory()
-                tensor = tensor.detach().to(self.device, non_blocking=ahead and self.device.type == "cuda")
-            elif ahead and isinstance(source, Stored) and not self.is_lookup:
+                tensor = tensor.detach().to(self.device, non_blocking=is_asynchronous)
+            elif ahead and isinstance(source, TensorInFile) and not self.is_lookup:
                 mapped.touch(tensor)
             fetched[name] = tensor, dtype
         return fetched
 
 
+Request = FetchRequest  # The name in pickles of release 0.1.0.
+
+
 class Prefetcher:
     """Serves the offloaded modules of one model. It expects them in the order of definition, and then as last seen."""
 
+    _FIELDS = ("_requests", "_blocks", "_following", "keeps_pages")
+
     def __init__(self) -> None:
-        self._requests: list[Request] = []
+        # These three lists have an item for each turn.
+        self._requests: list[FetchRequest] = []
         self._blocks: list[str] = []
         self._following: list[int] = []
         self.keeps_pages = False
+        """Whether the CPU's fast path leaves cached pages mapped between calls."""
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self.lock = threading.RLock()
         """Held while any of the model's offloaded slots changes."""
+        self.generation = 0
+        """How often a weight has changed."""
         self._process = os.getpid()
         self._worker: ThreadPoolExecutor | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._staged: dict[int, Future[tuple[Fetched, torch.cuda.Event | None]]] = {}
-        self._first: int | None = None
-        self._last: int | None = None
-        self._disk_reads = self._quiet = self.generation = 0
+        self._staged: dict[int, _Staged] = {}
+        self._first_turn: int | None = None
+        self._last_turn: int | None = None
+        self._disk_reads = 0
+        self._turns_since_disk_read = 0
 
-    def __getstate__(self) -> Any:
-        return self._requests, self._blocks, self._following, self.keeps_pages
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.pack(self, self._FIELDS)
 
     def __setstate__(self, state: Any) -> None:
-        self._requests, self._blocks, self._following, self.keeps_pages = state
+        pickling.unpack(self, state, self._FIELDS)
         self._start_afresh()
 
-    def add(self, request: Request, block: str) -> int:
+    def add(self, request: FetchRequest, block: str) -> int:
+        """Register a module, and return its turn."""
+        turn = len(self._requests)
         self._requests.append(request)
         self._blocks.append(block)
-        self._following.append(len(self._requests))
-        return len(self._requests) - 1
+        self._following.append(turn + 1)
+        return turn
 
     def forget(self) -> None:
         """Drop what was fetched ahead, because a weight has changed."""
         self._staged = {}
         self.generation += 1
 
-    def take(self, at: int, request: Request) -> Fetched:
+    def take(self, turn: int, request: FetchRequest) -> Fetched:
+        """A module's weights, ready for use on the current stream. The caller holds `lock`."""
         if self._process != os.getpid():  # A forked child has no worker.
-            self._process, self._worker, self._staged = os.getpid(), None, {}
-        staged = self._staged.pop(at, None)
-        if self._requests[at] is not request:
-            self._requests[at], staged = request, None
-        last, self._last = self._last, at
-        if last is None:
-            self._first = at
-        elif last != at:
-            self._following[last] = at
-        self._quiet += 1
-        if last is None or self._blocks[last] != self._blocks[at]:
-            self._look_ahead(at)
+            self._process = os.getpid()
+            self._worker = None
+            self._staged = {}
+        staged = self._staged.pop(turn, None)
+        if self._requests[turn] is not request:
+            self._requests[turn] = request
+            staged = None
+        self._advance(turn)
         if staged is None or staged.cancel():
             return request.fetch()
-        fetched, arrived = staged.result()
-        if arrived is not None:
+        fetched, arrival = staged.result()
+        if arrival is not None:
             stream = torch.cuda.current_stream(request.device)
-            stream.wait_event(arrived)
+            stream.wait_event(arrival)
             for tensor, _ in fetched.values():
                 tensor.record_stream(stream)
         return fetched
 
-    def _look_ahead(self, at: int) -> None:
+    def _advance(self, turn: int) -> None:
+        previous = self._last_turn
+        self._last_turn = turn
+        if previous is None:
+            self._first_turn = turn
+        elif previous != turn:
+            self._following[previous] = turn
+        self._turns_since_disk_read += 1
+        if previous is None or self._blocks[previous] != self._blocks[turn]:
+            self._look_ahead(turn)
+
+    def _look_ahead(self, turn: int) -> None:
         # The CPU uses cached files where they are, so a worker would only take its time.
-        is_needless = self._requests[at].is_in_place and self.finds_files_cached()
+        is_needless = self._requests[turn].is_in_place and self.finds_files_cached()
         # Once the main thread has ended, executors take no more work.
-        wanted = [] if is_needless or not threading.main_thread().is_alive() else self._window(at)
-        staged, self._staged = self._staged, {}
-        for it in wanted:
-            self._staged[it] = staged.pop(it) if it in staged else self._submit(self._requests[it])
-        for future in staged.values():
+        wanted = [] if is_needless or not threading.main_thread().is_alive() else self._upcoming(turn)
+        earlier = self._staged
+        self._staged = {}
+        for later in wanted:
+            self._staged[later] = earlier.pop(later) if later in earlier else self._submit(self._requests[later])
+        for future in earlier.values():
             future.cancel()
 
-    def _window(self, at: int) -> list[int]:
+    def _upcoming(self, turn: int) -> list[int]:
         """The rest of this block, and the next. It ends with the pass, so that an idle model holds nothing."""
-        window: list[int] = []
-        blocks, it = [self._blocks[at]], self._following[at]
-        while it < len(self._requests) and it not in (at, self._first) and it not in window:
-            if self._blocks[it] != blocks[-1]:
+        upcoming: list[int] = []
+        blocks = [self._blocks[turn]]
+        later = self._following[turn]
+        while later < len(self._requests) and later not in (turn, self._first_turn) and later not in upcoming:
+            if self._blocks[later] != blocks[-1]:
                 if len(blocks) == 2:
                     break
-                blocks.append(self._blocks[it])
-            window.append(it)
-            it = self._following[it]
-        return window
+                blocks.append(self._blocks[later])
+            upcoming.append(later)
+            later = self._following[later]
+        return upcoming
 
     def finds_files_cached(self) -> bool:
-        """Whether the process has read nothing from a disk for a whole pass."""
+        """Look at the process's count of disk reads, and say whether it has stood still for a whole pass."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
-        if (reads := usage.ru_majflt + usage.ru_inblock) != self._disk_reads:
-            self._disk_reads, self._quiet = reads, 0
-        return self._quiet >= len(self._requests)
+        reads = usage.ru_majflt + usage.ru_inblock
+        if reads != self._disk_reads:
+            self._disk_reads = reads
+            self._turns_since_disk_read = 0
+        return self._turns_since_disk_read >= len(self._requests)
 
-    def _submit(self, request: Request) -> Future[tuple[Fetched, torch.cuda.Event | None]]:
+    def _submit(self, request: FetchRequest) -> _Staged:
         self._worker = self._worker or ThreadPoolExecutor(1, "paceline-prefetch")
         if request.device.type != "cuda":
             return self._worker.submit(lambda: (request.fetch(ahead=True), None))
@@ -152,7 +193,7 @@ class Prefetcher:
         return self._worker.submit(_copy_aside, request, self._streams[request.device], queued)
 
 
-def _copy_aside(request: Request, side: torch.cuda.Stream, queued: torch.cuda.Event) -> tuple[Fetched, Any]:
+def _copy_aside(request: FetchRequest, side: torch.cuda.Stream, queued: torch.cuda.Event) -> tuple[Fetched, Any]:
     # Python runs ahead of the GPU. Until the previous block is done, its weights' memory cannot be used again.
     queued.synchronize()
     with torch.cuda.stream(side):

@@ -4,16 +4,27 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
 from torch.nn import Module
 
-from paceline.bigmodel import device_map as maps
+from paceline.bigmodel.device_map import place
+from paceline.bigmodel.dotted_names import lookup
 from paceline.bigmodel.tensors import every_name, slot_at
 from paceline.core.errors import ConfigurationWarning, warn
+from paceline.core.ties import identity
 
 
 def find_tied_parameters(model: Module, **kwargs: Any) -> list[list[str]]:
-    """The names of each parameter that has several."""
+    """Find the `Parameter` objects that have several names.
+
+    No other rank takes part.
+
+    Args:
+        model: The model.
+        **kwargs: Ignored, as in Accelerate.
+
+    Returns:
+        For each such parameter, its names in sorted order.
+    """
     groups: dict[int, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         groups[id(parameter)].append(name)
@@ -21,31 +32,45 @@ def find_tied_parameters(model: Module, **kwargs: Any) -> list[list[str]]:
 
 
 def retie_parameters(model: Module, tied_params: Iterable[Iterable[str]]) -> None:
-    """Make each group one parameter again: the first of them that holds data."""
+    """Make each group of names one parameter again: the first of them that is not on the meta device, if any.
+
+    No other rank takes part.
+
+    Args:
+        model: The model, which is changed in place.
+        tied_params: The groups, as `find_tied_parameters` gave them before the ties were lost.
+
+    Raises:
+        ConfigurationError: The model has no tensor of such a name.
+    """
     for group in tied_params:
-        places = [slot_at(model, name) for name in group]
-        if (kept := next((it.tensor for it in places if not it.tensor.is_meta), None)) is not None:
-            for place in places:
-                place.put(kept)
+        group_slots = [slot_at(model, name) for name in group]
+        kept = next((slot.tensor for slot in group_slots if not slot.tensor.is_meta), None)
+        if kept is not None:
+            for slot in group_slots:
+                slot.put(kept)
 
 
 def aliases(model: Module) -> dict[str, list[str]]:
     """For each tensor's name, all names of the same data, also where they are separate `Parameter` objects."""
     groups: dict[object, list[str]] = defaultdict(list)
     for name, tensor in every_name(model):
-        groups[_identity(tensor)].append(name)
+        groups[identity(tensor)].append(name)
     return {name: group for group in groups.values() for name in group}
 
 
-def _identity(tensor: Tensor) -> object:
-    if tensor.is_sparse or not tensor.numel() or type(tensor.data) is not Tensor:
-        return id(tensor)
-    # The storage object, because every tensor on the meta device has the same address.
-    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
 def check_tied_parameters_in_config(model: Module) -> bool:
-    """Whether a transformers model's configuration asks for tied weights."""
+    """Ask whether a transformers model is meant to have tied weights.
+
+    No other rank takes part.
+
+    Args:
+        model: Any model.
+
+    Returns:
+        Whether its configuration ties the embeddings or the encoder and the decoder, or a module in it ties weights of
+        its own. `False` for a model that is no `PreTrainedModel`.
+    """
     if not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
         return False
     pretrained: Any = model
@@ -58,12 +83,22 @@ def check_tied_parameters_in_config(model: Module) -> bool:
 
 
 def check_tied_parameters_on_same_device(tied_params: Iterable[Iterable[str]], device_map: Mapping[str, Any]) -> None:
-    """Warn of tied parameters that a device map separates."""
+    """Give a `ConfigurationWarning` for each group of tied parameters that a device map separates.
+
+    No other rank takes part.
+
+    Args:
+        tied_params: The result of `find_tied_parameters`.
+        device_map: From names of modules or tensors to devices.
+
+    Raises:
+        ConfigurationError: The map gives one of these parameters something that is no device.
+    """
     for group in tied_params:
-        places = {name: maps.lookup(device_map, name) for name in group}
-        if len({maps.place(it) for it in places.values() if it is not None}) > 1:
+        devices = {name: lookup(device_map, name) for name in group}
+        if len({place(device) for device in devices.values() if device is not None}) > 1:
             warn(
-                f"The device map separates tied parameters, so each device gets its own copy: {places}. "
+                f"The device map separates tied parameters, so each device gets its own copy: {devices}. "
                 "Give them one device, or use device_map='auto'.",
                 ConfigurationWarning,
             )
