@@ -2,7 +2,6 @@
 
 from paceline.bigmodel.align import AlignDevicesHook
 from paceline.bigmodel.attach import (
-    LayerwiseCastingHook,
     attach_align_device_hook,
     attach_align_device_hook_on_blocks,
     attach_execution_device_hook,
@@ -10,6 +9,7 @@ from paceline.bigmodel.attach import (
 )
 from paceline.bigmodel.hooks import (
     CpuOffload,
+    LayerwiseCastingHook,
     ModelHook,
     SequentialHook,
     UserCpuOffloadHook,

@@ -13,7 +13,7 @@ from torch import nn
 
 import paceline
 from paceline import ConfigurationError, PacelineWarning, infer_auto_device_map, init_empty_weights, init_on_device
-from paceline.bigmodel import budgets, device_map
+from paceline.bigmodel import cgroups, device_map
 
 
 class Block(nn.Module):
@@ -167,8 +167,8 @@ def test_default_budget_respects_a_containers_limit(tmp_path, monkeypatch, group
         (tmp_path / "fs" / folder).mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             (tmp_path / "fs" / folder / name).write_text(f"{text}\n")
-    assert budgets.container_room(tmp_path) == room
-    monkeypatch.setattr(budgets.container_room, "__defaults__", (tmp_path,))
+    assert cgroups.container_room(tmp_path) == room
+    monkeypatch.setattr(cgroups.container_room, "__defaults__", (tmp_path,))
     budget = paceline.get_max_memory()["cpu"]
     assert budget == room or (room == float("inf") and budget > 10**6)
 

@@ -1,9 +1,9 @@
 """Making a model run across devices and the disk.
 
 transformers replaces `check_device_map` in the module that holds `dispatch_model`, so it stays a global of this one.
+`compat` serves this very module as `accelerate.big_modeling`, which is why it passes on some names of others.
 """
 
-from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,24 +11,24 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from paceline.bigmodel import device_map as maps
-from paceline.bigmodel import mapped, offload
-from paceline.bigmodel.align import move, offloaded_sources
-from paceline.bigmodel.attach import Layout, SkipKeys, attach, attach_layerwise_casting_hooks
+from paceline.bigmodel import device_map as maps, offload
+from paceline.bigmodel.align import offloaded_sources
+from paceline.bigmodel.attach import attach, attach_layerwise_casting_hooks
 from paceline.bigmodel.budgets import get_balanced_memory, get_max_memory, host_memory
+from paceline.bigmodel.collect import collect_weights
 from paceline.bigmodel.cpu_fast_path import keep_pages
-from paceline.bigmodel.device_map import DISK, DeviceMap, check_device_map, lookup, some
+from paceline.bigmodel.device_map import DISK, DeviceMap, ExecutionMap, check_device_map
+from paceline.bigmodel.dotted_names import abridged, lookup
 from paceline.bigmodel.empty import init_empty_weights, init_on_device
-from paceline.bigmodel.hooks import CpuOffload, MoveGuard, UserCpuOffloadHook, add_hook_to_module, hooks_of
-from paceline.bigmodel.load_checkpoint import Plan, load_checkpoint_in_model
-from paceline.bigmodel.offload import Index, OffloadedWeightsLoader
+from paceline.bigmodel.hooks import CpuOffload, MoveGuard, SkipKeys, UserCpuOffloadHook, add_hook_to_module, hooks_of
+from paceline.bigmodel.load_checkpoint import LoadPlan, load_checkpoint_in_model
+from paceline.bigmodel.offload import Index
 from paceline.bigmodel.placement import infer_auto_device_map, overflow
-from paceline.bigmodel.sizes import Classes, class_names, compute_module_sizes, dtype_name, torch_dtype
-from paceline.bigmodel.tensors import CPU, Device, Slot, every_name, like, normalize_device, slots
-from paceline.bigmodel.ties import aliases
+from paceline.bigmodel.sizes import Classes, class_names, compute_module_sizes, torch_dtype
+from paceline.bigmodel.tensors import CPU, Device, every_name, move, normalize_device, slots
 from paceline.config.options import StrPath
 from paceline.core import checks
-from paceline.core.errors import ConfigurationError, ResumeError
+from paceline.core.errors import ConfigurationError
 
 __all__ = [
     "attach_layerwise_casting_hooks",
@@ -57,131 +57,76 @@ def dispatch_model(
     preload_module_classes: Classes = None,
     force_hooks: bool = False,
 ) -> Module:
-    """Place the model as the map says. What is on the disk, or on the CPU beside a GPU, runs on `main_device`."""
+    """Place a model as a device map says, and add the hooks that move its inputs and fetch its offloaded weights.
+
+    What is on the disk is offloaded, and so is what is on the CPU beside a GPU. No other rank takes part.
+
+    Args:
+        model: The model, which is changed in place. It may have been dispatched before.
+        device_map: From names of modules or tensors to a GPU's number, a device or `"disk"`.
+        main_device: Where the offloaded parts run. By default the map's first GPU, or else the CPU. It is ignored for
+            a map with one device, unless `force_hooks` is set.
+        state_dict: Values for the tensors that are offloaded, or on the meta device.
+        offload_dir: The offload folder. Real weights that go to the disk are written there, and empty ones are looked
+            for in its index.
+        offload_index: The entries of the weights on disk, in place of the folder's index.
+        offload_buffers: Also offload the offloaded parts' buffers that are in the state dict.
+        skip_keys: The keyword arguments, and the keys in them and in the output, whose values are not moved.
+        preload_module_classes: The names of the classes whose modules fetch all the weights inside them at once.
+        force_hooks: Add hooks even if the map has only one device.
+
+    Returns:
+        `model`, with the map in `hf_device_map`.
+
+    Raises:
+        ConfigurationError: The map leaves out a tensor or names a device that is not there, a tensor on the meta
+            device has no value, or weights must be written and there is no `offload_dir`.
+        CheckpointError: An offloaded weight's file is missing or damaged. `ResumeError` if it has another shape.
+    """
     maps.check_devices(device_map)
     check_device_map(checks.instance("model", model, Module), device_map)
     preloaded = class_names(preload_module_classes)
-    places = {name: maps.place(device) for name, device in device_map.items()}
-    is_whole = len(set(places.values())) < 2 and DISK not in places.values() and not force_hooks
-    main = maps.main_device(device_map) if main_device is None or is_whole else main_device
-    maps.check_devices({"main_device": main})
-    remote = {DISK} if normalize_device(main).type in ("cpu", "mps") else {DISK, CPU}
-    layout = Layout(
-        {name: main if places[name] in remote else device for name, device in device_map.items()},
-        {name: place in remote for name, place in places.items()},
-        main,
-    )
-    weights = _gather(model, layout, places, state_dict, offload_dir, offload_index, offload_buffers)
-    if is_whole and not hooks_of(model):
-        if len(device_map) and all(lookup(device_map, it.name) is not None for it in slots(model) if it.is_saved):
-            model.to(normalize_device(main))
-        else:
-            move((it, normalize_device(main)) for it in slots(model) if lookup(device_map, it.name) is not None)
-    else:
-        attach(model, layout, weights, offload_buffers, skip_keys, preloaded)
+    places = {maps.place(device) for device in device_map.values()}
+    needs_hooks = force_hooks or len(places) > 1 or DISK in places
+    if main_device is None or not needs_hooks:
+        main_device = maps.main_device(device_map)
+    maps.check_devices({"main_device": main_device})
+    execution = maps.execution_map(device_map, main_device, offload_buffers)
+    weights = collect_weights(model, device_map, execution, state_dict, offload_dir, offload_index)
+    if needs_hooks or hooks_of(model):
+        attach(model, execution, weights, skip_keys=skip_keys, preload_module_classes=preloaded)
         vars(model).update({method: MoveGuard(model, method) for method in ("to", "cuda")})
+    else:
+        _move_to_one_device(model, device_map, normalize_device(main_device))
     vars(model)["hf_device_map"] = dict(device_map)
     return model
 
 
-def _gather(
-    model: Module,
-    layout: Layout,
-    places: Mapping[str, object],
-    state_dict: Mapping[str, Tensor] | None,
-    folder: StrPath | None,
-    index: Index | None,
-    offload_buffers: bool,
-) -> OffloadedWeightsLoader:
-    """Find or store the value of each tensor that is to be offloaded, and fill the empty slots of the others."""
-    given = OffloadedWeightsLoader({} if state_dict is None else state_dict, folder, index or None)
-    tied, earlier = aliases(model), offloaded_sources(model)
-    every = slots(model)
-    away = {it.name for it in every if lookup(layout.offloaded, it.name) and it.can_offload(offload_buffers)}
-    resident = {name for it in every if it.name not in away for name in tied[it.name]}
-    explicit = {*given.state_dict, *(index or ())}
-    held: dict[str, Tensor] = {}
-    entries: Index = {}
-    pending: list[tuple[Slot, Tensor]] = []
-    empty: list[Slot] = []
-    absent = []
-    for slot in every:
-        name, tensor = slot.name, slot.tensor
-        # An index that was merely found in the folder may be another model's, so real weights come before it.
-        known = given if tensor.is_meta else explicit if name in away else ()
-        key = next((it for it in (name, *tied[name]) if it in known), None)
-        if tensor.is_meta and name in earlier and not (index or state_dict):
-            tensor, key = earlier[name][0][earlier[name][1]], None
-        if key is not None and (key in given.index and key not in given.state_dict):
-            _check_shape(given, key, slot)
-            entries[name] = {"weight_name": key, **given.index[key]}
-        elif key is not None and key != name:
-            held[name] = given[key]
-        elif key is None and tensor.is_meta:
-            absent += [name] * (lookup(places, name) != torch.device("meta"))
-            continue
-        elif key is None and name in away and lookup(places, name) == DISK and name not in resident:
-            pending.append((slot, tensor))
-        elif key is None and (name in away or slot.tensor.is_meta):
-            held[name] = next((held[it] for it in tied[name] if it in held), tensor).detach().cpu()
-        empty += [slot] * (name not in away and slot.tensor.is_meta)
-    if absent:
-        raise ConfigurationError(
-            f"There is no value for {some(absent)}, on the meta device. Load a checkpoint that has them, or pass "
-            "the offload_dir or offload_index where they are. A buffer that is not saved needs include_buffers=False."
-        )
-    if pending and folder is None:
-        raise ConfigurationError(f"{some([it.name for it, _ in pending])} must be written to disk. Pass offload_dir.")
-    written: Index = {}
-    for slot, tensor in pending:
-        first = next((written[it] for it in tied[slot.name] if it in written), None)
-        written[slot.name] = first or {
-            **offload.write_weight(tensor, slot.name, folder or "", tensor.dtype),
-            "weight_name": slot.name,
-        }
-    offload.save_offload_index(written, folder or "")
-    weights = OffloadedWeightsLoader(_merged(held, state_dict), folder, entries | written)
-    weights.aliases = tied
-    for name in weights.index:  # Now, so that files that are replaced later are noticed.
-        weights.locate(name)
-    filled: dict[int, Tensor] = {}
-    for slot, old in [(it, it.tensor) for it in empty]:
-        if id(old) not in filled:
-            filled[id(old)] = like(old, mapped.read(weights.locate(slot.name)[0], CPU, old.dtype))
-        slot.put(filled[id(old)])
-    return weights
-
-
-def _merged(held: dict[str, Tensor], given: Any) -> Mapping[str, Tensor]:
-    """A mapping of the user's own may load on demand, and so is not read here."""
-    return {**(given or {}), **held} if isinstance(given, dict | None) else ChainMap(held, given)
-
-
-def _check_shape(weights: OffloadedWeightsLoader, key: str, slot: Slot) -> None:
-    source = weights.locate(key)[0]
-    if not isinstance(source, Tensor) and source.shape != slot.tensor.shape:
-        raise ResumeError(
-            f"{slot.name} has the shape {source.shape} in {source.file.path}, but {tuple(slot.tensor.shape)} in the "
-            "model. Use the offload folder or index that was made for this model."
-        )
+def _move_to_one_device(model: Module, device_map: DeviceMap, device: torch.device) -> None:
+    # The map can leave out tensors where `check_device_map` has been replaced.
+    if device_map and not maps.left_out(model, device_map):
+        model.to(device)
+    else:
+        move((slot, device) for slot in slots(model) if lookup(device_map, slot.name) is not None)
 
 
 def _offload_all(
     model: Module,
-    place: object,
+    place: Device,
     device: Device | None,
     state_dict: Mapping[str, Tensor] | None,
     folder: StrPath | None,
     offload_buffers: bool,
     preload_module_classes: Classes,
 ) -> Module:
+    checks.instance("model", model, Module)
     if device is None:
-        real = (it.device for it in checks.instance("model", model, Module).parameters() if not it.is_meta)
-        device = next(real, CPU)
+        device = next((parameter.device for parameter in model.parameters() if not parameter.is_meta), CPU)
     maps.check_devices({"the model": device})
-    layout, preloaded = Layout({"": device}, {"": True}), class_names(preload_module_classes)
-    weights = _gather(model, layout, {"": place}, state_dict, folder, None, offload_buffers)
-    attach(model, layout, weights, offload_buffers, None, preloaded)
+    preloaded = class_names(preload_module_classes)
+    execution = ExecutionMap({"": device}, {"": True}, offload_buffers)
+    weights = collect_weights(model, {"": place}, execution, state_dict, folder, index=None)
+    attach(model, execution, weights, preload_module_classes=preloaded)
     return model
 
 
@@ -192,7 +137,23 @@ def cpu_offload(
     state_dict: Mapping[str, Tensor] | None = None,
     preload_module_classes: Classes = None,
 ) -> Module:
-    """Keep the weights on the CPU, and bring each module's to `execution_device` for its call."""
+    """Keep a model's weights on the CPU, and bring each module's to a device for its call.
+
+    No other rank takes part.
+
+    Args:
+        model: The model, which is changed in place.
+        execution_device: Where it runs. By default, where its first real parameter is, or else on the CPU.
+        offload_buffers: Also offload the buffers that are in the state dict.
+        state_dict: Values to use in place of the model's own.
+        preload_module_classes: The names of the classes whose modules fetch all the weights inside them at once.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ConfigurationError: The device is not there, or a tensor on the meta device has no value.
+    """
     return _offload_all(model, CPU, execution_device, state_dict, None, offload_buffers, preload_module_classes)
 
 
@@ -203,14 +164,45 @@ def disk_offload(
     offload_buffers: bool = False,
     preload_module_classes: Classes = None,
 ) -> Module:
-    """Write the weights to a folder, or find an empty model's there, and bring each module's in for its call."""
+    """Keep a model's weights on the disk, and bring each module's to a device for its call.
+
+    No other rank takes part, so give each rank a folder of its own.
+
+    Args:
+        model: The model, which is changed in place.
+        offload_dir: The offload folder. Real weights are written there, and empty ones are looked for in its index.
+        execution_device: Where the model runs. By default, where its first real parameter is, or else on the CPU.
+        offload_buffers: Also offload the buffers that are in the state dict.
+        preload_module_classes: The names of the classes whose modules fetch all the weights inside them at once.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ConfigurationError: The device is not there, or a tensor on the meta device has no value.
+        CheckpointError: A file in the folder is missing or damaged. `ResumeError` if it has another shape.
+    """
     return _offload_all(model, DISK, execution_device, None, offload_dir, offload_buffers, preload_module_classes)
 
 
 def cpu_offload_with_hook(
     model: Module, execution_device: Device | None = None, prev_module_hook: UserCpuOffloadHook | None = None
 ) -> tuple[Module, UserCpuOffloadHook]:
-    """Move the whole model to its device when it is called, after offloading that of `prev_module_hook`."""
+    """Keep a whole model on the CPU until it is called, and then on a device until it is told to leave.
+
+    No other rank takes part.
+
+    Args:
+        model: The model, which is changed in place.
+        execution_device: Where it runs. By default the current GPU, or the CPU if there is none.
+        prev_module_hook: The handle of another model, which is offloaded before each call of this one.
+
+    Returns:
+        `model`, and a handle whose `offload()` moves it back to the CPU.
+
+    Raises:
+        ConfigurationError: `model` is no `Module`.
+    """
     hook = CpuOffload(execution_device, prev_module_hook)
     add_hook_to_module(model, hook, append=True)
     return model, UserCpuOffloadHook(model, hook)
@@ -233,69 +225,118 @@ def load_checkpoint_and_dispatch(
     full_state_dict: bool = True,
     broadcast_from_rank0: bool = False,
 ) -> Module:
-    """`load_checkpoint_in_model` and `dispatch_model`. Safetensors weights on disk need no `offload_folder`.
+    """Load a checkpoint into a model and make it run: `load_checkpoint_in_model`, then `dispatch_model`.
 
-    `device_map` may also be "auto", "balanced", "balanced_low_0" or "sequential".
+    Every rank must call this if `broadcast_from_rank0` is set or the model is sharded. Otherwise no other rank takes
+    part.
+
+    Args:
+        model: The model, which is changed in place. It is usually built under `init_empty_weights`.
+        checkpoint: A safetensors or `.bin` file, the index of a sharded checkpoint, or a folder with either.
+        device_map: From names of modules or tensors to a GPU's number, a device or `"disk"`. `"auto"` and `"balanced"`
+            fill the GPUs evenly, `"balanced_low_0"` spares the first, and `"sequential"` fills one after the other.
+            Without a map, the model is only loaded.
+        max_memory: Each device's budget, as for `get_max_memory`. By default, what is free.
+        no_split_module_classes: The names of the classes whose modules a computed map keeps on one device.
+        offload_folder: Where weights for the disk are written. Those in safetensors files are read where they lie,
+            and need no folder.
+        offload_buffers: Also offload the offloaded parts' buffers that are in the state dict.
+        dtype: The dtype for floating-point tensors. By default they keep the model's.
+        offload_state_dict: Ignored: no shard is ever in memory as a whole.
+        skip_keys: The keyword arguments, and the keys in them and in the output, whose values are not moved.
+        preload_module_classes: The names of the classes whose modules fetch all the weights inside them at once.
+        force_hooks: Add hooks even if the map has only one device.
+        strict: Refuse names that only the checkpoint or only the model has. Otherwise they give a `CheckpointWarning`.
+        full_state_dict: For a sharded model, whether the checkpoint holds unsharded tensors.
+        broadcast_from_rank0: Only rank 0 reads the checkpoint, and sends it to the others. It takes no `device_map`
+            and no `dtype`.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ConfigurationError: An argument is not valid, the budgets are too small, or `offload_folder` is needed.
+        CheckpointError: A file is missing or damaged. `ResumeError` if the checkpoint does not fit the model, or lacks
+            a tensor that is on the meta device.
     """
     if device_map is None or broadcast_from_rank0:
-        options = {"full_state_dict": full_state_dict, "broadcast_from_rank0": broadcast_from_rank0, "strict": strict}
-        load_checkpoint_in_model(model, checkpoint, device_map, dtype=dtype, **options)  # type: ignore[arg-type]
+        load_checkpoint_in_model(
+            model,
+            checkpoint,
+            device_map,  # type: ignore[arg-type]  # A broadcast refuses any.
+            dtype=dtype,
+            strict=strict,
+            full_state_dict=full_state_dict,
+            broadcast_from_rank0=broadcast_from_rank0,
+        )
         return model
     if isinstance(device_map, str):
         rule = checks.choice("device_map", device_map, ("auto", "balanced", "balanced_low_0", "sequential"))
         device_map = _choose_map(model, rule, max_memory, no_split_module_classes, dtype, offload_buffers)
     preloaded = class_names(preload_module_classes)
-    plan = Plan(model, checkpoint, device_map, offload_folder, dtype, offload_buffers)
+    plan = LoadPlan(model, checkpoint, device_map, offload_folder, dtype, offload_buffers)
     plan.check_names(strict, must_run=True)
-    if lost := [
-        it.name for it in slots(model) if it.tensor.is_meta and not it.is_saved and it.name not in plan.contents
-    ]:
-        raise ConfigurationError(
-            f"No checkpoint holds the buffers {some(lost)}, which are on the meta device. Build the model under "
-            "init_empty_weights(include_buffers=False)."
-        )
-    kept = [it.name for it in plan.missing if lookup(device_map, it.name) == DISK and it.can_offload(offload_buffers)]
-    if kept and offload_folder is None:
-        raise ConfigurationError(
-            f"{some(kept)} are not in {checkpoint}, and must be written to disk. Pass offload_folder."
-        )
-    budget = host_memory() if max_memory is None else get_max_memory(max_memory).get("cpu", 0)
+    plan.check_dispatch()
+    cpu_budget = host_memory() if max_memory is None else get_max_memory(max_memory).get("cpu", 0)
     index = plan.run()
     if offload_folder is not None:
-        offload.save_offload_index({k: v for k, v in index.items() if "safetensors_file" not in v}, offload_folder)
+        copied = {name: entry for name, entry in index.items() if "safetensors_file" not in entry}
+        offload.save_offload_index(copied, offload_folder)
     dispatch_model(
-        model, device_map, None, None, offload_folder, index, offload_buffers, skip_keys, preloaded, force_hooks
+        model,
+        device_map,
+        offload_dir=offload_folder,
+        offload_index=index,
+        offload_buffers=offload_buffers,
+        skip_keys=skip_keys,
+        preload_module_classes=preloaded,
+        force_hooks=force_hooks,
     )
-    if compute_module_sizes(model)[""] <= budget:
+    if compute_module_sizes(model)[""] <= cpu_budget:
         keep_pages(model)
     return model
 
 
 def _choose_map(
-    model: Module, rule: str, max_memory: Any, whole: Classes, dtype: torch.dtype | str | None, offload_buffers: bool
+    model: Module,
+    rule: str,
+    max_memory: Mapping[Any, Any] | None,
+    unsplit_classes: Classes,
+    dtype: torch.dtype | str | None,
+    offload_buffers: bool,
 ) -> DeviceMap:
     tensors = dict(every_name(checks.instance("model", model, Module)))
     cast = None if dtype is None else torch_dtype(dtype)
     # Sizes under `dtype` alone are never widened, and a wider load would then exceed the budgets.
-    loaded = {name: dtype_name(cast if cast and it.is_floating_point() else it.dtype) for name, it in tensors.items()}
+    dtypes = {name: cast if cast and tensor.is_floating_point() else tensor.dtype for name, tensor in tensors.items()}
     if rule == "sequential":
         budgets = get_max_memory(max_memory)
     else:
-        budgets = get_balanced_memory(model, max_memory, whole, None, loaded, low_zero=rule == "balanced_low_0")
-    device_map = infer_auto_device_map(model, budgets, whole, None, loaded, offload_buffers=offload_buffers)
-    sizes = {name: it.numel() * torch_dtype(loaded[name]).itemsize for name, it in tensors.items()}
+        low_zero = rule == "balanced_low_0"
+        budgets = get_balanced_memory(model, max_memory, unsplit_classes, special_dtypes=dtypes, low_zero=low_zero)
+    device_map = infer_auto_device_map(
+        model, budgets, unsplit_classes, special_dtypes=dtypes, offload_buffers=offload_buffers
+    )
+    sizes = {name: tensor.numel() * dtypes[name].itemsize for name, tensor in tensors.items()}
     if fault := overflow(model, device_map, get_max_memory(max_memory), sizes):
         raise ConfigurationError(fault)
     return device_map
 
 
 def why_not_wrappable(model: Module) -> str | None:
-    """Why a model cannot be wrapped for data parallelism, with the remedy; None if it can."""
+    """Find out whether a model can be wrapped for data parallelism.
+
+    Args:
+        model: Any model.
+
+    Returns:
+        The reason why not, with the remedy, or `None` if it can.
+    """
     remedy = "Load it whole on one device, or use it without prepare."
     if offloaded := offloaded_sources(model):
-        return f"This model has offloaded weights ({some(offloaded)}), so it cannot be replicated. {remedy}"
+        return f"This model has offloaded weights ({abridged(offloaded)}), so it cannot be replicated. {remedy}"
     for module in model.modules():
-        devices = {str(maps.place(it)) for it in vars(module).get("hf_device_map", {}).values()}
+        devices = {str(maps.place(device)) for device in vars(module).get("hf_device_map", {}).values()}
         if len(devices) > 1:
             return f"This model is spread over the devices {sorted(devices)}, so it cannot be replicated. {remedy}"
     return None

@@ -13,8 +13,9 @@ from paceline.checkpoint.components.base import LoadOptions, Restore
 from paceline.checkpoint.components.objects import Models, Optimizers, loading
 from paceline.checkpoint.reshard import Resharder
 from paceline.checkpoint.run_state import RunState
+from paceline.core import ties
 from paceline.core.errors import CheckpointError, ResumeWarning, warn
-from paceline.storage import codec, export, tensor_files
+from paceline.storage import export, tensor_files
 from paceline.training import wrappers
 from paceline.training.engine import Engine
 
@@ -99,7 +100,7 @@ def _weights(directory: Path, number: int, module: torch.nn.Module, options: Loa
         for key, value in stored.items()
     }
     # Of tied tensors, only one was saved.
-    identities = {key: codec.identity(value) for key, value in own.items() if isinstance(value, torch.Tensor)}
+    identities = {key: ties.identity(value) for key, value in own.items() if isinstance(value, torch.Tensor)}
     tied = {identities[key]: value for key, value in state.items() if key in identities}
     for key, identity in identities.items():
         if key not in state and identity in tied:

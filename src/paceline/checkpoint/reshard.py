@@ -8,8 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from paceline.bigmodel.align import get_state_dict_offloaded_model, offloaded_sources
-from paceline.core import dtensor, nested
-from paceline.storage import codec
+from paceline.core import dtensor, nested, ties
 from paceline.storage.sharded_tensors import SavedTensor
 from paceline.training.optimizer import parameters_of
 
@@ -86,7 +85,7 @@ def gathered(state: Any, keeps: bool) -> Any:
             return tensor.cpu() if keeps else None
         # A rank with an empty shard cannot see that two are tied, so all gather both.
         whole = tensor.to(tensor.device_mesh.device_type).full_tensor()
-        return made.setdefault(codec.identity(tensor), whole.cpu()) if keeps else None
+        return made.setdefault(ties.identity(tensor), whole.cpu()) if keeps else None
 
     result = nested.map_tensors(gather, state)
     return result if keeps else {}

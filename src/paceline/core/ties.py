@@ -12,14 +12,16 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
     """A key that is equal for tied tensors, and for no others. Addresses are reused, so keep the tensors alive.
 
     A tensor is tied to its `detach()`, but not to a slice, a transpose or a conjugate of it. A sharded tensor goes by
-    this rank's part. One that has no elements, or no plain memory, is tied only to itself.
+    this rank's part, and is tied only to sharded ones. One that has no elements, or no plain memory, is tied only to
+    itself.
     """
     part = dtensor.local(tensor)
     if not _is_plain(part):
         return (id(tensor),)
     # All tensors on the meta device have the same address, but each has a storage object of its own.
     start = (part.untyped_storage(), part.storage_offset()) if part.is_meta else (part.device, part.data_ptr())
-    return start, part.dtype, part.shape, part.stride(), part.is_conj(), part.is_neg(), tensor.shape
+    unsharded_shape = None if part is tensor else tensor.shape
+    return start, part.dtype, part.shape, part.stride(), part.is_conj(), part.is_neg(), unsharded_shape
 
 
 def _is_plain(tensor: Tensor) -> bool:

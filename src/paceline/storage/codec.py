@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.core import dtensor, torch_private
+from paceline.core import dtensor, ties, torch_private
 from paceline.core.errors import CheckpointError
 
 _STORED_DTYPES = {
@@ -84,15 +84,6 @@ def with_ties(state: Encoded) -> dict[str, torch.Tensor]:
         if isinstance(node, dict) and node["is"] == "tensor"
     }
     return {**state.tensors, **{name: state.tensors[key] for name, key in named.items()}}
-
-
-def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are tied."""
-    if dtensor.is_sharded(tensor):
-        return (*identity(part), tensor.shape) if (part := dtensor.local(tensor)).numel() else (id(tensor),)
-    if not tensor.numel() or tensor.layout != torch.strided:
-        return (id(tensor),)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class _Encoder:
@@ -170,11 +161,12 @@ class _Encoder:
 
     def _store(self, tensor: torch.Tensor, path: str, among: dict[str, torch.Tensor] | None = None) -> str:
         among = self.result.tensors if among is None else among
-        if (key := self._keys.get(identity(tensor))) is None:
+        identity = ties.identity(tensor)
+        if (key := self._keys.get(identity)) is None:
             key = path.encode(errors="replace").decode() or "value"
             while key in among or key.startswith("__"):
                 key = f"+{key}"
-            self._keys[identity(tensor)] = key
+            self._keys[identity] = key
             among[key] = tensor
         return key
 

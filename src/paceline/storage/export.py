@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -11,16 +9,15 @@ from typing import Any
 import torch
 
 from paceline.config.options import StrPath
-from paceline.core import checks
+from paceline.core import checks, sizes, ties
 from paceline.core.dtensor import is_sharded
 from paceline.core.errors import CheckpointError, ConfigurationError
+from paceline.core.files import replacing
 from paceline.distributed.process import placement
-from paceline.storage import codec, tensor_files
+from paceline.storage import tensor_files
 from paceline.storage.choose import refuse_url, storage_for
 from paceline.storage.sharded_tensors import SavedTensor
 from paceline.storage.tensor_files import Tensors
-
-_SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
 
 def weights_file(number: int, safe: bool) -> str:
@@ -29,16 +26,9 @@ def weights_file(number: int, safe: bool) -> str:
     return f"model{suffix}.safetensors" if safe else f"pytorch_model{suffix}.bin"
 
 
-def size_in_bytes(size: int | str) -> int:
-    if not isinstance(size, str):
-        return checks.integer("max_shard_size", size, 1)
-    match = _SIZE.fullmatch(size)
-    if match is None or not float(match[1]):
-        raise ConfigurationError(
-            f"max_shard_size={size!r} is not valid. Use bytes, or a size such as '500MB' or '2GiB'."
-        )
-    power = "KMGT".index(match[2].upper()) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+def size_in_bytes(max_shard_size: int | str) -> int:
+    """The bytes that a user allows each file of a model."""
+    return sizes.size_in_bytes("max_shard_size", max_shard_size, minimum=1)
 
 
 def save_model(state: dict[str, Any], location: str, limit: int, safe: bool) -> None:
@@ -118,20 +108,12 @@ def _replace_file(obj: Any, target: StrPath, safe: bool) -> None:
         raise ConfigurationError(
             f"f={str(target)!r} is not a regular file. To write to a pipe or a device, pass it opened."
         )
-    draft = path.with_name(f".{path.name}.paceline-draft")
-    try:
+    with replacing(path, durable=True) as draft:
         if safe:
             tensor_files.write_tensors(flat_tensors(obj), draft)
         else:
             with draft.open("wb") as file:
                 torch.save(obj, file)
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def flat_tensors(state: Any) -> Tensors:
@@ -150,8 +132,8 @@ def flat_tensors(state: Any) -> Tensors:
             raise CheckpointError(
                 f"safetensors holds dense tensors only, and {key} is not one. Pass safe_serialization=False."
             )
-        if codec.identity(value) not in seen:
-            seen.add(codec.identity(value))
+        if (identity := ties.identity(value)) not in seen:
+            seen.add(identity)
             tensors[key] = value.detach()
     return tensors
 

@@ -1,6 +1,5 @@
 """Mixed precision around a model's forward pass."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 
 from paceline.config.options import AutocastKwargs
 from paceline.core import nested, pickling
+from paceline.core.forward import ForwardWrapper
 
 DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -30,27 +30,19 @@ class Precision:
         return torch.autocast(device.type, dtype, options.enabled, options.cache_enabled)
 
 
-@pickling.pickled("module", "replaced", "precision", "runtime")
-class AutocastForward:
-    """Stands in for one module's `forward`. Unlike a closure, it is pickled and copied along with the module."""
+class AutocastForward(ForwardWrapper):
+    """Runs a module's `forward` under autocast, and widens its output."""
+
+    FIELDS = (*ForwardWrapper.FIELDS, "precision", "runtime")
 
     def __init__(self, module: torch.nn.Module, precision: Precision, runtime: Any) -> None:
-        self.module = module
+        super().__init__(module)
         self.precision = precision
         self.runtime = runtime
-        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The real forward. `inspect.signature` follows this."""
-        return self.replaced or type(self.module).forward.__get__(self.module)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self.precision.autocast(self.runtime.device):
-            if self.replaced is None:
-                output = type(self.module).forward(self.module, *args, **kwargs)
-            else:
-                output = self.replaced(*args, **kwargs)
+            output = super().__call__(*args, **kwargs)
         return convert_to_fp32(output)
 
 
@@ -72,21 +64,18 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 def applied(module: torch.nn.Module) -> Precision | None:
     """The precision that `apply` gave this module, if any."""
-    forward = vars(module).get("forward")
-    return forward.precision if isinstance(forward, AutocastForward) else None
+    forward = AutocastForward.of(module)
+    return None if forward is None else forward.precision
 
 
 def apply(module: torch.nn.Module, precision: Precision, runtime: Any) -> None:
     """Run the module's forward pass in this precision, on the runtime's device."""
     remove(module)
     if precision.mode != "no":
-        module.forward = AutocastForward(module, precision, runtime)
+        AutocastForward(module, precision, runtime).install()
 
 
 def remove(module: torch.nn.Module) -> None:
     """Undo `apply`."""
-    forward = vars(module).get("forward")
-    if isinstance(forward, AutocastForward):
-        del module.forward
-        if forward.replaced is not None:
-            module.forward = forward.replaced
+    if forward := AutocastForward.of(module):
+        forward.uninstall()

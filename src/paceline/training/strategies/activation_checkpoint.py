@@ -7,24 +7,15 @@ from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
-from paceline.core import pickling
 from paceline.core.errors import ConfigurationError
+from paceline.core.forward import ForwardWrapper
 from paceline.training.strategies import fsdp_units
 
 
-@pickling.pickled("module", "replaced")
-class Recomputed:
-    """Stands in for a module's `forward`, and keeps no activations. A wrapper would change the parameters' names."""
+class Recomputed(ForwardWrapper):
+    """Runs a module's `forward` without keeping its activations."""
 
-    def __init__(self, module: Module) -> None:
-        self.module = module
-        self.replaced = vars(module).get("forward")
-
-    @property
-    def __wrapped__(self) -> Any:
-        return self.replaced or type(self.module).forward.__get__(self.module)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__
         if not (self.module.training and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
@@ -41,8 +32,8 @@ def apply(model: Module, plugin: FullyShardedDataParallelPlugin) -> None:
             f"{type(model).__name__}. Set transformer_cls_names_to_wrap or min_num_params."
         )
     for unit in units:
-        if not isinstance(vars(unit).get("forward"), Recomputed):
-            unit.forward = Recomputed(unit)
+        if Recomputed.of(unit) is None:
+            Recomputed(unit).install()
 
 
 def _without_cache(value: Any) -> Any:
