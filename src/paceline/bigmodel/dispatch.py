@@ -1,7 +1,8 @@
 """Making a model run across devices and the disk.
 
 transformers replaces `check_device_map` in the module that holds `dispatch_model`, so it stays a global of this one.
-`compat` serves this very module as `accelerate.big_modeling`, which is why it passes on some names of others.
+`compat` serves this very module as `accelerate.big_modeling`. So every function and class among its globals is public,
+and helpers are reached through their modules.
 """
 
 from collections.abc import Mapping
@@ -11,26 +12,37 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from paceline.bigmodel import device_map as maps, offload
-from paceline.bigmodel.align import offloaded_sources
-from paceline.bigmodel.attach import attach, attach_layerwise_casting_hooks
-from paceline.bigmodel.budgets import get_balanced_memory, get_max_memory, host_memory
-from paceline.bigmodel.collect import collect_weights
-from paceline.bigmodel.cpu_fast_path import keep_pages
-from paceline.bigmodel.device_map import DISK, DeviceMap, ExecutionMap, check_device_map
-from paceline.bigmodel.dotted_names import abridged, lookup
+from paceline.bigmodel import (
+    align,
+    attach,
+    budgets,
+    collect,
+    cpu_fast_path,
+    device_map as maps,
+    dotted_names,
+    hooks,
+    load_checkpoint,
+    offload,
+    placement,
+    sizes,
+    tensors,
+)
+from paceline.bigmodel.attach import attach_layerwise_casting_hooks
+from paceline.bigmodel.budgets import get_balanced_memory, get_max_memory
+from paceline.bigmodel.device_map import DISK, DeviceMap, check_device_map
 from paceline.bigmodel.empty import init_empty_weights, init_on_device
-from paceline.bigmodel.hooks import CpuOffload, MoveGuard, SkipKeys, UserCpuOffloadHook, add_hook_to_module, hooks_of
-from paceline.bigmodel.load_checkpoint import LoadPlan, load_checkpoint_in_model
-from paceline.bigmodel.offload import Index
-from paceline.bigmodel.placement import infer_auto_device_map, overflow
-from paceline.bigmodel.sizes import Classes, class_names, compute_module_sizes, torch_dtype
-from paceline.bigmodel.tensors import CPU, Device, every_name, move, normalize_device, slots
+from paceline.bigmodel.hooks import CpuOffload, SkipKeys, UserCpuOffloadHook, add_hook_to_module
+from paceline.bigmodel.load_checkpoint import load_checkpoint_in_model
+from paceline.bigmodel.offload import Index, OffloadedWeightsLoader
+from paceline.bigmodel.placement import infer_auto_device_map
+from paceline.bigmodel.sizes import Classes, compute_module_sizes
+from paceline.bigmodel.tensors import CPU, Device
 from paceline.config.options import StrPath
 from paceline.core import checks
 from paceline.core.errors import ConfigurationError
 
 __all__ = [
+    "OffloadedWeightsLoader",
     "attach_layerwise_casting_hooks",
     "check_device_map",
     "cpu_offload",
@@ -85,19 +97,19 @@ def dispatch_model(
     """
     maps.check_devices(device_map)
     check_device_map(checks.instance("model", model, Module), device_map)
-    preloaded = class_names(preload_module_classes)
+    preloaded = sizes.class_names(preload_module_classes)
     places = {maps.place(device) for device in device_map.values()}
     needs_hooks = force_hooks or len(places) > 1 or DISK in places
     if main_device is None or not needs_hooks:
         main_device = maps.main_device(device_map)
     maps.check_devices({"main_device": main_device})
     execution = maps.execution_map(device_map, main_device, offload_buffers)
-    weights = collect_weights(model, device_map, execution, state_dict, offload_dir, offload_index)
-    if needs_hooks or hooks_of(model):
-        attach(model, execution, weights, skip_keys=skip_keys, preload_module_classes=preloaded)
-        vars(model).update({method: MoveGuard(model, method) for method in ("to", "cuda")})
+    weights = collect.collect_weights(model, device_map, execution, state_dict, offload_dir, offload_index)
+    if needs_hooks or hooks.hooks_of(model):
+        attach.attach(model, execution, weights, skip_keys=skip_keys, preload_module_classes=preloaded)
+        vars(model).update({method: hooks.MoveGuard(model, method) for method in ("to", "cuda")})
     else:
-        _move_to_one_device(model, device_map, normalize_device(main_device))
+        _move_to_one_device(model, device_map, tensors.normalize_device(main_device))
     vars(model)["hf_device_map"] = dict(device_map)
     return model
 
@@ -107,7 +119,9 @@ def _move_to_one_device(model: Module, device_map: DeviceMap, device: torch.devi
     if device_map and not maps.left_out(model, device_map):
         model.to(device)
     else:
-        move((slot, device) for slot in slots(model) if lookup(device_map, slot.name) is not None)
+        tensors.move(
+            (slot, device) for slot in tensors.slots(model) if maps.place_of(device_map, slot.name) is not None
+        )
 
 
 def _offload_all(
@@ -123,10 +137,10 @@ def _offload_all(
     if device is None:
         device = next((parameter.device for parameter in model.parameters() if not parameter.is_meta), CPU)
     maps.check_devices({"the model": device})
-    preloaded = class_names(preload_module_classes)
-    execution = ExecutionMap({"": device}, {"": True}, offload_buffers)
-    weights = collect_weights(model, {"": place}, execution, state_dict, folder, index=None)
-    attach(model, execution, weights, preload_module_classes=preloaded)
+    preloaded = sizes.class_names(preload_module_classes)
+    execution = maps.ExecutionMap({"": device}, {"": True}, offload_buffers)
+    weights = collect.collect_weights(model, {"": place}, execution, state_dict, folder, index=None)
+    attach.attach(model, execution, weights, preload_module_classes=preloaded)
     return model
 
 
@@ -273,11 +287,11 @@ def load_checkpoint_and_dispatch(
     if isinstance(device_map, str):
         rule = checks.choice("device_map", device_map, ("auto", "balanced", "balanced_low_0", "sequential"))
         device_map = _choose_map(model, rule, max_memory, no_split_module_classes, dtype, offload_buffers)
-    preloaded = class_names(preload_module_classes)
-    plan = LoadPlan(model, checkpoint, device_map, offload_folder, dtype, offload_buffers)
+    preloaded = sizes.class_names(preload_module_classes)
+    plan = load_checkpoint.LoadPlan(model, checkpoint, device_map, offload_folder, dtype, offload_buffers)
     plan.check_names(strict, must_run=True)
     plan.check_dispatch()
-    cpu_budget = host_memory() if max_memory is None else get_max_memory(max_memory).get("cpu", 0)
+    cpu_budget = budgets.host_memory() if max_memory is None else get_max_memory(max_memory).get("cpu", 0)
     index = plan.run()
     if offload_folder is not None:
         copied = {name: entry for name, entry in index.items() if "safetensors_file" not in entry}
@@ -293,7 +307,7 @@ def load_checkpoint_and_dispatch(
         force_hooks=force_hooks,
     )
     if compute_module_sizes(model)[""] <= cpu_budget:
-        keep_pages(model)
+        cpu_fast_path.keep_pages(model)
     return model
 
 
@@ -305,20 +319,20 @@ def _choose_map(
     dtype: torch.dtype | str | None,
     offload_buffers: bool,
 ) -> DeviceMap:
-    tensors = dict(every_name(checks.instance("model", model, Module)))
-    cast = None if dtype is None else torch_dtype(dtype)
+    named = dict(tensors.every_name(checks.instance("model", model, Module)))
+    cast = None if dtype is None else sizes.torch_dtype(dtype)
     # Sizes under `dtype` alone are never widened, and a wider load would then exceed the budgets.
-    dtypes = {name: cast if cast and tensor.is_floating_point() else tensor.dtype for name, tensor in tensors.items()}
+    dtypes = {name: cast if cast and tensor.is_floating_point() else tensor.dtype for name, tensor in named.items()}
     if rule == "sequential":
-        budgets = get_max_memory(max_memory)
+        limits = get_max_memory(max_memory)
     else:
         low_zero = rule == "balanced_low_0"
-        budgets = get_balanced_memory(model, max_memory, unsplit_classes, special_dtypes=dtypes, low_zero=low_zero)
+        limits = get_balanced_memory(model, max_memory, unsplit_classes, special_dtypes=dtypes, low_zero=low_zero)
     device_map = infer_auto_device_map(
-        model, budgets, unsplit_classes, special_dtypes=dtypes, offload_buffers=offload_buffers
+        model, limits, unsplit_classes, special_dtypes=dtypes, offload_buffers=offload_buffers
     )
-    sizes = {name: tensor.numel() * dtypes[name].itemsize for name, tensor in tensors.items()}
-    if fault := overflow(model, device_map, get_max_memory(max_memory), sizes):
+    tensor_bytes = {name: tensor.numel() * dtypes[name].itemsize for name, tensor in named.items()}
+    if fault := placement.overflow(model, device_map, get_max_memory(max_memory), tensor_bytes):
         raise ConfigurationError(fault)
     return device_map
 
@@ -333,8 +347,8 @@ def why_not_wrappable(model: Module) -> str | None:
         The reason why not, with the remedy, or `None` if it can.
     """
     remedy = "Load it whole on one device, or use it without prepare."
-    if offloaded := offloaded_sources(model):
-        return f"This model has offloaded weights ({abridged(offloaded)}), so it cannot be replicated. {remedy}"
+    if offloaded := align.offloaded_sources(model):
+        return f"This model has offloaded weights ({dotted_names.abridged(offloaded)}), so it cannot be replicated. {remedy}"
     for module in model.modules():
         devices = {str(maps.place(device)) for device in vars(module).get("hf_device_map", {}).values()}
         if len(devices) > 1:

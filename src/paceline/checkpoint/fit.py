@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from paceline.core.dtensor import local
 from paceline.core.errors import ResumeError
-from paceline.storage.codec import identity
+from paceline.core.ties import identity
 
 
 def check_count(what: str, saved: int, here: int, fewer_is_fine: bool) -> None:
