@@ -23,7 +23,9 @@ import paceline
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Explain in a few sentences why the sky is blue."
-WIDTH, BLOCKS, BUDGET = 1024, 32, 256 * 2**20
+WIDTH = 1024
+BLOCKS = 32
+BUDGET = 256 * 2**20
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -40,7 +42,8 @@ def ratio(times: list[float], others: list[float]) -> str:
 def generation(scratch: str, dtype: torch.dtype, length: int, rounds: int, budgets: dict[str, Any]) -> None:
     source = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     inputs = transformers.AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="pt")
-    kind, on_disk = transformers.AutoModelForCausalLM, {"model": "disk", "lm_head": "disk"}
+    kind = transformers.AutoModelForCausalLM
+    on_disk = {"model": "disk", "lm_head": "disk"}
     models = {
         "memory": kind.from_pretrained(source, dtype=dtype),
         # Accelerate's load_checkpoint_and_dispatch loses this model's tied weight. These are its two other ways.
@@ -52,15 +55,18 @@ def generation(scratch: str, dtype: torch.dtype, length: int, rounds: int, budge
             empty = kind.from_config(transformers.AutoConfig.from_pretrained(source), dtype=dtype)
         models[label] = paceline.load_checkpoint_and_dispatch(empty, source, on_disk, max_memory).eval()
     os.sync()
-    tokens, times = {}, {name: [] for name in models}
+    tokens = {}
+    times = {name: [] for name in models}
     for count in (2, *[length] * rounds):  # The first round only warms up.
         for name, model in models.items():
             start = time.perf_counter()
             tokens[name] = model.generate(**inputs, max_new_tokens=count, min_new_tokens=count, do_sample=False)
-            times[name] += [time.perf_counter() - start] * (count == length)
+            if count == length:
+                times[name].append(time.perf_counter() - start)
     peer = list(map(min, times["in place"], times["copied"]))
     for label in budgets:
-        ours, same = times[label], "yes" if torch.equal(tokens[label], tokens["memory"]) else "NO"
+        ours = times[label]
+        same = "yes" if torch.equal(tokens[label], tokens["memory"]) else "NO"
         cells = [f"{statistics.median(ours) / length * 1000:.0f}", ratio(ours, times["memory"]), ratio(ours, peer)]
         print(f"| {label} | {' | '.join(cells)} | {same} |", flush=True)
 
@@ -68,7 +74,8 @@ def generation(scratch: str, dtype: torch.dtype, length: int, rounds: int, budge
 class Block(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.up, self.down = torch.nn.Linear(WIDTH, 4 * WIDTH), torch.nn.Linear(4 * WIDTH, WIDTH)
+        self.up = torch.nn.Linear(WIDTH, 4 * WIDTH)
+        self.down = torch.nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + self.down(self.up(x).relu())
@@ -96,7 +103,8 @@ def status(field: str) -> float:
 @torch.no_grad()
 def peaks(name: str, scratch: str) -> tuple[float, float, float]:
     """In a fresh process: the resident weights, and the peaks above the start, mapped pages of files included."""
-    library, inputs = {"Paceline": paceline, "Accelerate": accelerate}[name], torch.randn(8, WIDTH)
+    library = {"Paceline": paceline, "Accelerate": accelerate}[name]
+    inputs = torch.randn(8, WIDTH)
     library.disk_offload(Block(), f"{scratch}/warm-{name}")(inputs)  # So that code which loads on first use has loaded.
     start = status("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")
@@ -105,11 +113,16 @@ def peaks(name: str, scratch: str) -> tuple[float, float, float]:
     Path("/proc/self/clear_refs").write_text("5")
     for _ in range(3):
         model(inputs)
-    return sum(it.nbytes for it in model.parameters() if not it.is_meta) / 2**20, loading, status("VmHWM") - start
+    return (
+        sum(parameter.nbytes for parameter in model.parameters() if not parameter.is_meta) / 2**20,
+        loading,
+        status("VmHWM") - start,
+    )
 
 
 def memory(scratch: str) -> None:
-    block, largest = sum(it.nbytes for it in Block().parameters()) / 2**20, 16 * WIDTH**2 / 2**20
+    block = sum(parameter.nbytes for parameter in Block().parameters()) / 2**20
+    largest = 16 * WIDTH**2 / 2**20
     print(f"| {BLOCKS * block:,.0f} MiB in a budget of {BUDGET >> 20} | Resident | Peak, loading | Peak, running |")
     print("|---|---|---|---|")
     for name in ("Paceline", "Accelerate"):
@@ -123,7 +136,8 @@ def memory(scratch: str) -> None:
 @torch.no_grad()
 def uncached(scratch: str) -> None:
     ours, peer = (
-        large(it, f"{scratch}/large.safetensors", f"{scratch}/{it.__name__}") for it in (paceline, accelerate)
+        large(library, f"{scratch}/large.safetensors", f"{scratch}/{library.__name__}")
+        for library in (paceline, accelerate)
     )
     inputs = torch.randn(256, WIDTH)
     times: list[list[float]] = [[], []]

@@ -1,6 +1,5 @@
-"""Checkpoints of every form, sound and damaged, and the offload folder."""
+"""Checkpoints of every form, sound and damaged."""
 
-import argparse
 import json
 import os
 import re
@@ -8,10 +7,10 @@ import shutil
 import sys
 from pathlib import Path
 
-import accelerate
 import pytest
 import ranks
 import torch
+from bigmodel_nets import IDS, MIXED, Net, assert_runs_like, cut, empty, saved
 from safetensors.torch import save_file
 from torch import nn
 
@@ -19,9 +18,9 @@ import paceline
 from paceline import (
     Accelerator,
     CheckpointError,
+    CheckpointWarning,
     ConfigurationError,
     DamagedCheckpointError,
-    PacelineWarning,
     ResumeError,
     dispatch_model,
     init_empty_weights,
@@ -29,54 +28,6 @@ from paceline import (
     load_checkpoint_in_model,
     set_module_tensor_to_device,
 )
-from paceline.cli import estimate
-
-IDS = torch.arange(12).view(2, 6) % 7
-MIXED = {"embed": "disk", "blocks.0": "cpu", "blocks.1": "disk", "blocks.2": "disk", "head": "disk", "scale": "disk"}
-
-
-class Block(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.up, self.down, self.norm = nn.Linear(width, 2 * width), nn.Linear(2 * width, width), nn.BatchNorm1d(6)
-        self.register_buffer("shift", torch.arange(width) / width, persistent=False)
-        nn.init.normal_(self.norm.running_mean)
-
-    def forward(self, x):
-        return x + self.norm(self.down(self.up(x).relu())) + self.shift.to(x.dtype)
-
-
-class Net(nn.Module):
-    def __init__(self, width=8, tie=True):
-        super().__init__()
-        self.scale = nn.Parameter(torch.rand(()))
-        self.embed, self.blocks = nn.Embedding(7, width), nn.Sequential(*(Block(width) for _ in range(3)))
-        self.head = nn.Linear(width, 7, bias=False)
-        if tie:
-            self.head.weight = self.embed.weight
-        self.eval()
-
-    def forward(self, ids):
-        return self.head(self.blocks(self.embed(ids))) * self.scale
-
-
-def empty(**options):
-    with init_empty_weights():
-        return Net(**options)
-
-
-def saved(folder, safe=True, shard="10GB", **options):
-    torch.manual_seed(0)
-    model = Net(**options)
-    Accelerator().save_model(model, folder, shard, safe)
-    return model
-
-
-def assert_runs_like(model, reference):
-    """Three calls, because the first, and those with gradients, take another path."""
-    for gradients in (False, False, True):
-        with torch.set_grad_enabled(gradients):
-            torch.testing.assert_close(model(IDS), reference(IDS))
 
 
 @pytest.mark.parametrize("safe", [True, False])
@@ -110,12 +61,18 @@ def test_loading_and_dispatching_apart_with_another_dtype(tmp_path, safe, dtype)
     assert model.blocks[1].norm.num_batches_tracked.dtype == torch.int64
 
 
-def test_real_model_is_loaded_in_place_with_modules_kept_in_fp32(tmp_path):
-    reference, model = saved(tmp_path), Net()
+def test_real_model_is_loaded_in_place(tmp_path):
+    reference = saved(tmp_path)
+    model = Net()
     before = list(model.parameters())
     load_checkpoint_in_model(model, tmp_path)
-    assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+    assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+
+
+def test_named_modules_are_kept_in_fp32(tmp_path):
+    saved(tmp_path)
+    model = Net()
     load_checkpoint_in_model(model, tmp_path, {"": "cpu"}, dtype=torch.float16, keep_in_fp32_modules=["norm"])
     assert (model.blocks[0].norm.weight.dtype, model.blocks[0].up.weight.dtype) == (torch.float32, torch.float16)
 
@@ -129,7 +86,7 @@ def test_odd_tensors_are_read_exactly(tmp_path, form):
         del state["small"]  # torch cannot read it back.
     file = tmp_path / ("w.safetensors" if form == "safetensors" else "w.bin")
     if form == "safetensors":
-        save_file({name: it.contiguous() for name, it in state.items()}, file)
+        save_file({name: tensor.contiguous() for name, tensor in state.items()}, file)
     else:
         torch.save(state, file, _use_new_zipfile_serialization=form == "zip")
     torch.testing.assert_close(paceline.load_state_dict(file), state, rtol=0, atol=0)
@@ -156,10 +113,6 @@ def edit_index(folder, **entries):
     path.write_text(json.dumps(index))
 
 
-def cut(path, keep):
-    path.write_bytes(path.read_bytes()[:keep])
-
-
 DAMAGE = {
     "missing shard": (lambda last: last.unlink(), "LAST"),
     "cut shard": (lambda last: cut(last, -5), "LAST"),
@@ -184,17 +137,25 @@ def test_damage_is_named_before_anything_is_loaded(tmp_path, safe, damage):
     model = empty()
     with pytest.raises(paceline.PacelineError, match=message.replace("LAST", re.escape(last.name))):
         load_checkpoint_and_dispatch(model, tmp_path / "model", MIXED, offload_folder=tmp_path / "offload")
-    assert all(it.is_meta for it in model.parameters()) and not (tmp_path / "offload").exists()
+    assert all(parameter.is_meta for parameter in model.parameters()) and not (tmp_path / "offload").exists()
 
 
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        (lambda it: setattr(it.blocks[2], "down", nn.Linear(16, 9)), {}, r"2\.down\.weight.*\(8, 16\) in .*\(9, 16\)"),
-        (lambda it: setattr(it, "more", nn.Linear(1, 1)), {}, r"lacks more\.weight, more\.bias"),
-        (lambda it: delattr(it, "scale"), {"strict": True}, "has scale, which the model does not"),
-        (lambda it: setattr(it.head, "weight", it.embed.weight), {}, r"ties embed\.weight and head\.weight"),
-        (lambda it: setattr(it.blocks[0], "shift", torch.ones(8, device="meta")), {}, r"buffers blocks\.0\.shift"),
+        (
+            lambda model: setattr(model.blocks[2], "down", nn.Linear(16, 9)),
+            {},
+            r"2\.down\.weight.*\(8, 16\) in .*\(9, 16\)",
+        ),
+        (lambda model: setattr(model, "more", nn.Linear(1, 1)), {}, r"lacks more\.weight, more\.bias"),
+        (lambda model: delattr(model, "scale"), {"strict": True}, "has scale, which the model does not"),
+        (lambda model: setattr(model.head, "weight", model.embed.weight), {}, r"ties embed\.weight and head\.weight"),
+        (
+            lambda model: setattr(model.blocks[0], "shift", torch.ones(8, device="meta")),
+            {},
+            r"buffers blocks\.0\.shift",
+        ),
         (None, {"device_map": {"embed": "cpu", "blocks": "cpu", "scale": "cpu"}}, r"no device for head\.weight"),
         (None, {"device_map": "auto", "max_memory": {"cpu": 300}}, r"blocks\.0\.up\.weight needs 512 bytes.*300"),
         (None, {"device_map": {"": 99}}, "on .*:99, but this machine has"),
@@ -210,21 +171,24 @@ def test_model_that_does_not_fit_the_checkpoint_stays_empty(tmp_path, change, op
             change(model)
     with pytest.raises((ConfigurationError, ResumeError), match=message):
         load_checkpoint_and_dispatch(model, tmp_path, **{"device_map": {"": "cpu"}} | options)
-    assert all(it.is_meta for it in model.parameters())
+    assert all(parameter.is_meta for parameter in model.parameters())
 
 
 def test_partial_load_says_what_it_left(tmp_path):
     save_file({"scale": torch.tensor(3.0), "other": torch.ones(1)}, tmp_path / "part.safetensors")
     model = Net()
-    with pytest.warns(PacelineWarning, match=r"lacks embed\.weight.*has other"):
+    with pytest.warns(CheckpointWarning, match=r"lacks embed\.weight.*has other"):
         load_checkpoint_in_model(model, tmp_path)
     assert model.scale == 3
 
 
-def test_bin_file_needs_a_folder_and_holds_only_weights(tmp_path):
+def test_bin_file_needs_an_offload_folder(tmp_path):
     saved(tmp_path, safe=False)
     with pytest.raises(ConfigurationError, match=r"pytorch_model\.bin must be copied.*offload_folder"):
         load_checkpoint_and_dispatch(empty(), tmp_path, MIXED)
+
+
+def test_bin_file_may_hold_only_weights(tmp_path):
     torch.save(Net(), tmp_path / "whole.bin")
     with pytest.raises(CheckpointError, match=r"whole\.bin.*more than weights"):
         load_checkpoint_in_model(empty(), tmp_path / "whole.bin")
@@ -233,56 +197,27 @@ def test_bin_file_needs_a_folder_and_holds_only_weights(tmp_path):
 def test_budget_counts_a_wider_dtype(tmp_path):
     saved(tmp_path)
     model = load_checkpoint_and_dispatch(empty(), tmp_path, "auto", {"cpu": 5000}, dtype=torch.float64)
-    assert 0 < sum(it.nbytes for it in model.parameters() if not it.is_meta) <= 5000 - 1024
+    assert 0 < sum(parameter.nbytes for parameter in model.parameters() if not parameter.is_meta) <= 5000 - 1024
 
 
-def test_files_may_be_deleted_but_not_changed_under_a_model(tmp_path):
-    reference = saved(tmp_path / "a")
-    shutil.copytree(tmp_path / "a", tmp_path / "b")
-    first, second = (load_checkpoint_and_dispatch(empty(), tmp_path / it, MIXED) for it in "ab")
-    assert_runs_like(second, reference)
-    shutil.rmtree(tmp_path / "a")
-    assert_runs_like(first, reference)
-    cut(tmp_path / "b" / "model.safetensors", 100)
+def test_files_may_be_deleted_under_a_model(tmp_path):
+    reference = saved(tmp_path / "model")
+    model = load_checkpoint_and_dispatch(empty(), tmp_path / "model", MIXED)
+    shutil.rmtree(tmp_path / "model")
+    assert_runs_like(model, reference)
+
+
+def test_files_may_not_be_changed_under_a_model(tmp_path):
+    reference = saved(tmp_path)
+    model = load_checkpoint_and_dispatch(empty(), tmp_path, MIXED)
+    assert_runs_like(model, reference)
+    cut(tmp_path / "model.safetensors", 100)
     for gradients in (False, True):
         with torch.set_grad_enabled(gradients), pytest.raises(DamagedCheckpointError, match=r"safetensors.*changed"):
-            second(IDS)
+            model(IDS)
 
 
-def test_offload_folder_is_never_taken_for_another_models(tmp_path):
-    first, second = paceline.disk_offload(Net(), tmp_path), Net()
-    want = second(IDS)
-    torch.testing.assert_close(paceline.disk_offload(second, tmp_path)(IDS), want)
-    with pytest.raises(DamagedCheckpointError, match="folder of its own"):
-        first(IDS)
-    with pytest.raises(ResumeError, match=r"embed\.weight has the shape \(7, 8\)"):
-        paceline.disk_offload(empty(width=4), tmp_path)
-    cut(tmp_path / "scale.dat", 1)
-    with pytest.raises(DamagedCheckpointError, match=r"scale\.dat has 1 bytes"):
-        paceline.disk_offload(empty(), tmp_path)
-
-
-@pytest.mark.parametrize(("writer", "reader"), [(paceline, accelerate), (accelerate, paceline)])
-def test_either_library_reads_the_others_offload_folder(tmp_path, writer, reader):
-    state = {"a.w": torch.randn(2, 3), "a.half": torch.randn(3).bfloat16(), "count": torch.tensor(5)}
-    writer.utils.offload_state_dict(tmp_path, state)
-    loader = reader.utils.OffloadedWeightsLoader({"b": torch.ones(1)}, tmp_path)
-    torch.testing.assert_close(dict(loader), state | {"b": torch.ones(1)}, rtol=0, atol=0)
-    assert torch.equal(reader.utils.PrefixedDataset(loader, "a.")["w"], state["a.w"])
-
-
-def test_offload_index_stays_inside_its_folder(tmp_path):
-    with pytest.raises(CheckpointError, match="outside its folder"):
-        paceline.offload_weight(torch.ones(1), "../w", tmp_path / "offload")
-    index = paceline.offload_weight(torch.ones(1, 1), "weight", tmp_path, {})
-    with pytest.raises(CheckpointError, match="outside its folder"):
-        paceline.OffloadedWeightsLoader(None, tmp_path / "offload", {"../weight": index["weight"]})["../weight"]
-    model = nn.Linear(1, 1, device="meta")
-    paceline.load_offloaded_weights(model, index, tmp_path)
-    assert model.weight.tolist() == [[1]]
-
-
-def test_one_tensor_is_set_with_its_kind_and_dtype():
+def test_one_tensor_is_not_set_without_a_fitting_value():
     model = empty()
     with pytest.raises(ConfigurationError, match=r"head\.weight is on the meta device"):
         set_module_tensor_to_device(model, "head.weight", "cpu")
@@ -290,19 +225,27 @@ def test_one_tensor_is_set_with_its_kind_and_dtype():
         set_module_tensor_to_device(model, "head.weight", "cpu", torch.ones(1))
     with pytest.raises(ConfigurationError, match=r"no parameter or buffer named head\.bias"):
         set_module_tensor_to_device(model, "head.bias", "cpu", torch.ones(1))
+
+
+def test_one_tensor_is_set_with_its_kind_and_dtype():
+    model = empty()
     set_module_tensor_to_device(model, "scale", "cpu", torch.tensor(2.0, dtype=torch.float64))
     assert (type(model.scale), model.scale.dtype, model.scale.item()) == (nn.Parameter, torch.float32, 2)
     norm = model.blocks[0].norm
     for name in ("running_var", "num_batches_tracked"):
         set_module_tensor_to_device(norm, name, "meta", dtype=torch.float16)
-    assert [(it.is_meta, it.dtype) for it in norm.buffers()][1:] == [(True, torch.float16), (True, torch.int64)]
+    assert [(buffer.is_meta, buffer.dtype) for buffer in norm.buffers()][1:] == [
+        (True, torch.float16),
+        (True, torch.int64),
+    ]
 
 
 def test_only_the_first_rank_needs_the_file_for_a_broadcast(tmp_path):
     reference = saved(tmp_path)
 
     def work():
-        accelerator, model = Accelerator(), Net()
+        accelerator = Accelerator()
+        model = Net()
         with pytest.raises(ConfigurationError, match="nowhere does not exist"):
             load_checkpoint_in_model(model, tmp_path / "nowhere", broadcast_from_rank0=True)
         load_checkpoint_in_model(model, tmp_path if accelerator.is_main_process else "", broadcast_from_rank0=True)
@@ -323,8 +266,9 @@ def test_peaks_stay_within_their_bounds(tmp_path):
 
     def work():
         with init_empty_weights():
-            model, spare = build(), build()
-        state = {name: torch.zeros(it.shape) for name, it in model.state_dict().items()}
+            model = build()
+            spare = build()
+        state = {name: torch.zeros(tensor.shape) for name, tensor in model.state_dict().items()}
         save_file(state, tmp_path / "model.safetensors")
         with torch.no_grad():  # Code takes memory too, when it is first used.
             load_checkpoint_and_dispatch(spare, tmp_path, "auto", {"cpu": 24 << 20})(torch.ones(1, 1024))
@@ -334,48 +278,11 @@ def test_peaks_stay_within_their_bounds(tmp_path):
             loading = resident("VmHWM") - start
             for _ in range(3):
                 model(torch.ones(1, 1024))
-        return sum(it.nbytes for it in model.parameters() if not it.is_meta), loading, resident("VmHWM") - start
+        return (
+            sum(parameter.nbytes for parameter in model.parameters() if not parameter.is_meta),
+            loading,
+            resident("VmHWM") - start,
+        )
 
     [(held, loading, running)] = ranks.run(1, work)
     assert 12 << 20 < held < 24 << 20 and loading <= held + (4 << 20) and running <= (24 + 2 * 8) << 20
-
-
-def estimated(capsys, *arguments):
-    parser = argparse.ArgumentParser()
-    estimate.add_arguments(parser)
-    capsys.readouterr()
-    assert estimate.run(parser.parse_args(list(map(str, arguments)))) == 0
-    return capsys.readouterr().out
-
-
-@pytest.mark.parametrize("safe", [True, False])
-def test_estimate_counts_a_folders_weights_once(tmp_path, capsys, safe):
-    model = saved(tmp_path, safe)
-    total = sum(it.numel() for it in model.state_dict().values()) - model.head.weight.numel()
-    block = sum(it.numel() for it in model.blocks[0].state_dict().values())
-    assert json.loads(estimated(capsys, tmp_path, "--json", "--dtypes", "float16", "int8"))["dtypes"] == {
-        "float16": {"largest_layer": 2 * block, "total": 2 * total, "training_with_adam": 8 * total},
-        "int8": {"largest_layer": block, "total": total, "training_with_adam": None},
-    }
-    assert re.search(rf"float32 +{block / 256:.2f} KiB +{total / 256:.2f} KiB", estimated(capsys, tmp_path))
-
-
-def test_estimate_needs_only_a_configuration(tmp_path, capsys):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=32, tie_word_embeddings=True, architectures=["LlamaForCausalLM"], **sizes)
-    config.save_pretrained(tmp_path)
-    total, (largest, _) = accelerate.utils.calculate_maximum_sizes(LlamaForCausalLM(config))
-    found = json.loads(estimated(capsys, tmp_path, "--json"))["dtypes"]["float32"]
-    assert (found["total"], found["largest_layer"]) == (total, largest)
-
-
-def test_estimate_names_what_it_cannot_find(tmp_path, capsys):
-    for name, message in [
-        (tmp_path / "no", "does not exist"),
-        (tmp_path, "holds no"),
-        ("no/model", "did not describe"),
-    ]:
-        with pytest.raises(ConfigurationError, match=message):
-            estimated(capsys, name)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import paceline
-from paceline import ConfigurationError, PacelineWarning, infer_auto_device_map, init_empty_weights, init_on_device
+from paceline import ConfigurationError, ConfigurationWarning, infer_auto_device_map, init_empty_weights, init_on_device
 from paceline.bigmodel import cgroups, device_map
 
 
@@ -32,8 +32,8 @@ def generated(draw, depth, numbered):
             return nn.Linear(width, draw.randint(1, 9), bias=draw.random() < 0.5)
         return nn.BatchNorm1d(width) if kind == "norm" else nn.ReLU()
     module = draw.choice([Block, Other, nn.Module])()
-    for at in range(draw.randint(1, 4)):
-        module.add_module(str(at) if numbered else f"part{depth}{at}", generated(draw, depth - 1, numbered))
+    for index in range(draw.randint(1, 4)):
+        module.add_module(str(index) if numbered else f"part{depth}{index}", generated(draw, depth - 1, numbered))
     if draw.random() < 0.25:
         module.scale = nn.Parameter(torch.ones(draw.randint(1, 40)))
     if draw.random() < 0.2:
@@ -45,11 +45,11 @@ def case(seed):
     """At most one tie: with several, Accelerate's own result depends on the hash seed."""
     draw = random.Random(seed)
     model = generated(draw, 3, numbered=draw.random() < 0.5)
-    linears = [it for it in model.modules() if isinstance(it, nn.Linear)]
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
     if len(linears) > 1 and draw.random() < 0.5:
         first, second = draw.sample(linears, 2)
         first.weight = second.weight
-    total = sum(it.nbytes for it in [*model.parameters(), *model.buffers()])
+    total = sum(tensor.nbytes for tensor in [*model.parameters(), *model.buffers()])
     devices = draw.choice([["cpu"], [0, "cpu"], [0, 1, "cpu"], [0, 1, 2], [1, 2, "cpu"]])
     options = {
         "max_memory": {device: int(total * draw.random() * 0.8) for device in devices},
@@ -80,7 +80,7 @@ def test_maps_budgets_and_sizes_are_accelerates(caplog):
         if (theirs := peers("infer_auto_device_map", model, **options, **extra)) is not None:
             compared += 1
             forgotten = device_map.left_out(model, theirs)  # Its own check_device_map refuses such a map.
-            assert {key: it for key, it in ours.items() if key not in forgotten} == dict(theirs), seed
+            assert {key: device for key, device in ours.items() if key not in forgotten} == dict(theirs), seed
         low_zero = draw.random() < 0.4
         balanced = paceline.get_balanced_memory(model, **options, low_zero=low_zero)
         assert peers("get_balanced_memory", model, **options, low_zero=low_zero) in (balanced, None), seed
@@ -95,7 +95,7 @@ def test_maps_budgets_and_sizes_are_accelerates(caplog):
 
 def test_signatures_are_accelerates():
     def parameters(function):
-        return [(it.name, it.default) for it in inspect.signature(function).parameters.values()]
+        return [(parameter.name, parameter.default) for parameter in inspect.signature(function).parameters.values()]
 
     for ours, theirs in [(paceline.hooks, accelerate.hooks), (paceline.big_modeling, accelerate.big_modeling)]:
         for name in ours.__all__:
@@ -125,14 +125,17 @@ def test_bad_budget_is_named(options, message):
         infer_auto_device_map(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), **options)
 
 
-def test_map_is_checked_for_gaps_typing_errors_and_separated_ties():
+def test_map_is_checked_for_gaps_and_typing_errors():
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(11)))
     with pytest.raises(ConfigurationError, match=r"no device for 10\.weight, 10\.bias.*nothing in the model: ten"):
         paceline.check_device_map(model, dict.fromkeys([*map(str, range(10)), "ten"], "cpu"))
-    with pytest.warns(PacelineWarning, match="nothing in the model: ten"):
+    with pytest.warns(ConfigurationWarning, match="nothing in the model: ten"):
         paceline.check_device_map(model, {"": "cpu", "ten": "disk"})
+
+
+def test_map_that_separates_ties_warns():
     paceline.check_tied_parameters_on_same_device([["a.w", "b.w"]], {"a": "cpu", "b": torch.device("cpu")})
-    with pytest.warns(PacelineWarning, match=r"'a\.w': 0, 'b\.w': 1"):
+    with pytest.warns(ConfigurationWarning, match=r"'a\.w': 0, 'b\.w': 1"):
         paceline.check_tied_parameters_on_same_device([["a.w", "b.w"]], {"a": 0, "b": 1})
 
 
@@ -185,7 +188,9 @@ def test_empty_model_keeps_its_ties_flags_and_classes(include_buffers):
         shared.note = "kept"
         model[3].scale = model[4].scale = shared
     assert paceline.find_tied_parameters(model) == [["0.weight", "1.weight"], ["3.scale", "4.scale"]]
-    assert all(it.is_meta for it in model.parameters()) and model[2].running_mean.is_meta == include_buffers
+    assert (
+        all(parameter.is_meta for parameter in model.parameters()) and model[2].running_mean.is_meta == include_buffers
+    )
     assert (type(model[4].scale), model[4].scale.requires_grad, model[4].scale.note) == (Marked, False, "kept")
 
 
@@ -199,4 +204,4 @@ def test_empty_block_reaches_no_further_than_itself():
             built.append(nn.Linear(1, 1))
         built.append(nn.Linear(1, 1))
         raise KeyError
-    assert [it.weight.is_meta for it in [*built, nn.Linear(1, 1)]] == [False, False, True, False]
+    assert [layer.weight.is_meta for layer in [*built, nn.Linear(1, 1)]] == [False, False, True, False]

@@ -115,6 +115,7 @@ class AlignDevicesHook(ModelHook):
         self._label = ""
         """What errors call the module."""
         self._handles: list[Any] = []
+        self._fast_path = None
         self._start_idle()
 
     def _start_idle(self) -> None:

@@ -348,7 +348,8 @@ def why_not_wrappable(model: Module) -> str | None:
     """
     remedy = "Load it whole on one device, or use it without prepare."
     if offloaded := align.offloaded_sources(model):
-        return f"This model has offloaded weights ({dotted_names.abridged(offloaded)}), so it cannot be replicated. {remedy}"
+        names = dotted_names.abridged(offloaded)
+        return f"This model has offloaded weights ({names}), so it cannot be replicated. {remedy}"
     for module in model.modules():
         devices = {str(maps.place(device)) for device in vars(module).get("hf_device_map", {}).values()}
         if len(devices) > 1:
