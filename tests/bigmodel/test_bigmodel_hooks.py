@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import pytest
 import torch
 from bigmodel_nets import MIXED, Net, assert_runs_like, hide_disk_reads
 from torch import nn

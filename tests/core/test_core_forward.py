@@ -13,7 +13,7 @@ from paceline.core.forward import ForwardWrapper
 
 class Doubled(ForwardWrapper):
     def __call__(self, /, *args, **kwargs):
-        return 2 * super().__call__(*args, **kwargs)
+        return 2 * self.__wrapped__(*args, **kwargs)
 
 
 class Negated(ForwardWrapper):

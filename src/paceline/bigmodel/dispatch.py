@@ -33,7 +33,7 @@ from paceline.bigmodel.device_map import DISK, DeviceMap, check_device_map
 from paceline.bigmodel.empty import init_empty_weights, init_on_device
 from paceline.bigmodel.hooks import CpuOffload, SkipKeys, UserCpuOffloadHook, add_hook_to_module
 from paceline.bigmodel.load_checkpoint import load_checkpoint_in_model
-from paceline.bigmodel.offload import Index, OffloadedWeightsLoader
+from paceline.bigmodel.offload import Index, OffloadedWeightsLoader as OffloadedWeightsLoader
 from paceline.bigmodel.placement import infer_auto_device_map
 from paceline.bigmodel.sizes import Classes, compute_module_sizes
 from paceline.bigmodel.tensors import CPU, Device
@@ -42,7 +42,6 @@ from paceline.core import checks
 from paceline.core.errors import ConfigurationError
 
 __all__ = [
-    "OffloadedWeightsLoader",
     "attach_layerwise_casting_hooks",
     "check_device_map",
     "cpu_offload",

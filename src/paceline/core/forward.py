@@ -24,8 +24,7 @@ class ForwardStandIn:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """What this stands in for. `inspect.signature` follows it, so callers see the real parameters."""
-        bound: Callable[..., Any] = type(self.module).forward.__get__(self.module)
-        return bound
+        return _class_forward(self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -58,7 +57,8 @@ class ForwardWrapper(ForwardStandIn):
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return super().__wrapped__ if self.replaced is None else self.replaced
+        # `torch.compile` cannot follow `super()` to a property.
+        return _class_forward(self.module) if self.replaced is None else self.replaced
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Not through `__wrapped__`, which binds a method for each call.
@@ -71,3 +71,8 @@ class ForwardWrapper(ForwardStandIn):
         del self.module.forward
         if self.replaced is not None:
             self.module.forward = self.replaced
+
+
+def _class_forward(module: Module) -> Callable[..., Any]:
+    bound: Callable[..., Any] = type(module).forward.__get__(module)
+    return bound
