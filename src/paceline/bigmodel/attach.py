@@ -2,7 +2,7 @@
 
 `attach` works in three steps, and refuses a model only in the first, before anything has changed:
 
-1. It checks that each tensor to offload has a value, and plans a hook for each module that needs one.
+1. It checks that each tensor to offload has a value, and plans the moves and the hooks.
 2. It moves each tensor to its device, or puts a placeholder in its slot.
 3. It installs the hooks, which share one `Prefetcher`, and gives each block that runs on the CPU a fast path.
 """
@@ -74,11 +74,12 @@ def attach(
     if absent := [name for name in offloaded if name not in weights]:
         raise ConfigurationError(f"There is no value for the offloaded {abridged(absent)}. Load the weights first.")
     plans = _plan_hooks(model, execution, offloaded, class_names(preload_module_classes), root)
+    moves = _plan_moves(every_slot, execution, offloaded)
 
     for module in model.modules():
         for hook in offloading_hooks(module):
             hook._release(module)
-    _place_tensors(every_slot, execution, offloaded)
+    move(moves)
 
     new_hooks = {path: _make_hook(path, plan, execution, weights, skip_keys) for path, plan in plans.items()}
     new_hooks[root].io_same_device = returns_output
@@ -138,13 +139,15 @@ def _device_of_module(execution: ExecutionMap, path: str, tensor_names: Collecti
     return execution.main if path == root else None
 
 
-def _place_tensors(every_slot: list[TensorSlot], execution: ExecutionMap, offloaded: Mapping[str, TensorSlot]) -> None:
+def _plan_moves(
+    every_slot: list[TensorSlot], execution: ExecutionMap, offloaded: Mapping[str, TensorSlot]
+) -> list[tuple[TensorSlot, torch.device]]:
     # The offloaded ones go first, to make room for the others.
     moves = [(slot, META) for slot in offloaded.values()]
     for slot in every_slot:
         if slot.name not in offloaded and (device := execution.device_of(slot)) is not None:
             moves.append((slot, normalize_device(device)))
-    move(moves)
+    return moves
 
 
 def _make_hook(

@@ -8,7 +8,6 @@ For one token, mapping each tensor anew takes longer than computing with it. So 
 4. `close` puts the placeholders back, hands any weight that has changed to its hook, and gives back the pages.
 
 Threads share an open fast path: the first does steps 2 and 3, and the last does step 4, under the prefetcher's lock.
-The results are those of the hooks, bit for bit.
 """
 
 import functools
