@@ -67,7 +67,7 @@ from paceline.tracking.profiler import ProfileKwargs, profiling
 from paceline.tracking.registry import LoggerType, LogWith, filter_trackers
 from paceline.tracking.session import Options as TrackerOptions, Trackers
 from paceline.training import wrappers
-from paceline.training.engine import Engine, MicroBatch
+from paceline.training.engine import AccumulateBlock, Engine
 from paceline.training.gradient_state import GradientState
 from paceline.training.optimizer import PreparedOptimizer
 from paceline.training.precision import Precision
@@ -547,7 +547,8 @@ class Accelerator(ProcessControl):
         yield
         if before < min(len(prepared), self._run.unclaimed.get(kind, 0)):
             warn(
-                f"One of the checkpoint's {kind} was prepared after load_state, and so starts afresh. Prepare it first.",
+                f"One of the checkpoint's {kind} was prepared after load_state, and so starts afresh. Prepare it "
+                "first.",
                 ResumeWarning,
             )
 
@@ -643,7 +644,7 @@ class Accelerator(ProcessControl):
             ConfigurationError: On entry, under `global_batch_size`: a batch was left out, or comes from no prepared
                 loader.
         """
-        return MicroBatch(self._engine, models)
+        return AccumulateBlock(self._engine, models)
 
     def no_sync(self, model: Module) -> AbstractContextManager[None]:
         """Keep gradients on this rank, for a script that accumulates by itself. Every rank must do so alike.

@@ -47,6 +47,20 @@ def test_torchrun_without_a_gpu_forms_one_job(tmp_path):
     assert subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout == "[0, 1]\n"
 
 
+def test_exit_leaves_no_thread_of_the_process_group(tmp_path):
+    # One that still runs when the interpreter shuts down aborts the process now and then.
+    text = (
+        "import atexit, glob, os\n"
+        "names = lambda: [open(path).read() for path in glob.glob('/proc/self/task/*/comm')]\n"
+        "atexit.register(lambda: os.write(1, b'%d' % sum('gloo' in name for name in names())))\n"
+        "import paceline\n"
+        "paceline.Accelerator(cpu=True).gather_object([1])"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = subprocess.run([*torchrun, "--nproc-per-node=2", script(tmp_path, text)], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "00")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 import zoo
 from torch.utils.data import DataLoader
 from zoo import N, as_list
@@ -38,6 +39,7 @@ def test_undoing_a_refused_restore_leaves_the_batches_of_a_run_that_never_tried(
     saved = saved_in_second_epoch(zoo.KINDS[kind](0, 1), DataLoader(range(N), 3, sampler=list(range(N))))
 
     def batches(tries):
+        torch.manual_seed(0)  # torchdata's sampler draws its seed when it is built.
         _, registry, loaders = registry_of(zoo.KINDS[kind](0, 1), DataLoader(range(N), 3, sampler=range(N)[::-1]))
         for loader in loaders * epochs_done:
             list(loader)

@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 from paceline import Accelerator, DataLoaderConfiguration
 from paceline.core import rng
 from paceline.data import partition, spec
-from paceline.data.map_style import order, source
+from paceline.data.loader_options import LoaderOptions
+from paceline.data.map_style import index_steps, order
 from paceline.data.map_style.permutation import Permutation
-from paceline.data.spec import LoaderOptions
-from paceline.data.state import Position
+from paceline.data.state import Order, Position
 
 Job = collections.namedtuple("Job", "rank size")
 lengths, sizes, counts = st.integers(0, 200), st.integers(1, 9), st.integers(1, 12)
@@ -25,20 +25,19 @@ lengths, sizes, counts = st.integers(0, 200), st.integers(1, 9), st.integers(1, 
 def steps(length, batch_size, ranks, start=Position(), drop_last=False, window=None, **config):  # noqa: B008
     loader = DataLoader(range(length), batch_size, drop_last=drop_last)
     options = LoaderOptions(
-        DataLoaderConfiguration(**config), global_batch_size=window and window * batch_size, governed=bool(window)
+        DataLoaderConfiguration(**config),
+        global_batch_size=window and window * batch_size,
+        is_training_loader=bool(window),
     )
-    layouts = [spec.describe(loader, options, Job(rank, ranks)) for rank in range(ranks)]
-    walk = order.Lookup(range(length), start.samples)
-    planned = (
-        source.planned_in_windows(layouts[0], walk, start, 0)
-        if window
-        else source.planned(layouts[0], walk, start, 0, 0)
-    )
-    return list(planned), [it.count_steps(loader, options) for it in layouts]
+    specs = [spec.describe(loader, options, Job(rank, ranks), {}) for rank in range(ranks)]
+    indices = order.SeekableOrder(range(length), start.samples)
+    planned = index_steps.after(specs[0].plan, Order.SEQUENTIAL, indices, start, 0)
+    return list(planned), [one.source.count_steps() for one in specs]
 
 
 def real(planned):
-    return [index for deal, _, _ in planned for slot in deal if slot for index in slot.indices[: slot.real]]
+    batches = [pair for deal, info, _ in planned for pair in zip(deal, info.row_counts, strict=True)]
+    return [index for slot, counts in batches if slot for index in slot.indices[: counts.real]]
 
 
 @given(lengths, sizes, counts, st.booleans())

@@ -8,6 +8,7 @@ from collections import deque
 import pytest
 
 from paceline import Accelerator
+from paceline.config.options import GradientAccumulationPlugin
 from paceline.loop.state import Loop
 from paceline.tracking import JSONLinesTracker, LoggerType, MLflowTracker, TensorBoardTracker, WandBTracker
 from paceline.tracking.session import Trackers
@@ -36,7 +37,7 @@ def test_released_state_resumes(tmp_path):
         '{"_step": 3, "_timestamp": 2, "loss": 0.5}\n'
         '{"_step": 4, "_timestamp": 4, "loss": 0.4}\n'
     )
-    trackers = Trackers(Loop())
+    trackers = Trackers(Loop(GradientAccumulationPlugin()))
     trackers.chosen = [LoggerType.JSONL]
     trackers.restore(
         json.dumps({"project": "demo", "positions": {"jsonl": {"run": None, "since": 3}}, "steps": STEPS}), 3

@@ -120,7 +120,7 @@ def job(log_with, stop=None, init="before", load=None, steps=True, late=False, k
     accelerator.wait_for_everyone()
     if kill:
         os.kill(os.getpid(), signal.SIGKILL)
-    accelerator._saver.close()  # Gives the signals back, and leaves the trackers as a crash would.
+    accelerator._checkpointer.close()  # Gives the signals back, and leaves the trackers as a crash would.
     leave()
     return [it.name for it in accelerator.trackers]
 
@@ -504,9 +504,9 @@ def test_pickle_logs_to_the_same_runs_and_a_clone_starts_its_own():
 
 
 def test_pickle_from_before_trackers_existed_works():
-    accelerator = Accelerator(project_dir="run")
-    del vars(accelerator._run)["trackers"], accelerator._handlers[ProfileKwargs]
-    copy = pickle.loads(pickle.dumps(accelerator))
+    stored = (Path(__file__).parents[1] / "stored/job.pickle").read_bytes()
+    assert b"Trackers" not in stored and b"ProfileKwargs" not in stored
+    copy = pickle.loads(stored).accelerator
     copy.log({"a": 1})
     with copy.profile():
         copy.load_state(copy.save_state("saved"))

@@ -27,7 +27,7 @@ from paceline import (
     UnsupportedError,
     set_seed,
 )
-from paceline.training.strategies import units
+from paceline.training.strategies import fsdp_units
 
 PLUGINS = [
     {},
@@ -337,7 +337,7 @@ def test_settings_come_from_the_environment_unless_they_are_given(monkeypatch):
     plugin.set_state_dict_type("sharded_state_dict")
     assert plugin.state_dict_type == fsdp.StateDictType.SHARDED_STATE_DICT
     plugin.set_auto_wrap_policy(model := Model())
-    assert [type(it).__name__ for it in units.choose(model, plugin.auto_wrap_policy)] == [
+    assert [type(it).__name__ for it in fsdp_units.choose(model, plugin.auto_wrap_policy)] == [
         "Linear",
         "Linear",
         "Block",

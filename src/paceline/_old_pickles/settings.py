@@ -50,7 +50,7 @@ MOVED: Moved = {
 def _attributes(state: Any) -> dict[str, Any]:
     """Python's default state, which is a pair for a subclass with `__slots__`. No field has been renamed since."""
     attributes, slots = state if isinstance(state, tuple) else (state, {})
-    return pickling.with_added(attributes or {}, own=()) | {"__slots__": slots}
+    return pickling.with_added({**(attributes or {}), "__slots__": slots}, own=["__slots__"])
 
 
 UPGRADES: Upgrades = {

@@ -51,8 +51,8 @@ class _Tail:
 def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:
     """Make a loader that leaves out an epoch's first batches. Map-style data is not read for them.
 
-    The count is from the start of the epoch, so a loader that has been resumed never skips twice. For a prepared loader,
-    every rank must call this with the same count.
+    The count is from the start of the epoch, so a loader that has been resumed never skips twice. For a prepared
+    loader, every rank must call this with the same count.
 
     Args:
         dataloader: A loader, prepared or not. It is not changed.

@@ -1,6 +1,6 @@
 """Whether the ranks hold parts of one `datasets.Dataset`. `split_dataset_by_node` leaves no mark on a table.
 
-Tables count as parts only if their contents show it. Any others are left to `prepare`, which refuses tables that differ.
+Tables count as parts only if their contents show it. `prepare` refuses any other tables that differ.
 """
 
 from typing import Any

@@ -98,7 +98,8 @@ def calling_line() -> str:
 
     Unlike `core.call_site`, this stops at a library such as transformers: its lines tell collective calls apart.
     """
-    stack = _stack_from(sys._getframe())
+    # With this frame in it, the list would be a cycle that keeps the callers' variables, such as the process group.
+    stack = _stack_from(sys._getframe(1))
     callers = _callers(stack)
     frame, line = stack[callers[-1] if callers else 0]
     return f"{frame.f_code.co_filename}:{line}"

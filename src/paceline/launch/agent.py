@@ -23,6 +23,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     SimpleElasticAgent,
@@ -102,7 +103,7 @@ class _Agent(SimpleElasticAgent):
         self._ranks_store = None  # This frees the port.
         if machine != 0:
             return port
-        self._ranks_store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True)
+        self._ranks_store = TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True)
         return int(self._ranks_store.port)
 
     def _agree_on_attempt_number(self, store: Any, machine: int) -> int:

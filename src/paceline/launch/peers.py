@@ -82,7 +82,7 @@ class Peers:
     def _run(self, address: str, port: int) -> None:
         try:
             client = TCPStore(address, port, timeout=timedelta(seconds=max(self.silence, 60)))
-            store = PrefixStore("paceline/launchers", client)
+            store: Any = PrefixStore("paceline/launchers", client)
             store.append("log", "")
             while not self._closing.wait(_TICK):
                 store.add(f"pulse/{self._machine}", 1)

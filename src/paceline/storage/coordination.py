@@ -129,7 +129,8 @@ class SaveCoordinator:
 
     def _until(self, condition: Callable[[], bool], seconds: float) -> bool:
         # The store's own wait would hold its connection, which the training thread uses too.
-        deadline, pause = time.monotonic() + seconds, 0.0002
+        deadline = time.monotonic() + seconds
+        pause = 0.0002
         with watchdog.waiting():
             while not condition():
                 self.raise_if_failed()

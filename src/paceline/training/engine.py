@@ -269,7 +269,7 @@ class Engine:
         return nullcontext() if self.global_batch_size else self.strategy.join_uneven_inputs(joinables)
 
 
-class MicroBatch(ContextDecorator):
+class AccumulateBlock(ContextDecorator):
     """The block of `accumulate()`. A generator's machinery would take a hundredth of a small model's step."""
 
     _token: Token[Any] | None = None

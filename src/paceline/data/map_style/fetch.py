@@ -14,7 +14,7 @@ from paceline.data.workers.task import BatchReader, StartTask, located
 
 
 class Fetcher(BatchReader):
-    """Its task is a `Slot` for each rank. Its result is their batches and, with `reports_state`, the dataset's state."""
+    """From a `Slot` for each rank to their batches and, with `reports_state`, the dataset's state."""
 
     def __init__(
         self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, reports_state: bool, batched: bool

@@ -27,7 +27,7 @@ from paceline.loop.batch_info import BatchInfo, RowCounts
 
 
 class StreamSource(BatchSource):
-    """An `IterableDataset`, or a loader with an `__iter__` of its own. With `takes_shards`, this rank's shards of it."""
+    """An `IterableDataset`, or a loader with an `__iter__` of its own. With `takes_shards`, some of its shards."""
 
     order = Order.STREAM
     is_sequential = False

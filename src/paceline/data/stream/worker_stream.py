@@ -191,10 +191,13 @@ class WorkerStream(BatchReader):
             self._ahead = _END
         return samples
 
-    def _read(self) -> tuple[list[Any], ReadResult]:
+    def _finish_way(self) -> None:
         for _ in self._way or ():
             pass
         self._way = None
+
+    def _read(self) -> tuple[list[Any], ReadResult]:
+        self._finish_way()
         size = self._batching.size or 1
         first = self._count
         samples = self._take(size)

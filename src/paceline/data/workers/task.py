@@ -49,7 +49,7 @@ class Bundle:
 
 
 class BatchReader:
-    """Runs tasks, in a worker or in the loop's own process. To torch's loader it is a dataset whose indices are tasks."""
+    """Runs tasks, in a worker or in the loop's own process. To torch's loader it is a dataset indexed by tasks."""
 
     is_pure = False
     """Results depend on their tasks alone, so it does not matter which worker gives them, or how early."""
