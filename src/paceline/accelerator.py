@@ -113,7 +113,7 @@ class Accelerator(ProcessControl):
         fsdp_plugin: Shard the trained models with FSDP2, in this way. By default the launcher's setting.
         torch_tp_plugin: Not implemented. Use `parallelism_config`.
         megatron_lm_plugin: Not implemented.
-        rng_types: The random generators that take the main rank's state at the start of each iteration over a loader:
+        rng_types: The random generators that take the main rank's state at the start of each epoch of a loader:
             `"torch"`, `"generator"`, or the device's type. Shuffles agree among the ranks without this.
         log_with: The trackers for `log`: a name such as `"tensorboard"`, `"all"`, a `GeneralTracker`, or a list.
         project_dir: The directory for checkpoints and, by default, for trackers' files.
@@ -361,8 +361,8 @@ class Accelerator(ProcessControl):
             The prepared objects in order, to be used in place of the given ones. A single one is not in a tuple.
 
         Raises:
-            ConfigurationError: `device_placement` has another length, or an object does not fit the settings.
-            DataError: The ranks' loaders differ, so samples would be lost or repeated.
+            ConfigurationError: `device_placement` has another length, an object does not fit the settings, or the
+                ranks' loaders differ, so that samples would be lost or repeated.
         """
         places = [None] * len(args) if device_placement is None else device_placement
         if not isinstance(places, list | tuple) or len(places) != len(args):
@@ -452,7 +452,7 @@ class Accelerator(ProcessControl):
         Args:
             data_loader: The loader.
             device_placement: Whether its batches are moved to `device`. By default the accelerator's setting.
-            slice_fn_for_dispatch: With `dispatch_batches`, cuts a rank's part out of the main rank's batch:
+            slice_fn_for_dispatch: With `split_batches`, cuts a rank's part out of a stream's finished batch:
                 `slice_fn(batch, rows, process_index=, num_processes=)`, where `rows` is a slice.
             presharded: Each rank's loader already has its own part of the data.
 
@@ -460,8 +460,8 @@ class Accelerator(ProcessControl):
             The loader of this rank's batches.
 
         Raises:
-            ConfigurationError: The loader does not fit `dataloader_config` or `global_batch_size`.
-            DataError: The ranks' loaders differ, so samples would be lost or repeated.
+            ConfigurationError: The loader does not fit `dataloader_config` or `global_batch_size`, or the ranks'
+                loaders differ, so that samples would be lost or repeated.
         """
         options = LoaderOptions(
             self.dataloader_config,

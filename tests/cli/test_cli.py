@@ -11,7 +11,7 @@ import ranks
 from launches import script
 from loops import Job
 from ranks import paceline
-from test_checkpoint import flip
+from saving import flip
 
 from paceline.cli.main import main
 

@@ -8,7 +8,7 @@ import ranks
 import torch
 import zoo
 from loops import Job, flat, network
-from test_checkpoint import Holder
+from saving import Holder
 from torch.utils.data import DataLoader
 
 from paceline import Accelerator, DataLoaderConfiguration, FullyShardedDataParallelPlugin

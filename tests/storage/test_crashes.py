@@ -13,7 +13,7 @@ import pytest
 import ranks
 import safetensors.torch
 import torch
-from test_checkpoint import Holder, numbered
+from saving import Holder, numbered
 
 from paceline import Accelerator, CheckpointError
 from paceline.storage import coordination

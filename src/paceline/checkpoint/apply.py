@@ -46,7 +46,7 @@ def _apply_or_undo(plans: Sequence[Restore], ranks: Runtime | None) -> None:
     try:
         for plan in plans:
             _on_all_or_none(ranks, plan.apply)
-    except PacelineError:
+    except Exception:  # The user's sampler may raise anything.
         for undo in undos:
             undo()
         raise

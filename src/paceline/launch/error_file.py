@@ -20,6 +20,7 @@ from types import TracebackType
 from typing import Any
 
 from paceline.config import environment
+from paceline.core import files
 
 _LOST_PEER = r"(?is)gloo.*(closed by peer|reset by peer|broken pipe)|ncclRemoteError|remote process exited"
 
@@ -55,10 +56,9 @@ def read(path: Path) -> dict[str, Any] | None:
 
 
 def _write(path: Path, record: dict[str, Any]) -> bool:
-    draft = path.with_name(f"{path.name}.part")
     try:
-        draft.write_text(json.dumps(record))
-        draft.replace(path)
+        with files.replacing(path) as draft:
+            draft.write_text(json.dumps(record))
     except OSError:  # The launcher is gone, or the rank runs in a container that does not see its folder.
         return False
     return True

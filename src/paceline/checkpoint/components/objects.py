@@ -105,7 +105,8 @@ class Optimizers(Component):
         optimizers = self.engine.prepared.optimizers
         if any(stepped not in optimizers for stepped in self.engine.loop.stepped_optimizers):
             warn(
-                "A copy of a prepared optimizer has been stepped, and is not saved. Pass it and its model to prepare().",
+                "A copy of a prepared optimizer has been stepped, and is not saved. Pass it and its model to "
+                "prepare().",
                 CheckpointWarning,
             )
         if not _stores_shared_state(self.engine, capture):

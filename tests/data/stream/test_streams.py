@@ -10,7 +10,7 @@ import ranks
 import torch
 import torch.distributed as dist
 import zoo
-from test_loader import lists, prepare, state_after
+from loaders import lists, prepare, state_after
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 from zoo import N, ids
 
