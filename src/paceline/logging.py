@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from paceline.config import environment
-from paceline.config.pickles import pickled_with_added
 from paceline.core import checks
+from paceline.core.pickling import pickled_with_added
 from paceline.distributed.functions import wait_for_everyone
 from paceline.distributed.process import placement
 

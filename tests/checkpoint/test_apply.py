@@ -89,16 +89,19 @@ def test_refusal_on_one_rank_is_raised_on_all_and_changes_none(tmp_path, registe
 
 
 def test_error_in_the_users_sampler_changes_nothing_either(tmp_path):
-    class Order(list):
+    class Order:
         fails = False
+
+        def __len__(self):
+            return len(ORDER)
 
         def __iter__(self):
             if self.fails:
                 raise OSError("The index is gone.")
-            return super().__iter__()
+            return iter(ORDER)
 
-    save(tmp_path, order=Order(ORDER), registers=True)
-    order = Order(ORDER)
+    save(tmp_path, order=Order(), registers=True)
+    order = Order()
     run = Run(tmp_path, 2, order=order, registers=True)
     order.fails = True
     before = run.state()

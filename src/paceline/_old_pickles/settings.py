@@ -67,6 +67,7 @@ UPGRADES: Upgrades = {
     "paceline.config.options.TorchDynamoPlugin": _attributes,
     "paceline.config.parallelism.ParallelismConfig": _attributes,
     "paceline.config.parallelism.TorchTensorParallelConfig": _attributes,
+    "paceline.tracking.profiler.ProfileKwargs": _attributes,
     "paceline.logging.MultiProcessAdapter": _attributes,
     "paceline.distributed.partial_state.PartialState": lambda state: pickling.with_added(state, ["_runtime"]),
     "paceline.distributed.partial_state.AcceleratorState": lambda state: pickling.with_added(

@@ -20,12 +20,12 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from paceline.bigmodel.pickled import pickled_with_added
 from paceline.bigmodel.tensors import CPU, Device, normalize_device
 from paceline.bigmodel.ties import find_tied_parameters, retie_parameters
 from paceline.core import checks, nested, pickling
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
 from paceline.core.forward import ForwardStandIn
+from paceline.core.pickling import pickled_with_added
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 SkipKeys = str | Iterable[str] | None

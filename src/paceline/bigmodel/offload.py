@@ -14,12 +14,12 @@ from torch.nn import Module
 from paceline.bigmodel import formats, mapped
 from paceline.bigmodel.dotted_names import is_within
 from paceline.bigmodel.mapped import File, Source, TensorInFile
-from paceline.bigmodel.pickled import pickled_with_added
 from paceline.bigmodel.sizes import dtype_name, torch_dtype
 from paceline.bigmodel.tensors import CPU, Device, normalize_device, set_module_tensor_to_device
 from paceline.config.options import StrPath
 from paceline.core import files
 from paceline.core.errors import CheckpointError, ConfigurationError, DamagedCheckpointError
+from paceline.core.pickling import pickled_with_added
 
 Index = dict[str, dict[str, Any]]
 """For each tensor, `dtype` and `shape` of its `.dat` file, or its `safetensors_file` and `weight_name` there."""

@@ -11,9 +11,9 @@ from torch.nn import Module
 
 from paceline.config import environment
 from paceline.config.choices import BACKWARD_PREFETCHES, SHARDING_STRATEGIES, STATE_DICT_TYPES, WRAP_POLICIES
-from paceline.config.pickles import pickled_with_added
 from paceline.core import checks
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
+from paceline.core.pickling import pickled_with_added
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _DEFAULT_MIN_NUM_PARAMS = 10**8

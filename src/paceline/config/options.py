@@ -6,8 +6,8 @@ from datetime import timedelta
 from enum import StrEnum
 from typing import Any
 
-from paceline.config.pickles import pickled_with_added
 from paceline.core import checks
+from paceline.core.pickling import pickled_with_added
 
 StrPath = str | os.PathLike[str]
 

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from paceline.config import environment
-from paceline.config.pickles import pickled_with_added
 from paceline.core import checks
+from paceline.core.pickling import pickled_with_added
 
 _SIZES = ("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size")
 

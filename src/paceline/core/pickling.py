@@ -66,6 +66,31 @@ def pickled(*fields: str) -> Callable[[T], T]:
     def set_state(value: object, state: Any) -> None:
         unpack(value, state, fields)
 
+    return _pickling_with(get_state, set_state)
+
+
+def pickled_with_added(*fields: str) -> Callable[[T], T]:
+    """`pickled` for a public class: what a user's subclass or script has added is kept too.
+
+    A field that an object lacks, as when a subclass has an `__init__` of its own, is left out.
+    """
+
+    def get_state(value: object) -> dict[str, Any]:
+        # Python's own state is a pair if a subclass has `__slots__`, which `vars` does not show.
+        default_state = object.__getstate__(value)
+        slots = default_state[1] if isinstance(default_state, tuple) else {}
+        return pack_with_added(value, [name for name in fields if name in vars(value)], __slots__=slots)
+
+    def set_state(value: object, state: Any) -> None:
+        state = unpack(value, state, ())
+        listed = {name: state[name] for name in fields if name in state}
+        for name, item in (listed | state.get("__slots__", {})).items():
+            object.__setattr__(value, name, item)
+
+    return _pickling_with(get_state, set_state)
+
+
+def _pickling_with(get_state: Callable[..., Any], set_state: Callable[..., None]) -> Callable[[T], T]:
     def decorate(kind: Any) -> Any:
         kind.__getstate__ = get_state
         kind.__setstate__ = set_state

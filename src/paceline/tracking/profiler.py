@@ -13,12 +13,14 @@ from torch.profiler import ProfilerActivity
 from paceline.config.options import KwargsHandler, StrPath
 from paceline.core import checks
 from paceline.core.errors import ConfigurationError, TrackingWarning, warn
+from paceline.core.pickling import pickled_with_added
 
 _FLAGS = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
 _SCHEDULE_NEEDS = {"wait", "warmup", "active"}
 _SCHEDULE_TAKES = {*_SCHEDULE_NEEDS, "repeat", "skip_first", "skip_first_wait"}
 
 
+@pickled_with_added("activities", "schedule_option", "on_trace_ready", *_FLAGS, "output_trace_dir")
 @dataclass
 class ProfileKwargs(KwargsHandler):
     """Settings for `Accelerator.profile`. Pass them to it, or in the accelerator's `kwargs_handlers`.
