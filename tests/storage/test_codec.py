@@ -63,7 +63,7 @@ class Trap:
 
 def test_state_that_needs_pickle_is_reported_at_the_save_and_loads_only_on_request(tmp_path):
     accelerator, _ = holding({"trap": Trap(tmp_path / "ran")}, project_dir=tmp_path)
-    with pytest.warns(PacelineWarning, match=r"0\.Holder/trap is a test_checkpoint\.Trap.*weights_only=False"):
+    with pytest.warns(PacelineWarning, match=r"0\.Holder/trap is a test_codec\.Trap.*weights_only=False"):
         accelerator.save_state(tmp_path / "saved")
     for load in (accelerator.resume, lambda **options: accelerator.load_state(tmp_path / "saved", **options)):
         with pytest.raises(CheckpointError, match="runs code from the checkpoint"):

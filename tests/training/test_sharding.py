@@ -308,7 +308,7 @@ def test_what_would_go_wrong_in_silence_is_refused():
         accelerator.prepare(forgotten)
         copied = pickle.loads(pickle.dumps(accelerator))
         with pytest.raises(ConfigurationError, match="cannot be copied"):
-            copied.get_state_dict(copied._engine.models[0])
+            copied.get_state_dict(copied._engine.prepared.models[0])
         with pytest.raises(ConfigurationError, match="need 4 processes, but the job has 2"):
             Accelerator(parallelism_config=ParallelismConfig(2, 2))
 

@@ -21,7 +21,9 @@ class PreparedLoader(DataLoader[Any]):
 
     _PICKLED = ("_original", "_cursor", "_places_batches", "_rng_types", "_skip", "_viewed", "_total_batch_size")
 
-    def __init__(self, loader: DataLoader[Any], cursor: Cursor, places_batches: bool, rng_types: Sequence[str]) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], progress: Cursor, places_batches: bool, rng_types: Sequence[str]
+    ) -> None:
         DataLoader.__init__(
             self,
             loader.dataset,
@@ -40,7 +42,7 @@ class PreparedLoader(DataLoader[Any]):
             {name: getattr(loader, name) for name in ("batch_size", "drop_last", "sampler", "batch_sampler")}
         )
         self._original = torch_private.without_workers(loader)
-        self._cursor = cursor
+        self._cursor = progress
         self._places_batches = places_batches
         self._rng_types = tuple(rng_types)
         self._skip = 0

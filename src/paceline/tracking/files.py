@@ -75,9 +75,16 @@ class FileTracker(BuiltInTracker):
     def _look_ahead(self, position: RunPosition) -> None:
         records = list(self._records())
         self._set_ahead(records)
-        if not self._since:  # The job begins again.
-            self._remove([record for record in records if record.time < self._created])
+        if not self._since:
+            earlier = [record for record in records if record.time < self._created]
+            own = [record for record in records if record.time >= self._created]
+            if earlier:
+                self._begin_again(earlier, own)
             self._set_ahead([])
+
+    def _begin_again(self, earlier: list[LogRecord], own: list[LogRecord]) -> None:
+        """There was no checkpoint: the records of `earlier` jobs go, and this job's `own` stay."""
+        self._remove(earlier)
 
     def _set_ahead(self, records: list[LogRecord]) -> None:
         self._ahead = records

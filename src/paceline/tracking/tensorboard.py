@@ -140,6 +140,15 @@ class TensorBoardTracker(FileTracker):
         records = [record for path in paths for record in _read_summaries(path) if record.time > self._since]
         return sorted(records, key=attrgetter("time"))
 
+    def _begin_again(self, earlier: list[LogRecord], own: list[LogRecord]) -> None:
+        """This job's events are written again after the purge, which can then hide every step of the earlier jobs."""
+        moved = [record for record in own if record.path.parent == self._folder]
+        events = [_read_event(record) for record in moved]
+        self._remove(earlier + moved)
+        for event in events:
+            self.tracker.file_writer.add_event(event, event.step, event.wall_time)
+        self.tracker.flush()
+
     def _remove(self, records: list[LogRecord]) -> None:
         if not records:
             return
@@ -184,6 +193,13 @@ def _purge(writer: Any, step: int) -> None:
     for _ in range(2):
         writer.file_writer.add_event(messages.Event(session_log=restart), step)
     writer.flush()
+
+
+def _read_event(record: LogRecord) -> Any:
+    with record.path.open("rb") as file:
+        file.seek(record.start)
+        framed = file.read(record.size)
+    return _event_messages().Event.FromString(framed[_HEADER_BYTES:-_FOOTER_BYTES])
 
 
 def _read_summaries(path: Path) -> Iterator[LogRecord]:
