@@ -103,14 +103,6 @@ def test_tensors_of_any_layout_go_into_a_new_row():
     assert torch_private.flatten([row, row[:0]]).data_ptr() != row.data_ptr()
 
 
-def test_batches_come_without_the_profilers_label_unless_it_runs():
-    loader = DataLoader(range(3), None, num_workers=1, persistent_workers=True)
-    assert list(torch_private.batches_of(iter(loader))) == [0, 1, 2]
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        assert list(torch_private.batches_of(iter(loader))) == [0, 1, 2]
-    assert any("DataLoader" in it.name for it in profiler.events())
-
-
 def test_parameters_come_in_torchs_order():
     class Hiding(torch.nn.Linear):
         def named_parameters(self, *_, **__):

@@ -6,8 +6,7 @@ tests/core/test_torch_private.py tests the most fragile ones directly. The tests
 import copy
 import json
 import multiprocessing.connection
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -104,14 +103,6 @@ def show_to_worker(**fields: Any) -> None:
     """Change what `get_worker_info()` says in this worker. Its result is frozen."""
     for name, value in fields.items():
         object.__setattr__(torch.utils.data.get_worker_info(), name, value)
-
-
-def batches_of(iterator: Any) -> Iterator[Any]:
-    """What a loader's iterator gives. Its label for the profiler costs as much as a small batch, so it is only made
-    while one runs."""
-    with suppress(StopIteration):
-        while True:
-            yield next(iterator) if torch._C._autograd._profiler_enabled() else iterator._next_data()
 
 
 def stop_workers(iterator: Any) -> None:

@@ -242,7 +242,7 @@ class _Bundler:
 
 def _received(results: Iterator[Any]) -> Iterator[Any]:
     try:
-        yield from torch_private.batches_of(results)
+        yield from results
     except (EOFError, ConnectionError) as error:  # torch may lose a worker in the middle of receiving its batch.
         for number, pid, code in torch_private.dead_workers(results):
             raise DataError(f"Loader worker (pid {pid}), number {number}, died with exit code {code}.") from error

@@ -1,4 +1,8 @@
-"""The queues between the loop and its workers, without the costs that multiprocessing's add to each small message."""
+"""The queues between the loop and its workers, without the costs that multiprocessing's add to each small message.
+
+They rest on private attributes of `multiprocessing.Queue`. With the stock queues, the row `transformed` of
+`benchmarks/loaders.py` takes 12% longer.
+"""
 
 import multiprocessing.queues
 import pickle
