@@ -757,10 +757,14 @@ class Accelerator(ProcessControl):
         The result keeps samples that were repeated to fill the last batch. `gather_for_metrics` drops them.
 
         Args:
-            tensor: A tensor, or containers of them. Its shape must be the same on all ranks.
+            tensor: A tensor, or containers of them. The ranks' tensors may differ in their first dimension.
 
         Returns:
             The same structure, with the rows of rank 0 first.
+
+        Raises:
+            ConfigurationError: There are several ranks, and a value is neither a tensor nor `None`.
+            DataError: The ranks passed different numbers of tensors, or shapes that differ after the first dimension.
         """
         return collectives.gather(self._checked_runtime("gather"), tensor, self._ranks_in_step())
 
@@ -850,6 +854,9 @@ class Accelerator(ProcessControl):
 
         Returns:
             The same structure, padded.
+
+        Raises:
+            DataError: The ranks passed different numbers of tensors.
         """
         runtime = self._checked_runtime("pad_across_processes")
         return collectives.pad_across_processes(runtime, tensor, dim, pad_index, pad_first, self._ranks_in_step())
@@ -926,7 +933,7 @@ class Accelerator(ProcessControl):
             ConfigurationError: There is no `project_dir`.
             DamagedCheckpointError: There are checkpoints, and none is intact.
             ResumeError: The checkpoint does not fit the prepared objects. Nothing has been changed, other than by
-                load hooks.
+                load hooks. A stream whose samples have changed shows that only as it is read: its first batch raises.
         """
         options = LoadOptions(seek=True, is_resume=True, restart_epoch=restart_epoch, weights_only=weights_only)
         return load.resume(self._checkpointer, options)
@@ -1184,6 +1191,9 @@ class Accelerator(ProcessControl):
 
         Returns:
             A context that gives the profiler, and writes this rank's trace if the options name a directory.
+
+        Raises:
+            ConfigurationError: That directory is a URL, or no path.
         """
         options = profile_handler or self._handlers.get(ProfileKwargs) or ProfileKwargs()
 

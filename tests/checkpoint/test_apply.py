@@ -127,3 +127,31 @@ def test_loader_that_refuses_a_state_stays_where_it_was(tmp_path):
     with pytest.raises(ResumeError, match="another order"):
         run.loader.load_state_dict(state)
     assert run.state() == before
+
+
+def small_run(folder, seed, positions=8, parts=3, order=1):
+    accelerator = Accelerator(project_dir=folder)
+    set_seed(seed)
+    model = torch.nn.Linear(3, 2)
+    model.register_buffer("positions", torch.rand(positions))
+    optimizer = torch.optim.Adam(list(model.parameters())[::order])
+    phases = [torch.optim.lr_scheduler.ConstantLR(optimizer) for _ in range(parts)]
+    scheduler = torch.optim.lr_scheduler.SequentialLR(optimizer, phases, list(range(2, parts + 1)))
+    return accelerator, accelerator.prepare(model, optimizer, scheduler, DataLoader(torch.ones(6, 3), shuffle=True))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"positions": 16}, "buffers positions"), ({"parts": 2}, "3 parts, but has 2"), ({"order": -1}, "same order")],
+)
+def test_misfit_inside_an_object_is_refused_and_changes_nothing(tmp_path, change, message):
+    accelerator, (model, optimizer, _, loader) = small_run(tmp_path, 0)
+    for batch in loader:
+        accelerator.backward(model(batch).sum())
+        optimizer.step()
+    accelerator.save_state(tmp_path / "saved")
+    accelerator, holders = small_run(tmp_path, 1, **change)
+    before = [fingerprint(holder.state_dict()) for holder in holders]
+    with pytest.raises(ResumeError, match=message):
+        accelerator.resume()
+    assert [fingerprint(holder.state_dict()) for holder in holders] == before

@@ -11,6 +11,8 @@ from paceline.core.dtensor import local
 from paceline.core.errors import ResumeError
 from paceline.core.ties import identity
 
+_MOMENTS = {"exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev", "variance"}
+
 
 def check_count(what: str, saved: int, here: int, fewer_is_fine: bool) -> None:
     """The run has as many objects of a kind as were saved."""
@@ -68,6 +70,47 @@ def _check_parameters(number: int, own: dict[str, Any], saved: dict[str, Any]) -
             raise ResumeError(
                 f"{first} and {key} of model {number} are tied, but differ in the checkpoint. Untie them."
             )
+
+
+def resized_buffers(module: Module, saved: dict[str, Any]) -> list[str]:
+    """The buffers that were saved with another shape. Only their module's load shows whether it can resize them."""
+    shapes = {key: value.shape for key, value in saved.items() if isinstance(value, torch.Tensor)}
+    buffers = {key: buffer for key, buffer in module.named_buffers() if key in shapes and not is_lazy(buffer)}
+    return [key for key, buffer in buffers.items() if buffer.shape != shapes[key]]
+
+
+def check_scheduler(number: int, own: dict[str, Any], saved: dict[str, Any]) -> None:
+    """A scheduler that is made of others has as many as were saved."""
+    for key in own.keys() & saved.keys():
+        now = own[key]
+        then = saved[key]
+        if _is_list_of_states(now) and _is_list_of_states(then):
+            if len(now) != len(then):
+                raise ResumeError(
+                    f"Scheduler {number} was saved with {len(then)} parts, but has {len(now)}. Build the same one."
+                )
+            for own_part, saved_part in zip(now, then, strict=True):
+                check_scheduler(number, own_part, saved_part)
+
+
+def _is_list_of_states(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
+
+
+def check_moments(number: int, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """In one of torch's own optimizers, each saved moment has its parameter's shape."""
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    for index, parameter in zip(indices, parameters, strict=True):
+        for name, moment in saved["state"].get(index, {}).items():
+            is_moment = name in _MOMENTS and isinstance(moment, torch.Tensor) and not is_lazy(parameter)
+            if is_moment and moment.shape != parameter.shape:
+                raise ResumeError(
+                    f"Parameter {index} of optimizer {number} was saved with shape {tuple(moment.shape)}, but has "
+                    f"{tuple(parameter.shape)}. Build it with the same parameters, in the same order."
+                )
 
 
 def check_optimizer(number: int, optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -169,8 +169,12 @@ class PreparedScheduler:
                 ResumeWarning,
             )
 
-    def _back_up(self) -> Callable[[], None]:
-        """The result undoes a load."""
+    def back_up(self) -> Callable[[], None]:
+        """Copy the state, as a load does first. It needs no other rank.
+
+        Returns:
+            A function that goes back to that state.
+        """
         state = copy.deepcopy(self.state_dict())
         pace = self._pace
         owed = self._owed

@@ -4,6 +4,8 @@ import copy
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from paceline.checkpoint import fit, reshard
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint, Undo
 from paceline.checkpoint.reshard import Resharder
 from paceline.core import nested
-from paceline.core.errors import CheckpointWarning, warn
+from paceline.core.errors import CheckpointWarning, ResumeError, warn
 from paceline.storage import codec, export
 from paceline.training import wrappers
 from paceline.training.engine import Engine
@@ -69,7 +71,11 @@ class Models(Component):
             weights = [resharder.like(state, module.state_dict()) for state, module in pairs]
         for number, module in enumerate(modules):
             fit.check_model(number, module, weights[number], strict)
-        return loading(modules, weights, strict=strict)
+        restore = loading(modules, weights, strict=strict)
+        resized = list(chain.from_iterable(map(fit.resized_buffers, modules, weights)))
+        if resized:
+            return replace(restore, apply=partial(_try_to_resize, restore, resized), may_refuse=True)
+        return restore
 
     def _run_save_hooks(self, states: list[Any], folder: Path) -> None:
         for hook in list(self.save_hooks.values()):
@@ -80,6 +86,15 @@ class Models(Component):
                 "inside it.",
                 CheckpointWarning,
             )
+
+
+def _try_to_resize(restore: Restore, buffers: list[str]) -> None:
+    try:
+        restore.apply()
+    except RuntimeError as error:
+        raise ResumeError(
+            f"The buffers {', '.join(buffers[:5])} were saved with other shapes than they have. Build the same model."
+        ) from error
 
 
 def _add_weights(number: int, state: Any, capture: Capture) -> dict[str, Any]:
@@ -142,6 +157,8 @@ class Optimizers(Component):
             fit.check_optimizer(number, optimizer.optimizer, states[number])
         if resharder:
             states = list(map(resharder.optimizer_state, states, optimizers))
+        for number, optimizer in enumerate(optimizers):
+            fit.check_moments(number, optimizer.optimizer, states[number])
         return loading(optimizers, states)
 
 
@@ -169,13 +186,14 @@ class Schedulers(Component):
         fit.check_count("schedulers", len(states), len(schedulers), fewer_is_fine=not options.is_resume)
         for number, scheduler in enumerate(schedulers):
             fit.check_kind(f"Scheduler {number}", states[number]["kind"], scheduler.scheduler)
+            fit.check_scheduler(number, scheduler.state_dict(), states[number]["state"])
 
         def apply() -> None:
             for scheduler, state in zip(schedulers, states, strict=False):
                 scheduler.load_saved_state(state)
 
         def back_up() -> Undo:
-            return in_turn([scheduler._back_up() for scheduler in schedulers])
+            return in_turn([scheduler.back_up() for scheduler in schedulers])
 
         return Restore(apply, back_up=back_up)
 

@@ -1,4 +1,12 @@
-"""Having tasks run in order: by torch's worker processes, or in this one."""
+"""Having tasks run in order: by torch's worker processes, or in this one.
+
+1. An iteration makes `Workers`, to which its cursor lends the loader's persistent `Pool`, if there is one.
+2. `start` gives the start tasks, which must be run first. `task.py` describes the others.
+3. In a `Pool`, small batches travel several to a message, and their tensors through shared memory.
+4. `close` ends the workers, or hands the persistent ones back.
+
+Invariants: results come in the order of their tasks, and a pool serves one iteration at a time.
+"""
 
 import ctypes
 import gc
