@@ -291,3 +291,28 @@ def test_verify_finds_the_demos_script_exact(tmp_path):
     (tmp_path / "text").write_text("A short text, many times over. " * 1000)
     done = ranks.paceline("verify", train_language_model.__file__, tmp_path / "text", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_draws_on_the_device_before_the_interrupted_loop_come_again(tmp_path):
+    def train(stop=None):
+        accelerator = Accelerator(project_dir=tmp_path)
+        paceline.set_seed(0)
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loader = torch.utils.data.DataLoader(torch.rand(4, 1), shuffle=True)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        accelerator.resume()
+        seen = []
+        for _ in accelerator.epochs(2):
+            scale = torch.rand((), device=accelerator.device)
+            for batch in loader:
+                noisy = batch * scale + torch.rand_like(batch)
+                accelerator.backward(model(noisy).sum())
+                optimizer.step()
+                seen.append(noisy.item())
+                if accelerator.updates == stop:
+                    accelerator.save_state(tmp_path / "saved")
+        return seen
+
+    (whole,) = on_gpus(lambda: train(6), size=1)
+    assert on_gpus(train, size=1) == [whole[6:]]

@@ -176,7 +176,7 @@ def loss_scaling(mode: str, options: GradScalerKwargs, device: torch.device) -> 
 def observer(engine: Engine, checkpointer: Checkpointer) -> Observer:
     """Under `paceline verify`, its recorder."""
     plan = environment.text(environment.VERIFY)
-    return Recorder(engine, plan, checkpointer.save_to) if plan else NoObserver()
+    return Recorder(engine, plan, checkpointer.save_to, lambda: checkpointer.run.registered) if plan else NoObserver()
 
 
 def sharding_settings(

@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ from paceline.config.options import (
 from paceline.config.parallelism import ParallelismConfig
 from paceline.core import checks, pickling
 from paceline.core.errors import ConfigurationError, DataError, ResumeWarning, warn
-from paceline.data import metrics
+from paceline.data import looping, metrics
 from paceline.data.loader import PreparedLoader, batches_behind
 from paceline.data.loader_options import LoaderOptions
 from paceline.data.registry import Loaders
@@ -606,7 +607,54 @@ class Accelerator(ProcessControl):
         Raises:
             ConfigurationError: `num_epochs` is negative, or no integer.
         """
-        return self._loop.epochs.count(checks.integer("num_epochs", num_epochs, 0))
+        return self._loop.count_epochs(checks.integer("num_epochs", num_epochs, 0))
+
+    def steps(self, loader: DataLoader[Any], max_updates: int) -> Iterator[Any]:
+        """Give a loader's batches, through as many epochs as it takes for `updates` to reach a limit.
+
+        Every rank loops over this. A later call with a higher limit goes on in the same epoch. In a loop without an
+        optimizer, each batch counts as an update.
+
+        Args:
+            loader: A prepared loader.
+            max_updates: The updates of the whole run, those before a resume included.
+
+        Returns:
+            The batches. A run that has reached the limit gets none.
+
+        Raises:
+            ConfigurationError: `loader` is not prepared, or `max_updates` is negative or no integer.
+            DataError: In the loop, if whole epochs go by without an update.
+        """
+        return looping.up_to(looping.checked("steps()", loader), checks.integer("max_updates", max_updates, 0))
+
+    def enumerate(self, loader: DataLoader[Any]) -> Iterator[tuple[int, Any]]:
+        """Give one pass's batches with their indices, which go on after a resume. Every rank loops over this.
+
+        Args:
+            loader: A prepared loader.
+
+        Returns:
+            Pairs of an index in the epoch, from 0, and a batch. A pass that is left by `break` counts as finished.
+
+        Raises:
+            ConfigurationError: `loader` is not prepared.
+        """
+        return looping.numbered(looping.checked("enumerate()", loader))
+
+    def variables(self, **initial: Any) -> SimpleNamespace:
+        """Get a namespace whose attributes each checkpoint holds. It needs no other rank, and each rank has its own.
+
+        After a resume they are restored once more when the script is back in the interrupted loop. So it does no harm
+        to reset one at the top of each epoch.
+
+        Args:
+            **initial: Names and their first values. A name that has a value, such as a loaded one, keeps it.
+
+        Returns:
+            The accelerator's one namespace. Attributes that you add to it later are saved too.
+        """
+        return self._loop.variables.declare(initial)
 
     def progress(self, loader: Iterable[Any], **options: Any) -> "tqdm[Any]":
         """Show a progress bar that starts at the restored position. Only the main rank draws it.
@@ -966,6 +1014,7 @@ class Accelerator(ProcessControl):
         """
         checks.unsupported(**{f"save_state({name}=...)": True for name in save_model_func_kwargs})
         safe = checks.flag("safe_serialization", safe_serialization)
+        self._loop.observer.on_save_state()
         return self._checkpointer.save_state(output_dir, safe, blocking)
 
     def load_state(
@@ -1167,6 +1216,7 @@ class Accelerator(ProcessControl):
             ConfigurationError: An argument is invalid.
         """
         self._run.trackers.log(values, step, log_kwargs)
+        self._loop.observer.on_log(values, step)
 
     def get_tracker(self, name: str, unwrap: bool = False) -> Any:
         """Get one of the trackers. It needs no other rank.

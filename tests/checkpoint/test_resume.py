@@ -1,7 +1,6 @@
 """A run that is resumed ends on the uninterrupted run's bits."""
 
 import itertools
-import warnings
 
 import pytest
 import ranks
@@ -145,7 +144,6 @@ def saving_at_the_top_of_the_body(accelerator, model, optimizer, loaders, train,
 
 
 def endless(accelerator, model, optimizer, loaders, train, pause):
-    warnings.filterwarnings("ignore", "The run resumed after its first epoch")  # As that warning advises.
     batches = itertools.chain.from_iterable(itertools.repeat(loaders[0]))
     while accelerator.updates < 10:
         noise = torch.randn(())
@@ -251,9 +249,9 @@ def test_training_after_a_save_that_ends_the_epoch_warns(tmp_path):
     accelerator, _, _, loaders, train = simple(tmp_path, 0)
     with pytest.warns(PacelineWarning, match="resumes with the next epoch"):
         for _ in accelerator.epochs(1):
-            for loader in loaders:
-                [train(batch) for batch in loader]
-                accelerator.save_state(tmp_path)
+            [train(batch) for batch in loaders[0]]
+            accelerator.save_state(tmp_path)
+            [train(batch) for batch in loaders[1]]
 
 
 def test_save_after_break_resumes_where_the_loop_broke(tmp_path):

@@ -66,6 +66,8 @@ def _start_afresh(run: RunState, project: str) -> None:
             ResumeWarning,
         )
     run.trackers.restore(None, 0)
+    if not run.engine.loop.work:
+        run.engine.loop.course.begin()
     if run.engine.topology.world.rank == 0:
         _log.info("No checkpoint under %s. Starting afresh.", project)
 

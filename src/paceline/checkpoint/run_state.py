@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from paceline.checkpoint.components.base import Component
+from paceline.checkpoint.components.course import LoopCourse
 from paceline.checkpoint.components.objects import Hooks, Models, Optimizers, Registered, Schedulers
-from paceline.checkpoint.components.position import Accumulation, DataPosition, EpochCounter, RandomGenerators
+from paceline.checkpoint.components.position import Accumulation, DataPosition, RandomGenerators
 from paceline.checkpoint.components.records import RunSettings, TrackerRuns
 from paceline.core import pickling
 from paceline.data.registry import Loaders
@@ -46,10 +47,10 @@ class RunState:
         optimizers = Optimizers(engine, has_registered)
         schedulers = Schedulers(engine)
         registered = Registered(engine, self.registered)
-        data = DataPosition(self.loaders)
+        data = DataPosition(engine.loop, self.loaders, has_registered)
         accumulation = Accumulation(engine)
         generators = RandomGenerators(engine)
-        epochs = EpochCounter(engine, data, has_registered)
+        course = LoopCourse(engine, data, has_registered)
         records: list[Component] = [RunSettings(engine), TrackerRuns(engine, self.trackers)]
 
         objects: list[Component] = [models, optimizers, schedulers, registered]
@@ -58,9 +59,9 @@ class RunState:
         objects_and_data = [*objects, data] if has_registered else [data, *objects]
         return Components(
             # Save hooks run with the models. They may draw random numbers, or change what is registered.
-            to_capture=[optimizers, models, data, generators, accumulation, registered, epochs, schedulers, *records],
+            to_capture=[optimizers, models, data, generators, accumulation, registered, course, schedulers, *records],
             # Load hooks run with the models, and what they do cannot be undone. So all other checks come first.
-            to_plan=[accumulation, registered, optimizers, schedulers, data, generators, epochs, *records, models],
+            to_plan=[accumulation, registered, optimizers, schedulers, data, generators, course, *records, models],
             # Any `load_state_dict` may draw random numbers.
-            to_apply=[*objects_and_data, accumulation, generators, epochs, *records],
+            to_apply=[*objects_and_data, accumulation, generators, course, *records],
         )

@@ -26,6 +26,9 @@ from paceline.storage import catalog
 from paceline.storage.background import BackgroundSave, HostBuffers
 from paceline.storage.choose import checked_location
 
+_BACKWARDS_WITHOUT_UPDATE = 8
+"""A loop may leave out its first few steps, as for gradients that are not finite."""
+
 
 def is_due(every: int | timedelta | None, updates: int, saved_at: int | None, time_is_up: bool) -> bool:
     """Whether `checkpoint(every)` saves at this update, if it last did at `saved_at`."""
@@ -49,7 +52,7 @@ class Checkpointer:
         self.damaged: set[str] = set()
         """Checkpoints that a load passed over."""
         self._saved_at: int | None = None
-        """The update of the last `checkpoint()` or load."""
+        """The `Loop.progress` at the last `checkpoint()` or load."""
         self._saved_time = time.monotonic()
         self._buffers = HostBuffers()
         self._in_flight: BackgroundSave | None = None
@@ -78,6 +81,8 @@ class Checkpointer:
         if self._trap is None or not self.project.project_dir:
             self.project_dir("checkpoint()")
         keep = None if keep is None else checks.integer("keep", keep, 1)
+        loop.note_checkpoint_call()
+        self.run.engine.loop.cycles.refuse()
         if not loop.observer.on_checkpoint():
             return None
         trap = self._trap = self._trap or SignalTrap()
@@ -87,7 +92,7 @@ class Checkpointer:
         has_failed = self._in_flight is not None and self._in_flight.failed
         own = Votes(stop=trap.caught, due=self._time_is_up(every), failed=has_failed)
         agreed = self._poll.turn(own)
-        due = is_due(every, loop.updates, self._saved_at, agreed.due)
+        due = is_due(every, loop.progress, self._saved_at, agreed.due)
         if not (due or agreed.stop or agreed.failed):
             return None
         stops = self._poll.now(own._replace(stop=trap.caught)).stop
@@ -119,7 +124,7 @@ class Checkpointer:
 
     def note_saved(self) -> None:
         """A checkpoint of this update exists. The next interval starts here."""
-        self._saved_at = self.run.engine.loop.updates
+        self._saved_at = self.run.engine.loop.progress
         self._saved_time = time.monotonic()
 
     def wait(self) -> None:
@@ -152,8 +157,15 @@ class Checkpointer:
                 "checkpoint() counts updates, and sees none. Prepare the optimizer, or use accumulate().",
                 CheckpointWarning,
             )
+        window_is_open = self.run.engine.window_is_open
+        if loop.backwards >= _BACKWARDS_WITHOUT_UPDATE and loop.has_optimizer and not (loop.updates or window_is_open):
+            warn(
+                "checkpoint() counts updates, and sees none, although the gradients are used. Call the methods of the "
+                "optimizer that prepare() returned, or use accumulate().",
+                CheckpointWarning,
+            )
         batch = loop.current_batch()
-        return not (self.run.engine.window_is_open or (batch and batch.uneven))
+        return not (window_is_open or (batch and batch.uneven))
 
     def _time_is_up(self, every: int | timedelta | None) -> bool:
         """Only the main rank's clock counts."""
@@ -162,15 +174,16 @@ class Checkpointer:
         return time.monotonic() - self._saved_time >= every.total_seconds()
 
     def _act(self, due: bool, stops: bool, keep: int | None) -> str | None:
-        updates = self.run.engine.loop.updates
+        loop = self.run.engine.loop
         self.wait()
         location = None
-        if (due or stops) and updates != self._saved_at:
+        if (due or stops) and loop.progress != self._saved_at:
             location = self._save_numbered("checkpoint", keep, safe=True, blocking=stops)
             self.note_saved()
         if stops:
             if self.run.engine.topology.world.rank == 0:
-                print(f"Paceline: saved at update {updates} after a signal; exiting with {PREEMPTED}.", file=sys.stderr)
+                place = f"{'update' if loop.trains else 'batch'} {loop.progress}"
+                print(f"Paceline: saved at {place} after a signal; exiting with {PREEMPTED}.", file=sys.stderr)
             raise SystemExit(PREEMPTED)
         return location
 
@@ -185,6 +198,8 @@ class Checkpointer:
         return location
 
     def _save(self, options: SaveOptions, blocking: bool) -> None:
+        self.run.engine.loop.course.note_save()
+        self.run.engine.loop.cycles.refuse()
         write = save.begin(self.run, options, None if blocking else self._buffers)
         if blocking:
             write()

@@ -43,11 +43,12 @@ def find() -> CallSite:
     if (site := on_behalf_of.get()) is not None:
         return site
     frame = sys._getframe()
-    while frame.f_back is not None and not _is_users(frame):
+    while frame.f_back is not None and not is_users(frame):
         frame = frame.f_back
     return CallSite(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
+    """Whether a frame runs the user's own code."""
     module = str(frame.f_globals.get("__name__"))
     return module.partition(".")[0] not in _NOT_THE_SCRIPT or module.startswith("paceline.examples.")

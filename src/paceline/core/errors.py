@@ -1,6 +1,8 @@
 """What Paceline raises and warns with."""
 
 import warnings
+import weakref
+from collections.abc import Callable
 
 from paceline.core import call_site
 
@@ -64,8 +66,14 @@ class TrackingWarning(PacelineWarning):
     """Logged values may not reach a tracker."""
 
 
+listeners: "weakref.WeakSet[Callable[[str, type[PacelineWarning]], None]]" = weakref.WeakSet()
+"""They hear of each warning, also of one that a filter hides. `paceline verify` has one."""
+
+
 def warn(message: str, category: type[PacelineWarning]) -> None:
     """Warn at the line of the user's script that led here. By default Python shows each text once for each line."""
+    for listener in listeners:
+        listener(message, category)
     site = call_site.find()
     module = str(site.module_globals.get("__name__"))
     already_shown = site.module_globals.setdefault("__warningregistry__", {})

@@ -57,14 +57,19 @@ def with_added(state: dict[str, Any], own: Collection[str]) -> dict[str, Any]:
     return state | {_OWN_KEY: [*own, _OWN_KEY]}
 
 
-def pickled(*fields: str) -> Callable[[T], T]:
-    """A class decorator, for a class whose pickle is just these attributes. It goes above `@dataclass`."""
+def pickled(*fields: str, **later: Any) -> Callable[[T], T]:
+    """A class decorator, for a class whose pickle is just these attributes. It goes above `@dataclass`.
+
+    `later` are those that older pickles lack, each with the value that it then has.
+    """
 
     def get_state(value: object) -> dict[str, Any]:
-        return pack(value, fields)
+        return pack(value, (*fields, *later))
 
     def set_state(value: object, state: Any) -> None:
-        unpack(value, state, fields)
+        state = unpack(value, state, fields)
+        for name, default in later.items():
+            object.__setattr__(value, name, state.get(name, default))
 
     return _pickling_with(get_state, set_state)
 

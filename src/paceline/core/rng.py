@@ -223,3 +223,16 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
     set_host_state(state["host"])
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def freeze(state: dict[str, Any]) -> dict[str, bytes]:
+    """A state from `capture` as bytes, which can be compared, and are small to store."""
+    return {name: pack(part) if name == "host" else part.numpy().tobytes() for name, part in state.items()}
+
+
+def thaw(frozen: dict[str, bytes]) -> dict[str, Any]:
+    """The state that `freeze` was given."""
+    return {
+        name: unpack(part) if name == "host" else torch.frombuffer(bytearray(part), dtype=torch.uint8)
+        for name, part in frozen.items()
+    }

@@ -252,3 +252,16 @@ def gathered_parameters(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)])
     records = [record for group in groups for record in group.fsdp_params if hasattr(record, "_unsharded_param")]
     return [(record.sharded_param, record._unsharded_param) for record in records]
+
+
+def last_seeding() -> tuple[Any, ...]:
+    """Objects of which one is replaced at each `torch.manual_seed`, even if that leaves the generator as it was.
+
+    torch queues the seed for each kind of device that has not started, and no process starts both of these.
+    """
+    return torch.cuda._lazy_seed_tracker.manual_seed_all_cb, torch.xpu._lazy_seed_tracker.manual_seed_all_cb
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often a tensor has been changed in place."""
+    return tensor._version

@@ -5,48 +5,29 @@
 3. `release` leaves the user's sampler and dataset as they were after the last batch that the loop took.
 4. The next `claim` or `set_epoch` puts that iteration behind. If it was only a peek, its start is upcoming again.
 
-`capture` gives the state for a checkpoint at any moment, and `go_to` goes back to one.
+`capture` gives the state for a checkpoint at any moment, and `go_to` goes back to one. On its way back to where it
+saved, a resumed script may take the cursor on a `detour`, from which it then has to `come_back`.
 """
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
-
-from torch.utils.data import DataLoader
 
 from paceline.core import pickling
 from paceline.core.errors import DataWarning, warn
 from paceline.data import partition, selection, validate
+from paceline.data.claim import Claim, Loader, Place, can_go_back, warn_of_other_workers, with_origin
 from paceline.data.loader_options import LoaderOptions, micro_batches_in_update
 from paceline.data.spec import LoaderSpec, describe
-from paceline.data.state import LoaderState, PickledState, Position, UserState, WorkerPosition
-from paceline.data.user_state import DatasetState, Given
+from paceline.data.state import LoaderState, PassStart, Position, UserState
+from paceline.data.user_state import Given
 from paceline.data.workers.pool import Pool
 from paceline.distributed.topology import Topology
+from paceline.loop import seedings
 from paceline.loop.iteration import Iteration, take_off_stack
 from paceline.loop.state import Loop
-
-Loader = DataLoader[Any]
-
-
-@dataclass(eq=False)
-class Claim:
-    """The part of an epoch that one iteration has taken."""
-
-    iteration: Iteration
-    start: Position
-    position: Position
-    """After the batch in hand."""
-    previous: Position
-    """Before the batch in hand."""
-    dataset_at_start: PickledState
-    outer: "Claim | None"
-    """That of an iteration over the same loader, which was live when this one began."""
-    rngs_left: int = 0
-    """The fingerprint of the user's RNGs as this iteration last set them."""
-    long_selection: int | None = None
-    """Kept, because some loops ask for the loader's state after every batch."""
 
 
 class Cursor:
@@ -93,6 +74,9 @@ class Cursor:
         self._arrived_with: LoaderState | None = None
         """In a copy: where it is to go on first use, when its sampler and dataset are all there."""
         self._epochs_seen: list[int | None] | None = None
+        self._as_prepared: tuple[int | None, int] | None = None
+        """The dataset's length and selection at that time."""
+        self._seeded: dict[int, int] = {}
         self._reset_unpickled()
 
     def _reset_unpickled(self) -> None:
@@ -103,16 +87,34 @@ class Cursor:
         self._sought: Any = None
         """What the source's `seek` gave for `upcoming`."""
         self._for_copy: LoaderState | None = None
+        self._loaded: LoaderState | None = None
+        """The last state that was restored, to which a detour comes back."""
+        self._after_peek: LoaderState | None = None
+        """What that state becomes if the loop trains before the next iteration."""
+        self._work_at_load = 0
+        self._is_checked = True
+        """False while that state waits for the script to give the dataset its length for the epoch."""
+        self._chosen_epoch: int | None = None
+        """What the script has passed to `set_epoch` since the last iteration began."""
+        self.is_away = False
+        """The resumed script is on its way to where it saved, and has moved the cursor."""
 
     def before_copy(self, loader: Loader) -> None:
         """The loader is about to be pickled. The copy's sampler and dataset will have read ahead, and must go back."""
-        self._for_copy = self._arrived_with or self.capture(loader)
+        self._for_copy = self._arrived_with or self.capture(loader, self._first_waiting())
+
+    def _first_waiting(self) -> Place | None:
+        waiting = self.loop.course.read_ahead.waiting(self.loop.live_iterations())
+        return next((taken.place for taken in waiting if taken.loader == self.ordinal), None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.pack(self, self._PICKLED, _arrived_with=self._for_copy, name=f"{self.name}+")
+        later = {"as_prepared": self._as_prepared, "seeded": self._seeded}
+        return pickling.pack(self, self._PICKLED, _arrived_with=self._for_copy, name=f"{self.name}+", **later)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        pickling.unpack(self, state, self._PICKLED)
+        state = pickling.unpack(self, state, self._PICKLED)
+        self._as_prepared = state.get("as_prepared")
+        self._seeded = state.get("seeded", {})
         self._reset_unpickled()
 
     # The loader's set-up
@@ -129,6 +131,10 @@ class Cursor:
             pending_seek = self.pending_seek
             self.go_to(spec, state)
             self.pending_seek = pending_seek
+        elif (state := self._after_peek) is not None and self.loop.work != self._work_at_load:
+            has_chosen_epoch = self._epochs_seen != spec.user.epochs_shown()
+            if not (has_chosen_epoch or self.is_away):
+                self.go_to(spec, state)
         seen = self._epochs_seen
         self._epochs_seen = spec.user.epochs_shown()
         latest = self.latest
@@ -138,6 +144,10 @@ class Cursor:
                     self.set_epoch(spec, now)
                     break
         return spec
+
+    def note_prepared(self, loader: Loader) -> None:
+        """The loader has just been prepared."""
+        self._as_prepared = validate.extent(self.refresh(loader))
 
     def join(self, loop: Loop, ordinal: int) -> None:
         """Follow another accelerator from now on."""
@@ -161,6 +171,10 @@ class Cursor:
 
     def set_epoch(self, spec: LoaderSpec, epoch: int) -> None:
         """Choose the next iteration's epoch. A position that is upcoming in that epoch is kept."""
+        self._chosen_epoch = epoch
+        self._after_peek = None
+        if self.loop.course.replay is not None and epoch != self.upcoming.epoch:
+            self._leave(spec.loader, is_matched=False)
         if self.latest is None or not self.latest.iteration.live or self.latest.iteration.is_peek:
             self._put_behind(spec)
         if epoch != self.upcoming.epoch:
@@ -176,9 +190,7 @@ class Cursor:
         if not is_beside_previous:
             self._put_behind(spec)
         self._use_pending_seek(spec, iteration, skip)
-        if self.upcoming.finished and self.loop.epochs.awaits_first_turn:
-            # A look at the data before the loop must find some. The first turn restores the position again.
-            self.upcoming = Position(self.upcoming.epoch)
+        self._follow_seeding(spec)
         start, sought = self._open_upcoming(spec)
         dataset = spec.user.dataset.get() if start.started and spec.user.dataset.carries else start.origin.dataset
         outer = previous if previous is not None and self._goes_on_around(previous.iteration) else None
@@ -187,8 +199,13 @@ class Cursor:
         self.latest = Claim(iteration, start, start, start, dataset, outer)
         self.last_iteration = iteration
         self._begin_epoch(max(start.epoch + 1, self.next_epoch), UserState())
+        self.latest.next_epoch = self.upcoming.epoch
+        self._chosen_epoch = self._after_peek = None
         self.iterations += 1
-        iteration.trained = start.started and start.finished and (self.loop.has_optimizer or self.loop.work > 0)
+        iteration.began_inside_epoch = start.started
+        iteration.trained |= (
+            not self.is_away and start.started and start.finished and (self.loop.has_optimizer or self.loop.work > 0)
+        )
         return self.latest, sought
 
     def lend_pool(self) -> Pool | None:
@@ -209,7 +226,7 @@ class Cursor:
                     DataWarning,
                 )
             self.latest = claim
-        if claim.iteration.delivered == 1:
+        if claim.previous is claim.start:
             self.given.clear()
             # A loader that is zipped with this one may share its RNG, and must not draw the same order.
             spec.user.sampler.put(None if claim.start.started else position.sampler, samplers=False)
@@ -255,29 +272,54 @@ class Cursor:
         """Where the next iteration will start."""
         return self.latest.start if self.latest is not None and self.latest.iteration.is_peek else self.upcoming
 
-    def has_untouched_batch(self, loader: Loader) -> bool:
-        """Whether the training loop holds a batch that it has done nothing with, as at the top of its body."""
+    def untouched_batch(self, loader: Loader) -> Place | None:
+        """The batch in hand, if the training loop has done nothing with it, as at the top of its body."""
         claim = self.latest
         if claim is None or self.resumes_at() is not claim.position or claim.previous is claim.position:
-            return False
-        is_training = self.loop.backwards > 0 and (self.trains or claim.iteration.trained)
-        if not is_training or claim.iteration.work_at_batch != self.loop.work:
-            return False
-        # Unless the position holds it, a dataset's state from before the batch is gone.
-        return bool(claim.position.worker_positions) or not DatasetState(loader.dataset).carries
+            return None
+        if not (self.loop.backwards or self.loop.updates) or claim.iteration.work_at_batch != self.loop.work:
+            return None
+        return Place(claim, claim.previous) if can_go_back(claim, loader) else None
 
-    def capture(self, loader: Loader, before_batch: bool = False) -> LoaderState:
-        """The state from which a resumed run goes on: after the batch in hand or, with `before_batch`, at it."""
+    def capture(self, loader: Loader, at: Place | None = None) -> LoaderState:
+        """The state from which a resumed run goes on: after the batch in hand, or else with the batch `at`."""
         spec = self.refresh(loader)
-        claim = self.latest
-        position = claim.previous if claim is not None and before_batch else self.resumes_at()
+        if self._loaded is not None and (self.is_away or (not self._is_checked and self.upcoming.started)):
+            return self._loaded
+        state = (
+            self._state_at(spec, self.resumes_at(), self.latest)
+            if at is None
+            else self._state_at(spec, at.before, at.claim)
+        )
+        last = self.latest.iteration if self.latest is not None else None
+        if last is None:
+            return replace(state, after_peek=self._after_peek)
+        if last.is_peek and not last.live and self.loop.trains:
+            after_peek = replace(state, position=self.upcoming, next_epoch=self.next_epoch, now=spec.user.state())
+            return replace(state, after_peek=after_peek)
+        return state
+
+    def _state_at(self, spec: LoaderSpec, position: Position, claim: Claim | None) -> LoaderState:
         is_at_start = claim is not None and position is claim.start
         now = UserState(position.origin.sampler, claim.dataset_at_start) if claim and is_at_start else spec.user.state()
         next_epoch = self.next_epoch if position is self.upcoming else self.upcoming.epoch
+        if claim is not None and claim is not self.latest:
+            next_epoch = claim.next_epoch
         is_between_epochs = position.finished or not (position.started or is_at_start)
-        attributes = spec.user.attributes() if is_between_epochs else None
-        signature = spec.signature(self._long_selection(loader))
-        return LoaderState(signature, self.seed, position, next_epoch, now, self.persistent, attributes)
+        signature = spec.signature(self._long_selection(spec.loader))
+        has_changed = self._as_prepared != (signature.length, signature.selection)
+        return LoaderState(
+            signature,
+            self.seed,
+            position,
+            next_epoch,
+            now,
+            self.persistent,
+            attributes=spec.user.attributes() if is_between_epochs else None,
+            as_prepared=self._as_prepared if has_changed else None,
+            seeded=tuple(self._seeded.items()),
+            trains=self.trains or (claim is not None and claim.iteration.trained),
+        )
 
     # Restoring
 
@@ -301,6 +343,16 @@ class Cursor:
 
     def go_to(self, spec: LoaderSpec, state: LoaderState) -> None:
         """Go to a state that fits. Raises `ResumeError` if the restored sampler or dataset turns out to differ."""
+        self._move_to(spec, state)
+        self._loaded = state
+        self._after_peek = state.after_peek
+        self._work_at_load = self.loop.work
+        self._seeded = dict(state.seeded)
+        self.trains = state.trains
+        self._chosen_epoch = None
+        self.is_away = False
+
+    def _move_to(self, spec: LoaderSpec, state: LoaderState) -> None:
         position = state.position
         self.seed = state.seed
         self.persistent = state.persistent
@@ -310,7 +362,8 @@ class Cursor:
         self._tell_epoch(spec, position.epoch)
         spec.user.sampler.put(state.now.sampler, samplers=not position.started)
         spec.user.dataset.put(state.now.dataset)
-        if position.started:
+        self._is_checked = not validate.awaits_extent(state, spec)
+        if position.started and self._is_checked:
             validate.check_length(state, spec)
             # Now, so that another order is refused by the call that loads it. The iteration takes over from here.
             self._sought = self._seek(spec, position)
@@ -341,12 +394,71 @@ class Cursor:
         else:
             origin = replace(state.now, worker_datasets=position.origin.worker_datasets)
         start = Position(position.epoch, origin=UserState(worker_datasets=origin.worker_datasets))
-        self.go_to(spec, replace(state, position=start, now=origin, attributes=None))
+        self.go_to(spec, replace(state, position=start, now=origin, attributes=None, after_peek=None))
 
     def go_to_on_request(self, spec: LoaderSpec, state: LoaderState) -> None:
         """Go to the start of the state's epoch, and to the state itself if the script skips just that many batches."""
         self.go_to_epoch_start(spec, state, with_origin=True)
         self.pending_seek = state
+
+    # A resumed script's way back
+
+    def detour(self, loader: Loader, start: PassStart | None, is_matched: bool) -> None:
+        """Give a pass that the resumed script makes on its way, from `start` if the journal has that."""
+        spec = self.refresh(loader)
+        was_away = self.is_away
+        self._leave(loader, is_matched)
+        if start is not None:
+            now = UserState(start.position.origin.sampler, start.dataset)
+            signature = spec.signature(None)
+            self._move_to(spec, LoaderState(signature, start.seed, start.position, 0, now, self.persistent, None))
+            self._chosen_epoch = start.position.epoch
+        elif self.upcoming.finished or (is_matched and self.upcoming.started and not was_away):
+            self.upcoming = Position(self.upcoming.epoch)  # A look at the data must find some.
+            self._sought = None
+
+    def leave_behind(self, loader: Loader) -> None:
+        """The script has dropped the iterator that stood for the restored pass, before it read from it."""
+        spec = self.refresh(loader)
+        if self.latest is None and self.upcoming.started:
+            self._is_checked = True
+            epoch = max(self.upcoming.epoch + 1, self.next_epoch)
+            self._begin_epoch(epoch, spec.user.leave_at(self.upcoming, read_ahead=True))
+            self._epochs_seen = spec.user.epochs_shown()
+
+    def _leave(self, loader: Loader, is_matched: bool) -> None:
+        replay = self.loop.course.replay
+        assert replay is not None
+        self.is_away = self._loaded is not None
+        if self.is_away:
+            replay.note_away(self.ordinal, partial(_come_back, weakref.ref(self), weakref.ref(loader)), is_matched)
+
+    def come_back(self, loader: Loader, keeps_pass: bool) -> None:
+        """Return from a detour to the restored state. An iterator that the script holds goes on from there."""
+        iteration = self.latest.iteration if self.latest is not None and self.latest.iteration.live else None
+        if not self.is_away or self._loaded is None or (iteration is not None and keeps_pass):
+            self.is_away = False
+            return
+        if iteration is not None and iteration.iterator is not None and (iterator := iteration.iterator()) is not None:
+            iterator.reseat()
+            iteration.takes_over = True
+        chosen_epoch = self._chosen_epoch
+        work_at_load = self._work_at_load
+        spec = self.describe(loader)
+        self.go_to(spec, replace(self._loaded, attributes=None))
+        self._work_at_load = work_at_load
+        if chosen_epoch is not None and not self.upcoming.started:
+            self.set_epoch(spec, chosen_epoch)
+
+    def _follow_seeding(self, spec: LoaderSpec) -> None:
+        seeding = self.loop.course.seedings.take()
+        is_free = not (self.trains or self.upcoming.started or self._chosen_epoch is not None)
+        if seeding is not None and is_free:
+            epoch = seedings.epoch_for(self._seeded, seeding, self.upcoming.epoch)
+            if epoch != self.upcoming.epoch:
+                following = self.upcoming.epoch + 1
+                self._begin_epoch(epoch, self.upcoming.origin)
+                self.next_epoch = following
 
     def _begin_epoch(self, epoch: int, origin: UserState) -> None:
         self.upcoming = Position(epoch, origin=origin)
@@ -361,15 +473,18 @@ class Cursor:
         return spec.source.seek(self.seed, start, draws_first=not self.persistent or start.epoch == 0)
 
     def _open_upcoming(self, spec: LoaderSpec) -> tuple[Position, Any]:
+        if not self._is_checked and self._loaded is not None and self.upcoming.is_inside_epoch and not self.is_away:
+            validate.check(replace(self._loaded, as_prepared=None), spec, same_on_all_ranks=True)
+        self._is_checked = True
         sought = self._sought
         self._sought = None
         if sought is None:
             self._tell_epoch(spec, self.upcoming.epoch)
         if self.upcoming.started:
             start = self.upcoming
-            _warn_of_other_workers(spec, start)
+            warn_of_other_workers(spec, start)
         else:
-            start = _with_origin(spec, self.upcoming)
+            start = with_origin(spec, self.upcoming)
         return start, sought or self._seek(spec, start)
 
     def _goes_on_around(self, iteration: Iteration) -> bool:
@@ -429,32 +544,6 @@ class Cursor:
         return claim.long_selection
 
 
-def _with_origin(spec: LoaderSpec, start: Position) -> Position:
-    """The start of an epoch, with what a replay of it will need: the user's state, and the workers."""
-    worker_datasets = start.origin.worker_datasets
-    if worker_datasets and (len(worker_datasets) != spec.workers or not spec.loader.persistent_workers):
-        warn(
-            f"The states that {len(worker_datasets)} persistent workers had built up in their datasets cannot pass to "
-            f"num_workers={spec.workers}. The workers start from the state of the main process's dataset.",
-            DataWarning,
-        )
-        worker_datasets = ()
-    origin = replace(spec.user.state(), worker_datasets=worker_datasets)
-    tracked = (spec.workers or 1) if spec.source.tracks_workers(spec.workers) else 0
-    return replace(start, origin=origin, workers=spec.workers, worker_positions=(WorkerPosition(),) * tracked)
-
-
-def _warn_of_other_workers(spec: LoaderSpec, start: Position) -> None:
-    """For an iteration that goes on inside an epoch."""
-    if start.worker_positions or spec.user.dataset.carries:
-        if start.workers != spec.workers and not start.finished:
-            warn(
-                f"The loader was saved with num_workers={start.workers}, and its dataset has a state in each "
-                f"worker. This epoch is finished with that many; the next one uses {spec.workers}.",
-                DataWarning,
-            )
-    elif spec.workers and not spec.options.config.seed_samples:
-        warn(
-            "With seed_samples=False, random draws in loader workers are not those of the uninterrupted run.",
-            DataWarning,
-        )
+def _come_back(cursor: "weakref.ref[Cursor]", loader: "weakref.ref[Loader]", keeps_pass: bool) -> None:
+    if (its_cursor := cursor()) is not None and (its_loader := loader()) is not None:
+        its_cursor.come_back(its_loader, keeps_pass)

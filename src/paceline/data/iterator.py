@@ -5,11 +5,13 @@ the loop gets it (`_commit`), so reading ahead at any stage loses nothing.
 """
 
 import os
+import sys
 import weakref
 from collections.abc import Generator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple, cast
 
 import torch
 from tqdm.auto import tqdm
@@ -17,14 +19,18 @@ from tqdm.auto import tqdm
 from paceline.core import nested, rng
 from paceline.core.errors import ConfigurationError, DataError, DataWarning, warn
 from paceline.data import device_transfer
-from paceline.data.cursor import Claim, Cursor, Loader
+from paceline.data.claim import Claim, Loader, Place
+from paceline.data.cursor import Cursor
 from paceline.data.distribution import checked_alike
 from paceline.data.spec import LoaderSpec
-from paceline.data.state import Position, Step
+from paceline.data.state import PassStart, Position, Step
 from paceline.data.workers.pool import ClosedWhenDropped, Workers
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime, first_to_say
+from paceline.loop import script
 from paceline.loop.batch_info import require_one_start
+from paceline.loop.iteration import UNREAD, all_live
+from paceline.loop.replay import Match, Treatment
 from paceline.loop.state import Loop
 
 DESIGNATE = "Pass the training loader, and no other, in one prepare() call with the optimizer."
@@ -56,13 +62,15 @@ class Batches(ClosedWhenDropped):
         self._is_sent = places_batches and not self._is_copied
         """`__next__` does."""
         self._on_host = self._runtime.device.type == "cpu"
-        self._is_owed = self._loop.epochs.begin_iteration(cursor.ordinal)
+        self.is_empty = self._loop.epochs.is_owed(cursor.ordinal)
         """The interrupted run had finished this iteration, so it is empty."""
-        self._iteration = self._loop.begin_iteration(cursor.ordinal)
-        self._iteration.loader = weakref.ref(loader)
-        self._iteration.make_training_loader = weakref.WeakMethod(self._make_training_loader)
+        self.iteration = self._loop.begin_iteration(cursor.ordinal)
+        self.iteration.loader = weakref.ref(loader)
+        self.iteration.make_training_loader = weakref.WeakMethod(self._make_training_loader)
+        self.iteration.iterator = weakref.ref(self)
         self._reading: _Reading | None = None
         self._steps_done = 0
+        self._index_of_first = 0
         self._steps_skipped = 0
         self._failed = False
         self._process = os.getpid()
@@ -73,48 +81,139 @@ class Batches(ClosedWhenDropped):
     def __len__(self) -> int:
         return len(self._loader)
 
+    @property
+    def index(self) -> int:
+        """That of the batch in hand, among this rank's in the epoch."""
+        return self._index_of_first + self.iteration.delivered - 1
+
     def __next__(self) -> Any:
-        iteration = self._iteration
+        iteration = self.iteration
         if self._failed:
             raise DataError("This pass failed earlier, and cannot go on without losing samples. Start another one.")
         if not iteration.live:
             raise StopIteration
         self._loop.observer.before_batch(iteration)
         try:
-            step = None if self._is_owed else next((self._reading or self._begin()).steps, None)
+            if iteration.seen_at is not self._loop.course.moment:
+                self._report_read(sys._getframe().f_back)
+            step = None if self.is_empty else next((self._reading or self._begin()).steps, None)
         except BaseException:
             self._failed = True
             self.close()
             raise
         if step is None or not self._commit(step):
             iteration.ran_out = True
-            iteration.trained |= self._is_owed
+            iteration.trained |= self.is_empty
             self.close()
             raise StopIteration
         batch = step.batches[self._runtime.rank]
-        if not self._is_sent or (self._on_host and device_transfer.is_on_host(batch)):
-            return batch
-        return nested.send_to_device(batch, self._runtime.device, self._cursor.options.config.non_blocking)
+        if self._is_sent and not (self._on_host and device_transfer.is_on_host(batch)):
+            batch = nested.send_to_device(batch, self._runtime.device, self._cursor.options.config.non_blocking)
+        if iteration.backlog is not None:
+            claim = cast(_Reading, self._reading).claim
+            iteration.backlog.note_batch(iteration.ordinal, Place(claim, claim.previous), batch)
+        if iteration.delivered == 1:
+            self._loop.cycles.note_first_batch(iteration, self, batch)
+        return batch
+
+    def pause(self) -> None:
+        """End this iteration, and have the loader's next one go on from here."""
+        state = self._cursor.capture(self._loader)
+        self.iteration.is_done_with = True
+        self.close()
+        if not state.position.finished:
+            self._cursor.go_to(self._cursor.describe(self._loader), state)
 
     def close(self) -> None:
-        if not self._iteration.live:
+        if not self.iteration.live:
             return
-        self._loop.end_iteration(self._iteration)
-        if (reading := self._reading) is None:
+        self._loop.end_iteration(self.iteration)
+        if (reading := self._reading) is not None:
+            self._end(reading)
+            if self._cursor.options.reproducible and self.iteration.ran_out:
+                # Ranks have drawn different amounts. What follows must not depend on which rank this is.
+                key = rng.derive(self._cursor.seed, reading.claim.start.epoch, "after")
+                rng.seed_loop(key, self._runtime.device)
+        elif self.iteration.takes_over or self._is_dropped_after_save():
+            self._cursor.come_back(self._loader, keeps_pass=False)
+            self._cursor.leave_behind(self._loader)
+        self._loop.course.note_end(self.iteration)
+
+    def _is_dropped_after_save(self) -> bool:
+        """Whether the resumed script has passed the point of a save at which this iterator's pass was live."""
+        replay = self._loop.course.replay
+        if replay is None or not replay.is_through or not (self.is_empty or self.iteration.reader is UNREAD):
+            return False
+        return self._cursor.ordinal in {*replay.destination.loaders, *replay.journal.doubted}
+
+    def _report_read(self, caller: FrameType | None) -> None:
+        """Tell the loop's course of this read, and do as its journal says."""
+        iteration = self.iteration
+        course = self._loop.course
+        is_first = iteration.reader is UNREAD
+        if is_first:
+            iteration.reader = script.reader(caller)
+            in_generator = caller is not None and script.is_generator(caller)
+            iteration.is_made_on_demand = not in_generator and iteration.maker == script.maker(caller)
+        course.note_read()
+        if course.replay is not None and not self.is_empty:
+            self._follow(course.consult(iteration))
+        if is_first and not self.is_empty:
+            course.watch_backlog(iteration)
+        if self._reading is None and not self.is_empty:
+            self._give_way()
+            self._begin()
+        if self._reading is not None:
+            claim = self._reading.claim
+            start = PassStart(self._cursor.seed, claim.position, claim.dataset_at_start)
+            course.note_start(iteration, start.to_dict)
+        iteration.seen_at = course.moment
+
+    def _follow(self, match: Match) -> None:
+        self.is_empty = match.treatment is Treatment.EMPTY
+        if match.treatment is Treatment.AGAIN:
+            start = match.side.start if match.side is not None and match.is_first else None
+            if start is not None:
+                self.reseat()
+            if self._reading is None:
+                self._cursor.detour(self._loader, PassStart.from_dict(start) if start else None, match.side is not None)
+
+    def _give_way(self) -> None:
+        """Leave a restored position to the iterator that it belongs to, or behind if that one is gone."""
+        iteration = self.iteration
+        course = self._loop.course
+        is_renewed = not self._cursor.is_away and course.doubts.is_new_pass(iteration.ordinal, course.journal.renewed)
+        if iteration.takes_over or not self._cursor.upcoming.started:
             return
-        self._end(reading)
-        if self._cursor.options.reproducible and self._iteration.ran_out:
-            # Ranks have drawn different amounts. What follows the iteration must not depend on which rank this is.
-            key = rng.derive(self._cursor.seed, reading.claim.start.epoch, "after")
-            rng.seed_loop(key, self._runtime.device)
+        for other in all_live():
+            is_same_loader = other.loop is self._loop and other.ordinal == iteration.ordinal
+            if (
+                is_same_loader
+                and other.takes_over
+                and other.iterator is not None
+                and (holder := other.iterator()) is not None
+            ):
+                other.trained = True
+                holder._begin()
+                return
+        if is_renewed:
+            self._cursor.leave_behind(self._loader)
+
+    def reseat(self) -> None:
+        """Stop reading. The next batch comes from wherever the cursor then stands."""
+        if (reading := self._reading) is not None:
+            self._reading = None
+            self._end(reading)
 
     def _begin(self) -> _Reading:
         cursor = self._cursor
         spec = cursor.refresh(self._loader)
-        claim, sought = cursor.claim(spec, self._iteration, self._skip)
+        claim, sought = cursor.claim(spec, self.iteration, self._skip)
         start = claim.start
         self._steps_skipped = max(self._skip - max(start.steps, spec.source.count_steps_before(start)), 0)
         self._steps_done = start.steps + self._steps_skipped
+        self._index_of_first = spec.source.count_steps_before(start) + self._steps_skipped - self.iteration.delivered
+        self.iteration.takes_over = False
         pins = self._is_copied and not spec.distribution.sends_batches
         workers = Workers(self._loader, spec.workers_from(start), cursor.lend_pool(), self._is_copied, pins)
         name = f"{cursor.name}/{cursor.iterations}/{start.epoch}/{self._steps_done}"
@@ -128,7 +227,7 @@ class Batches(ClosedWhenDropped):
         return self._reading
 
     def _describe_to_loop(self, spec: LoaderSpec, start: Position) -> None:
-        iteration = self._iteration
+        iteration = self.iteration
         cuts_finished_batches = spec.plan.split_batches and spec.plan.batch_size is None
         iteration.batch_size = 1 if cuts_finished_batches else spec.plan.size * self._runtime.size
         if spec.distribution.ranks_can_drift() and not spec.source.is_sequential:
@@ -152,12 +251,13 @@ class Batches(ClosedWhenDropped):
         """Returns whether this rank has a batch in the step."""
         reading = self._reading
         assert reading is not None
-        iteration = self._iteration
+        iteration = self.iteration
         cursor = self._cursor
         rank = self._runtime.rank
         batches, info, position = step
         counts = info.row_counts[rank]
         self._steps_done += 1
+        iteration.steps += 1
         if counts is not None:
             iteration.delivered += 1
         if position.steps != self._steps_done:
@@ -178,7 +278,7 @@ class Batches(ClosedWhenDropped):
 
     def _end(self, reading: _Reading) -> None:
         reading.steps.close()
-        ran_out = self._iteration.ran_out and not reading.claim.start.finished
+        ran_out = self.iteration.ran_out and not reading.claim.start.finished
         # Workers that keep state have read past what the loop took.
         keeps_pool = not self._failed and (ran_out or not reading.spec.user.dataset.carries)
         self._cursor.release(reading.spec, reading.claim, ran_out, reading.workers.close(keeps_pool))
@@ -187,7 +287,7 @@ class Batches(ClosedWhenDropped):
         """This iteration has entered `accumulate()`, so `global_batch_size` applies from the batch in hand on."""
         reading = self._reading
         assert reading is not None
-        iteration = self._iteration
+        iteration = self.iteration
         was_another = self._loop.guessed_training_loader is not None and not self._cursor.options.is_training_loader
         self._cursor.make_training_loader(self._loader)
         iteration.is_training_loader = True
@@ -205,16 +305,16 @@ class Batches(ClosedWhenDropped):
             )
         self._end(reading)
         self._cursor.start_over_late(reading.spec, reading.claim)
-        iteration.delivered = iteration.rows = 0
+        iteration.delivered = iteration.rows = iteration.steps = 0
         iteration.batch_infos.clear()
         self._commit(next(self._begin().steps))  # The same batch again, now with its place in the update.
 
     def _can_start_over(self, spec: LoaderSpec) -> bool:
         """Whether the only step so far is the one with which a window of `global_batch_size` can begin."""
-        info = self._iteration.batch_info
+        info = self.iteration.batch_info
         assert info is not None
         is_cut = any(counts is None or 0 < counts.real < counts.rows for counts in info.row_counts)
-        is_first = self._iteration.delivered <= 1 and not self._steps_skipped
+        is_first = self.iteration.delivered <= 1 and not self._steps_skipped
         return is_first and not (is_cut or info.strided or spec.distribution.has_own_data)
 
 

@@ -1,5 +1,6 @@
 """The prepared loader."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from paceline.data.cursor import Cursor
 from paceline.data.iterator import Batches
 from paceline.data.saved_loader import SavedLoader
 from paceline.data.state import LoaderState
+from paceline.loop import script
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -65,7 +67,9 @@ class PreparedLoader(DataLoader[Any]):
         pickling.unpack(self, state, self._PICKLED)
 
     def __iter__(self) -> Batches:  # type: ignore[override]
-        return Batches(self, self._cursor, self._skip, self._places_batches, self._rng_types)
+        batches = Batches(self, self._cursor, self._skip, self._places_batches, self._rng_types)
+        batches.iteration.maker = script.maker(sys._getframe().f_back)
+        return batches
 
     def __len__(self) -> int:
         spec = self._cursor.describe(self)

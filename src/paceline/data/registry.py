@@ -3,8 +3,8 @@
 A loader is known by its ordinal: its place in the order in which they were prepared.
 
 1. Those that are prepared before the loop begins are the set-up. A resumed script prepares them again, in that order.
-2. One that is prepared inside the loop is saved only while it is in use. After a resume, the next such loader gets the
-   ordinal of the first state that is still waiting, and with it that state.
+2. One that is prepared inside the loop is saved only while it is in use. After a resume it gets the ordinal that the
+   journal has for it or else that of the first state that is still waiting, and with the ordinal its state.
 """
 
 import importlib.util
@@ -20,8 +20,9 @@ from torch.utils.data import DataLoader
 
 from paceline.config.options import DataLoaderConfiguration
 from paceline.core import checks, pickling, torch_private
-from paceline.core.errors import ConfigurationError, DataWarning, warn
+from paceline.core.errors import CheckpointWarning, ConfigurationError, DataWarning, warn
 from paceline.core.fingerprint import fingerprint
+from paceline.data.claim import Place, can_go_back
 from paceline.data.cursor import Cursor
 from paceline.data.loader import PreparedLoader, cursor_of, unskipped
 from paceline.data.loader_options import LoaderOptions
@@ -49,8 +50,6 @@ class LoadersRestore:
     """Call it before `apply`. Its result undoes `apply`, also one that raised halfway."""
     apply: Callable[[], None]
     """Call it after the registered objects are loaded: a sampler may be one of them, or depend on one."""
-    apply_again_if_used: Callable[[], None]
-    """Restores those loaders again that have been through an iteration since."""
 
 
 class Loaders:
@@ -100,7 +99,7 @@ class Loaders:
             loader = loader.unskipped
         cursor = self._new_cursor(loader, options)
         prepared = _loader_class(loader, options.config)(loader, cursor, places_batches, rng_types)
-        cursor.refresh(prepared)
+        cursor.note_prepared(prepared)
         if options.global_batch_size:
             self._guess_training_loader(prepared)
         self._register(prepared, cursor.ordinal)
@@ -132,18 +131,25 @@ class Loaders:
 
     # Saving and restoring
 
-    def with_untouched_batch(self) -> list[int]:
-        """The loaders whose last batch a resumed run must get again."""
-        return [ordinal for ordinal, loader in self._loaders.items() if cursor_of(loader).has_untouched_batch(loader)]
+    def untouched_batches(self) -> dict[int, Place]:
+        """By loader: the batch in hand, where the training loop has done nothing with it."""
+        places = {ordinal: cursor_of(loader).untouched_batch(loader) for ordinal, loader in self._loaders.items()}
+        return {ordinal: place for ordinal, place in places.items() if place is not None}
 
-    def state(self) -> dict[str, Any]:
-        """This rank's entry in a checkpoint."""
+    def state(self, given_back: dict[int, Place] | None = None) -> dict[str, Any]:
+        """This rank's entry in a checkpoint. `given_back` has the first batch that each loader is to give again."""
         states = {ordinal: saved.state for ordinal, saved in self._waiting.items()}
-        repeated = self.with_untouched_batch()
         for ordinal, loader in self._loaders.items():
             cursor = cursor_of(loader)
-            if ordinal < self._set_up or cursor.resumes_at().started:
-                states[ordinal] = cursor.capture(loader, before_batch=ordinal in repeated)
+            place = (given_back or {}).get(ordinal)
+            if place is not None and not can_go_back(place.claim, loader):
+                warn(
+                    "The loop reads ahead of its training, and the dataset's state_dict has moved on with it, so a "
+                    "resume from this save is not exact. Give the loader a worker, or do not read ahead.",
+                    CheckpointWarning,
+                )
+            if ordinal < self._set_up or place is not None or cursor.resumes_at().started or cursor.is_away:
+                states[ordinal] = cursor.capture(loader, place)
         self._warn_of_unsaved_copies()
         counts = max(self._set_up, self._saved_counts[0]), max(self._count, self._saved_counts[1])
         return {"counts": counts, "states": {ordinal: state.to_dict() for ordinal, state in states.items()}}
@@ -165,13 +171,15 @@ class Loaders:
             warnings=warnings,
             back_up=self._back_up,
             apply=lambda: self._apply(chosen, main["counts"]),
-            apply_again_if_used=lambda: self._apply_again_if_used(chosen),
         )
 
     def _warn_of_unsaved_copies(self) -> None:
         claims = [cursor_of(loader).latest for loader in self.all()]
         saved = {claim.iteration for claim in claims if claim}
-        if any(iteration.trained and iteration not in saved for iteration in self._loop.live_iterations()):
+        if any(
+            iteration.trained and not (iteration in saved or iteration.takes_over)
+            for iteration in self._loop.live_iterations()
+        ):
             warn(
                 "The loop runs on a copy of a prepared loader, whose position is not saved. Pass the copy to "
                 "prepare().",
@@ -214,12 +222,6 @@ class Loaders:
         for loader, saved in present:
             saved.restore(cursor_of(loader), loader)
 
-    def _apply_again_if_used(self, chosen: dict[int, SavedLoader]) -> None:
-        for loader, saved in self._present(chosen):
-            cursor = cursor_of(loader)
-            if cursor.latest is not None and not cursor.latest.iteration.live:
-                saved.restore(cursor, loader)
-
     # Preparing
 
     def _new_cursor(self, loader: DataLoader[Any], options: LoaderOptions) -> Cursor:
@@ -253,7 +255,7 @@ class Loaders:
         if any(loader is known for known in self._loaders.values()):
             return
         cursor = cursor_of(loader)
-        if cursor.loop is not self._loop and not cursor.loop.is_orphan:
+        if cursor.loop is not self._loop and cursor.loop.is_in_use:
             warn(
                 "A loader that another Accelerator prepared now belongs to this one. Prepare the original for each.",
                 DataWarning,
@@ -262,6 +264,9 @@ class Loaders:
         self._register(loader, cursor.ordinal)
 
     def _next_ordinal(self) -> int:
+        replay = self._loop.course.replay
+        if replay is not None and (ordinal := replay.next_ordinal()) is not None and ordinal not in self._loaders:
+            return ordinal
         set_up, count = self._saved_counts
         if self._count < set_up and (self._count in self._waiting or not self._is_in_loop()):
             return self._count
@@ -276,6 +281,7 @@ class Loaders:
             del self._waiting[ordinal]
         self._loaders[ordinal] = loader
         self._count = ordinal + 1
+        self._loop.course.note_prepared(ordinal)
         if not self._is_in_loop() and ordinal == self._set_up:
             self._set_up += 1
 

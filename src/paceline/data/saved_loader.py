@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from paceline.core import pickling
 from paceline.core.errors import ResumeWarning, warn
 from paceline.data import validate
-from paceline.data.cursor import Cursor, Loader
+from paceline.data.claim import Loader
+from paceline.data.cursor import Cursor
 from paceline.data.spec import LoaderSpec
 from paceline.data.state import LoaderState
 

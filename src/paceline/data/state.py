@@ -147,7 +147,13 @@ class LoaderSignature:
         return f"saved by process {self.rank} of {self.processes}, but this is process {here.rank} of {here.processes}."
 
 
-@pickling.pickled("signature", "seed", "position", "next_epoch", "now", "persistent", "attributes")
+@pickling.pickled(
+    *("signature", "seed", "position", "next_epoch", "now", "persistent", "attributes"),
+    as_prepared=None,
+    seeded=(),
+    trains=False,
+    after_peek=None,
+)
 @dataclass(frozen=True, slots=True)
 class LoaderState:
     """All that a loader needs to go on in another run."""
@@ -163,10 +169,24 @@ class LoaderState:
     """Whether the run began with persistent workers, which changes what torch draws from a user's RNG."""
     attributes: int | None
     """The fingerprint of a sampler's plain attributes, between epochs."""
+    as_prepared: tuple[int | None, int] | None = None
+    """The dataset's length and selection when the loader was prepared, if the script has changed them since."""
+    seeded: tuple[tuple[int, int], ...] = ()
+    """The seeds under which the script has evaluated, each with the epoch that it gets."""
+    trains: bool = False
+    """The loop has trained on this loader."""
+    after_peek: "LoaderState | None" = None
+    """If the loop has just looked at one batch: the state that holds once it trains, and that counts as a pass."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values throughout. Users' states appear as themselves, so that storing them needs no pickle."""
-        return {
+        optional = {
+            "as_prepared": self.as_prepared,
+            "seeded": self.seeded,
+            "trains": self.trains,
+            "after_peek": self.after_peek and self.after_peek.to_dict(),
+        }
+        return {key: value for key, value in optional.items() if value} | {
             "format": FORMAT,
             "version": VERSION,
             "shape": _stored_signature(self.signature),
@@ -201,7 +221,28 @@ class LoaderState:
             now=_read_user_state(stored["now"]),
             persistent=stored["persistent"],
             attributes=stored["attributes"],
+            as_prepared=stored.get("as_prepared") and tuple(stored["as_prepared"]),
+            seeded=tuple(map(tuple, stored.get("seeded", ()))),
+            trains=stored.get("trains", False),
+            after_peek=LoaderState.from_dict(stored["after_peek"]) if "after_peek" in stored else None,
         )
+
+
+class PassStart(NamedTuple):
+    """What a loader needs to give a pass once more. The journal holds it as `to_dict` gives it."""
+
+    seed: int
+    position: Position
+    dataset: PickledState
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values throughout."""
+        return {"seed": self.seed, "position": _stored_position(self.position), "dataset": _thaw(self.dataset)}
+
+    @staticmethod
+    def from_dict(stored: Mapping[str, Any]) -> "PassStart":
+        """Read what `to_dict` gave."""
+        return PassStart(stored["seed"], _read_position(stored["position"]), freeze(stored["dataset"]))
 
 
 class MismatchError(Exception):

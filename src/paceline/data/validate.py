@@ -34,6 +34,19 @@ def check(state: LoaderState, spec: LoaderSpec, same_on_all_ranks: bool) -> None
         raise mismatch.refusal()
 
 
+def extent(spec: LoaderSpec) -> tuple[int | None, int]:
+    """The dataset's length, and the fingerprint of its selection."""
+    return spec.source.length(), selection.selection(spec.loader.dataset)
+
+
+def awaits_extent(state: LoaderState, spec: LoaderSpec) -> bool:
+    """Whether the saved run changed its dataset as it went, and this one is still as that was at first.
+
+    The script will then change it again on its way, so the comparison waits for the first batch.
+    """
+    return state.as_prepared is not None and state.as_prepared == extent(spec)
+
+
 def check_length(state: LoaderState, spec: LoaderSpec) -> None:
     """Once the dataset has its saved epoch and state: raise `ResumeError` if its length is not the saved one."""
     try:
@@ -47,11 +60,13 @@ def _check_data(state: LoaderState, spec: LoaderSpec, here: LoaderSignature) -> 
     if saved.order != here.order:
         cause = f"The loader was saved with {saved.order} order, but this one has {here.order} order."
         raise MismatchError.of(cause, "loader")
-    if not spec.user.length_may_change:
+    is_early = awaits_extent(state, spec)
+    if not (is_early or spec.user.length_may_change):
         _check_length(saved, spec)
     spec.user.sampler.fits(state.now.sampler)
     spec.user.dataset.fits(state.now.dataset)
-    _check_selection(saved, here)
+    if not is_early:
+        _check_selection(saved, here)
 
 
 def _check_length(saved: LoaderSignature, spec: LoaderSpec) -> None:

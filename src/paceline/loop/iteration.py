@@ -11,7 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from paceline.core.errors import DataError
+from paceline.loop.backlog import Backlog
 from paceline.loop.batch_info import BatchInfo
+from paceline.loop.journal import SidePass
+from paceline.loop.script import LoopKey, Maker, Reader
 
 
 class LoopView(Protocol):
@@ -22,8 +25,11 @@ class LoopView(Protocol):
     is_private: bool
 
     @property
-    def is_orphan(self) -> bool:
-        """No accelerator drives the loop."""
+    def is_detached(self) -> bool:
+        """The loop came without an accelerator."""
+
+
+UNREAD = Reader()
 
 
 @dataclass(eq=False)
@@ -34,6 +40,7 @@ class Iteration:
     ordinal: int
     """The loader's number among those of its accelerator."""
     loader: "weakref.ref[Any] | None" = None
+    iterator: "weakref.ref[Any] | None" = None
     batch_size: int = 0
     """The samples that all ranks together take in a full step."""
 
@@ -44,6 +51,8 @@ class Iteration:
     """Each change of `batch_info`, with the number of the first batch that had it."""
     delivered: int = 0
     """The batches that this rank's loop has got."""
+    steps: int = 0
+    """The same with the steps in which only other ranks had a batch."""
     rows: int = 0
     """The rows in those batches."""
     key: int = 0
@@ -58,6 +67,10 @@ class Iteration:
     """The loop's `work` at the first batch."""
     work_at_batch: int = 0
     """The same at the batch in hand."""
+    work_at_end: int = 0
+    """The same when it ended."""
+    backlog: Backlog | None = None
+    """Until it is known that the loop does not read ahead."""
     gathered: int = 0
     """Calls of `gather_for_metrics` that named this iteration's loader."""
     read_ahead: bool = False
@@ -71,6 +84,30 @@ class Iteration:
     companions: "weakref.WeakSet[Iteration]" = field(default_factory=weakref.WeakSet)
     """Iterations that began together with this one, as in `zip`."""
     companion_ran_out: bool = False
+    is_done_with: bool = False
+    """It has not run out, but the loop has had all that it was to get of it."""
+
+    # Its place in the journal
+    reader: Reader = UNREAD
+    maker: Maker | None = None
+    """The instruction that called `iter`."""
+    is_made_on_demand: bool = False
+    """By the instruction that first read it, and no generator: so inside something like `itertools.chain`."""
+    seen_at: object = None
+    """The `Course.moment` at which it last reported a read."""
+    side: SidePass | None = None
+    """Its first entry as a side pass."""
+    loops: dict[LoopKey, bool] = field(default_factory=dict)
+    """If it has led: the script's loops around it, and whether each is a `while`."""
+    has_led_from: int = 0
+    """Its `steps` before it began to lead."""
+    began_inside_epoch: bool = False
+    is_counted: bool = False
+    """The script counts its batches through `Accelerator.enumerate` or `steps`, so leaving it early is no accident."""
+    takes_over: bool = False
+    """It stands for a pass that was live at the save, also if it is never read."""
+    counted_steps: int = 0
+    """Those that `checkpoint()` has counted, in a loop without an optimizer."""
 
     # For when training on it begins
     is_training_loader: bool = False
@@ -87,12 +124,12 @@ class Iteration:
     @property
     def is_peek(self) -> bool:
         """A look at one batch, as in `next(iter(loader))`."""
-        return self.delivered <= 1 and not self.completed and self.loop.work == self.work_before
+        return self.delivered <= 1 and not (self.completed or self.trained) and self.loop.work == self.work_before
 
     @property
     def completed(self) -> bool:
         """It ran out, or one that it is zipped with did."""
-        return self.ran_out or self.companion_ran_out
+        return self.ran_out or self.companion_ran_out or self.is_done_with
 
     def next_to_gather(self) -> BatchInfo | None:
         """The info of the oldest batch that has not been gathered, or else of the newest."""

@@ -6,7 +6,7 @@ from paceline.loop.iteration import Iteration
 
 
 class Observer(Protocol):
-    """Hears of each batch, step, `checkpoint()` and load, and decides where the run's files go."""
+    """Hears of each batch, step, epoch, save, load and `log()`, and decides where the run's files go."""
 
     is_rehearsal: bool
     """The run is only a test of the script, and must leave the user's files and tracker runs alone."""
@@ -25,6 +25,15 @@ class Observer(Protocol):
 
     def on_checkpoint(self) -> bool:
         """The script calls `checkpoint()`. Returns whether the call is to go ahead."""
+
+    def on_save_state(self) -> None:
+        """The script calls `save_state()`."""
+
+    def on_epoch_end(self, total: int) -> None:
+        """The body of a loop over `epochs(total)` has run to its end."""
+
+    def on_log(self, values: object, step: object) -> None:
+        """The script has called `log()`. Without trackers, nothing has checked the arguments."""
 
     def on_load(self) -> None:
         """A checkpoint has been loaded."""
@@ -55,6 +64,15 @@ class NoObserver(Observer):
 
     def on_checkpoint(self) -> bool:
         return True
+
+    def on_save_state(self) -> None:
+        pass
+
+    def on_epoch_end(self, total: int) -> None:
+        pass
+
+    def on_log(self, values: object, step: object) -> None:
+        pass
 
     def on_load(self) -> None:
         pass

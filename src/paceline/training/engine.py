@@ -51,6 +51,10 @@ class Engine:
         """The one whose batch last entered `accumulate()`."""
         self._entered = 0
         """The number of that batch."""
+        self._models_in_batch: set[int] = set()
+        """The ids of the models that have entered `accumulate()` with it."""
+        self._repeats = False
+        """The micro-batch before that one had the same models."""
 
     def __getstate__(self) -> dict[str, Any]:
         prepared = self.prepared
@@ -108,7 +112,7 @@ class Engine:
             if optimizer is known or optimizer is known.optimizer:
                 return known
         if isinstance(optimizer, PreparedOptimizer):
-            if optimizer._loop is not self.loop and not optimizer._loop.is_orphan:
+            if optimizer._loop is not self.loop and optimizer._loop.is_in_use:
                 warn(
                     "An optimizer that another Accelerator prepared now belongs to this one, and follows its "
                     "accumulation.",
@@ -168,13 +172,16 @@ class Engine:
         if self.global_batch_size:
             iteration = global_batch.training_iteration(loop)
             entered = self._entered if iteration is self._iteration else 0
-            is_reentry = iteration.delivered == entered  # One block for each model, in turn, is one micro-batch.
+            is_reentry = iteration.delivered == entered
             if not is_reentry:
                 global_batch.check_next_batch(loop, iteration, entered)
+            elif not self._is_another_models_block(iteration, models):
+                global_batch.check_same_batch(loop, iteration)
         else:
             iteration = loop.current_iteration()
-            is_reentry = False
-        self.strategy.begin_micro_batch(iteration, is_reentry)
+            is_reentry = self._is_another_models_block(iteration, models)
+        self._note_models(models, is_reentry)
+        self.strategy.begin_micro_batch(iteration, is_reentry, models)
         if is_reentry:
             loop.reenter_micro_batch()
         else:
@@ -182,6 +189,20 @@ class Engine:
         self._iteration = iteration
         self._entered = iteration.delivered if iteration else 0
         self.prepared.accumulated = models
+
+    def _is_another_models_block(self, iteration: Iteration | None, models: Sequence[Any]) -> bool:
+        """One block for each of several models, in turn, is one micro-batch."""
+        if not (models and self._models_in_batch and self._models_in_batch.isdisjoint(map(id, models))):
+            return False
+        if iteration is None:
+            # No loader says whether the batch is the same. After a model's own run of blocks, a new phase begins.
+            return self._iteration is None and not self._repeats
+        return iteration is self._iteration and iteration.delivered == self._entered
+
+    def _note_models(self, models: Sequence[Any], is_reentry: bool) -> None:
+        entering = set(map(id, models))
+        self._repeats = not is_reentry and entering == self._models_in_batch
+        self._models_in_batch = self._models_in_batch | entering if is_reentry else entering
 
     def backward(self, loss: torch.Tensor, given_weight: Any, options: dict[str, Any]) -> None:
         """Add a loss's gradient to the update."""
@@ -297,6 +318,7 @@ class AccumulateBlock(ContextDecorator):
         if self._token is not None:
             accumulating.reset(self._token)
             self._token = None
+            self._engine.strategy.end_block()
             self._engine.prepared.accumulated = ()
             self._engine.loop.end_micro_batch(succeeded=error_type is None)
 

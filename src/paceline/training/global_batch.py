@@ -46,5 +46,11 @@ def check_next_batch(loop: Loop, training: Iteration, entered: int) -> None:
             )
 
 
+def check_same_batch(loop: Loop, training: Iteration) -> None:
+    """A model enters `accumulate()` again, and `training` has given no batch since. Raise if another loader has."""
+    if any(other is not training and other.work_at_batch == loop.work for other in loop.live_iterations()):
+        raise ConfigurationError(f"global_batch_size cannot govern micro-batches from several loaders. {_ONE_LOADER}")
+
+
 def _has_window(iteration: Iteration) -> bool:
     return iteration.batch_info is not None and iteration.batch_info.window is not None

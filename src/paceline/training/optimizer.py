@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from paceline.core import dtensor, pickling
 from paceline.core.errors import ConfigurationError, ResumeWarning, TrainingWarning, warn
 from paceline.distributed.process import placement
 from paceline.loop.state import Loop
+from paceline.training import own_methods
 from paceline.training.loss_scaling import has_gradients
 
 accumulating: ContextVar[Loop | None] = ContextVar("accumulating", default=None)
@@ -54,7 +56,10 @@ class PreparedOptimizer(Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name in _OWN:
             raise AttributeError(name)
-        return getattr(self.optimizer, name)
+        value = getattr(self.optimizer, name)
+        if not own_methods.is_one(self.optimizer, name, value):
+            return value
+        return update_wrapper(partial(PreparedOptimizer._call_own_method, self, name), value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch's schedulers replace `step` on the optimizer that they are given.
@@ -180,8 +185,25 @@ class PreparedOptimizer(Optimizer):
             result = _evaluate(closure)
             self.step_was_skipped = loop.scaling.step(self.optimizer)
         # Past `__setattr__`, which costs as much as the rest of this method.
-        vars(self).update(_round=loop.note_optimizer_step(self, self._round), _backwards=loop.backwards)
+        last_round = -1 if loop.phases and loop.phases.end(self) else self._round
+        vars(self).update(_round=loop.note_optimizer_step(self, last_round), _backwards=loop.backwards)
         loop.observer.on_step()
+        return result
+
+    def _call_own_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Such a method is a step, or a phase of one, if it changes the weights after a backward pass."""
+        loop = self._current_loop()
+        method = getattr(self.optimizer, name)
+        if not (loop.sync_gradients and self.holds_unused_gradients):
+            return method(*args, **kwargs)
+        witness = own_methods.Witness(parameters_of(self))
+        loop.observer.before_step()
+        result = method(*args, **kwargs)
+        if witness.has_seen_change():
+            last_round = -1 if loop.phases.goes_on(self, name) else self._round
+            self._round = loop.note_optimizer_step(self, last_round)
+            self._backwards = loop.backwards
+            loop.observer.on_step()
         return result
 
     def _restore(self, step_was_skipped: bool, holds_unused_gradients: bool) -> None:
@@ -190,7 +212,7 @@ class PreparedOptimizer(Optimizer):
 
     def _current_loop(self) -> Loop:
         current = accumulating.get()
-        if current is not self._loop and current is not None and self._loop.is_orphan:
+        if current is not self._loop and current is not None and self._loop.is_detached:
             self.join(current)
         return self._loop
 

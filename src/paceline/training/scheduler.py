@@ -91,6 +91,8 @@ class PreparedScheduler:
             not loop.sync_gradients or any(optimizer.step_was_skipped for optimizer in self.optimizers)
         ):
             return
+        if not loop.course.allows_scheduler_step():
+            return
         loop.epochs.note_change()
         count = self._runtime.size if self._per_process else 1
         if self._pace is not None:

@@ -1,4 +1,4 @@
-"""The components that say where the run stands: its loaders, its window, its random generators and its epoch."""
+"""The components that say where the run stands: its loaders, its window and its random generators."""
 
 import sys
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from paceline.core.errors import CheckpointWarning, ResumeError, warn
 from paceline.core.fingerprint import fingerprint
 from paceline.data.registry import Loaders, LoadersRestore
 from paceline.data.state import RESTART
+from paceline.loop.save_point import ResumePoint
+from paceline.loop.state import Loop
 from paceline.storage import codec
 from paceline.storage.writer import ALONE
 from paceline.training import rank_state
@@ -26,12 +28,17 @@ class DataPosition(Component):
 
     plan: LoadersRestore
     """What `plan_restore` has made."""
+    point: ResumePoint
+    """What `capture` has found."""
 
-    def __init__(self, loaders: Loaders) -> None:
+    def __init__(self, loop: Loop, loaders: Loaders, has_registered: bool) -> None:
+        self.loop = loop
         self.loaders = loaders
+        self.has_registered = has_registered
 
     def capture(self, capture: Capture) -> None:
-        state = capture.process["loaders"] = self.loaders.state()
+        self.point = self.loop.resume_point(self.loaders.untouched_batches(), self.has_registered)
+        state = capture.process["loaders"] = self.loaders.state(self.point.given_back)
         capture.snapshot.info["loaders"] = [
             _summary(ordinal, loader_state) for ordinal, loader_state in sorted(state["states"].items())
         ]
@@ -159,69 +166,3 @@ class RandomGenerators(Component):
         key = fingerprint(saved.processes[0]["generators"])
         seed = rng.derive(key, saved.state["loop"]["updates"], topology.data.rank)
         return Restore(lambda: rng.seed_all(seed))
-
-
-@dataclass
-class EpochCounter(Component):
-    """The epoch, and how far its body had come. It is planned after `data`, and applied after the generators."""
-
-    engine: Engine
-    data: DataPosition
-    has_registered: bool
-
-    def capture(self, capture: Capture) -> None:
-        loop = self.engine.loop
-        epochs = loop.epochs
-        live = loop.live_iterations()
-        repeated = self.data.loaders.with_untouched_batch()
-        in_iteration = bool(repeated) or any(loop.drives(iteration) or iteration.delivered > 1 for iteration in live)
-        epoch = epochs.resumes_at(in_iteration)
-        if not repeated:
-            epochs.note_save(in_iteration, has_batch=bool(live))
-        done = epochs.done if epochs.body is not None else epochs.owed
-        capture.snapshot.info["epoch"] = epoch
-        capture.state["loop"].update(
-            epoch=epoch,
-            repeated=repeated,
-            in_epochs=epochs.body is not None,
-            between_epochs=epoch > epochs.epoch,
-            passes_done=dict(done) if epoch == epochs.epoch else {},
-        )
-
-    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
-        point = saved.state["loop"]
-        positions = {ordinal: state.position for ordinal, state in self.data.plan.states.items()}
-        started = {ordinal for ordinal, position in positions.items() if position.started}
-        is_in_body = point["in_epochs"] and not point["between_epochs"]
-        has_finished = bool(started) and all(positions[ordinal].finished for ordinal in started)
-        is_past_first_epoch = any(position.epoch for position in positions.values())
-
-        def apply() -> None:
-            epochs = self.engine.loop.epochs
-            if is_in_body and has_finished and not (options.seek or options.restart_epoch):
-                # Without seeking, a loader that was on its last batch restores as the next epoch. So does the counter.
-                epochs.restore(point["epoch"] + 1, {})
-            else:
-                epochs.restore(point["epoch"], point["passes_done"])
-            if options.seek and not options.restart_epoch and point["in_epochs"]:
-                self._rejoin_later(point, started)
-            if options.is_resume and not self.has_registered:  # A registered object may count the epochs.
-                epochs.expect_use(is_past_first_epoch and not point["in_epochs"])
-
-        return Restore(apply)
-
-    def _rejoin_later(self, point: dict[str, Any], started: set[int]) -> None:
-        """What the script does on its way back to the point of the save was done before the save too. Undo it there."""
-        interrupted = set() if point["between_epochs"] else {*started, *point["repeated"]}
-        if not (interrupted or point["between_epochs"]):
-            return
-        device = self.engine.topology.world.device
-        generators = rng.capture(device)
-        restore_used_loaders = self.data.plan.apply_again_if_used
-
-        def rejoin(has_arrived: bool) -> None:
-            restore_used_loaders()
-            if has_arrived:
-                rng.restore(generators, device)
-
-        self.engine.loop.epochs.rejoin_at(interrupted, rejoin)

@@ -69,8 +69,11 @@ class Strategy(Protocol):
     def can_pickle(self, model: Module) -> bool:
         """Whether a prepared model can go into a pickle."""
 
-    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool) -> None:
+    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool, models: Sequence[Any]) -> None:
         """The script enters `accumulate()`, with this iteration's batch, or once more with the same batch."""
+
+    def end_block(self) -> None:
+        """The script leaves `accumulate()`."""
 
     def defer_sync(self, models: Sequence[Any]) -> AbstractContextManager[None] | None:
         """A context in which these models keep their gradients on this rank, if that saves anything."""
@@ -149,7 +152,10 @@ class SingleProcessStrategy(Strategy):
     def can_pickle(self, model: Module) -> bool:
         return True
 
-    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool) -> None:
+    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool, models: Sequence[Any]) -> None:
+        pass
+
+    def end_block(self) -> None:
         pass
 
     def defer_sync(self, models: Sequence[Any]) -> AbstractContextManager[None] | None:

@@ -45,7 +45,7 @@ class DDPStrategy(SingleProcessStrategy):
             return model
         return Replicated(model, self._topology.loss, self._settings.ddp, sync=True)
 
-    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool) -> None:
+    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool, models: Sequence[Any]) -> None:
         if not is_reentry:
             for wrapper in self._own_wrappers():
                 wrapper.has_run = False

@@ -157,9 +157,12 @@ class FSDPStrategy(Strategy):
 
     # The forward pass
 
-    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool) -> None:
+    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool, models: Sequence[Any]) -> None:
         self._topology.level_rngs()
-        self._whole.begin_micro_batch(iteration, is_reentry)
+        self._whole.begin_micro_batch(iteration, is_reentry, models)
+
+    def end_block(self) -> None:
+        self._whole.end_block()
 
     def defer_sync(self, models: Sequence[Any]) -> AbstractContextManager[None] | None:
         return self._whole.defer_sync(models)

@@ -7,6 +7,10 @@ An update is a fixed list of micro-batches, whichever ranks compute them:
 3. `backward` moves its gradients out of the parameters, into a leaf of the tree of sums.
 4. After the last one the ranks finish the tree, correct the estimate, and put the mean into the parameters. The buffers
    become those that micro-batch 0 left.
+
+A micro-batch may have one `accumulate()` block for each of several models, as a GAN's has. Each block has its own sums.
+An earlier block's optimizer steps in an update's last micro-batch, which is another one on each number of ranks. So
+every block of an update is given the weights and buffers of the update's start, unless it has only one micro-batch.
 """
 
 import math
@@ -30,6 +34,7 @@ from paceline.training import wrappers
 from paceline.training.prepared import Prepared
 from paceline.training.strategies import ordered_sum
 from paceline.training.strategies.base import ModelSettings, SingleProcessStrategy
+from paceline.training.strategies.blocks import Blocks
 from paceline.training.strategies.gradient_rows import GradientRows
 
 Sums = dict[str, Tensor]
@@ -61,11 +66,18 @@ class ReproducibleStrategy(SingleProcessStrategy):
     def __init__(self, loop: Loop, topology: Topology, settings: ModelSettings, prepared: Prepared) -> None:
         super().__init__(loop, topology, settings, prepared)
         self._group = topology.loss
-        self._update = OpenUpdate()
+        self._updates = [OpenUpdate()]
+        """One for each block of a micro-batch."""
+        self._block = 0
+        self._blocks = Blocks(prepared)
+        self._key = 0
+        """Of the micro-batch."""
+        self._may_be_followed = False
+        """Another block of this micro-batch may come."""
         self._window: Window | None = None
         """Of the micro-batch that awaits its backward pass."""
-        self._rows: GradientRows | None = None
-        """Kept for an update, because walking a model's modules takes as long as copying a small one's gradients."""
+        self._rows: dict[int, GradientRows] = {}
+        """By block. Kept for an update: walking a small model's modules takes as long as copying its gradients."""
         _fix_numerics()
 
     def prepare(self, model: Module, place: bool, evaluation_mode: bool) -> Module:
@@ -86,21 +98,31 @@ class ReproducibleStrategy(SingleProcessStrategy):
         collectives.broadcast(self._group, [*model.parameters(), *model.buffers()], 0)
         return model
 
-    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool) -> None:
+    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool, models: Sequence[Any]) -> None:
         assert iteration is not None and iteration.batch_info is not None and iteration.batch_info.window is not None
         window = iteration.batch_info.window
-        if is_reentry or self._window is not None or window.step != self._update.steps:
+        self._block = self._block + 1 if is_reentry else 0
+        is_first = not self._updates[0].estimate or (is_reentry and self._may_be_followed)
+        if self._block == len(self._updates):
+            self._updates.append(OpenUpdate())
+        is_in_turn = self._update.steps == window.step and self._blocks.admits(models, is_reentry)
+        has_skipped_block = not is_reentry and any(update.steps not in (0, window.step) for update in self._updates)
+        if self._window is not None or not is_in_turn or has_skipped_block:
             raise ConfigurationError(
-                "With reproducible=True every batch must enter accumulate() once and call backward() once. To leave a "
-                "batch out, call backward(loss, weight=0)."
+                "With reproducible=True every batch of an update must enter accumulate() once for each model, and call "
+                "backward() once in it. To leave a batch out, call backward(loss, weight=0)."
             )
         self._window = window
-        if window.step == 0:
-            self._update.key = iteration.key
-            self._update.buffers_before = [buffer.clone() for buffer in self._buffers()]
-        else:
-            self._set_buffers(self._update.buffers_before)
-        rng.seed_loop(rng.derive(iteration.key, "accumulate"), self._group.device)
+        self._key = iteration.key
+        self._blocks.enter(models, is_reentry, window)
+        self._may_be_followed = self._block + 1 < len(self._updates) or (is_first and self._blocks.has_more())
+        self._begin_buffers(window)
+        rng.seed_loop(self._key_for(iteration.key, "accumulate"), self._group.device)
+
+    def end_block(self) -> None:
+        self._blocks.use_new_weights()
+        if self._may_be_followed:  # What the script draws before the next block must follow the micro-batch.
+            rng.seed_loop(rng.derive(self._key, "accumulate", self._block, "after"), self._group.device)
 
     def loss_factor(self, weight: float, batch: BatchInfo | None) -> float:
         if self._window is None:
@@ -109,30 +131,56 @@ class ReproducibleStrategy(SingleProcessStrategy):
             )
         if not self._update.estimate:
             self._update.estimate = self._window.size * (objects.share(self._group, weight) or 1.0)
-        if self._rows is None:
-            self._rows = GradientRows(self._prepared.all_parameters(), self._group.size)
+        if (rows := self._rows.get(self._block)) is None:
+            rows = self._rows[self._block] = GradientRows(self._prepared.all_parameters(), self._group.size)
         else:
-            self._rows.check(self._prepared.all_parameters() if self._window.closes else self._rows.known)
-        self._rows.drop_gradients()
+            rows.check(self._prepared.all_parameters() if self._window.closes else rows.known)
+        if self._block and self._window.closes:
+            self._blocks.set_gradients_aside(rows.trained)
+        rows.drop_gradients()
         return weight / self._update.estimate
 
     def backward(self, loss: Tensor, weight: float | None, options: dict[str, Any]) -> None:
-        assert weight is not None and self._window is not None and self._rows is not None
+        assert weight is not None and self._window is not None
         loss.backward(**options)
         window = self._window
         self._window = None
-        self._collect(weight, window, self._rows)
+        self._blocks.use_new_weights()
+        self._collect(weight, window, self._rows[self._block])
         if window.closes:
-            self._finish(window, self._rows)
+            self._finish(window, self._rows.pop(self._block))
+            self._blocks.note_finished(window)
 
     def window_state(self) -> dict[str, Any]:
-        update = {key: getattr(self._update, key) for key in _STORED_KEYS}
-        return super().window_state() | {"reproducible": update}
+        first, *later = [{key: getattr(update, key) for key in _STORED_KEYS} for update in self._updates]
+        return super().window_state() | {"reproducible": first | {"later_blocks": later} if later else first}
 
     def load_window_state(self, state: dict[str, Any]) -> None:
-        self._update = OpenUpdate(**nested.send_to_device(state["reproducible"], self._group.device))
+        first = dict(nested.send_to_device(state["reproducible"], self._group.device))
+        later = first.pop("later_blocks", [])
+        self._updates = [OpenUpdate(**update) for update in (first, *later)]
         self._window = None
-        self._rows = None
+        self._block = 0
+        self._rows = {}
+
+    @property
+    def _update(self) -> OpenUpdate:
+        return self._updates[self._block]
+
+    def _key_for(self, key: int, label: rng.Label) -> int:
+        return rng.derive(key, label, self._block) if self._block else rng.derive(key, label)
+
+    def _begin_buffers(self, window: Window) -> None:
+        update = self._update
+        if window.step == 0:
+            update.key = self._key
+            starts_here = self._block == 0 or window.size == 1
+            update.buffers_before = (
+                [buffer.clone() for buffer in self._buffers()] if starts_here else self._blocks.buffers
+            )
+            self._blocks.buffers = update.buffers_before
+        if window.step or self._block:
+            self._set_buffers(update.buffers_before)
 
     def _collect(self, weight: float, window: Window, rows: GradientRows) -> None:
         update = self._update
@@ -151,8 +199,7 @@ class ReproducibleStrategy(SingleProcessStrategy):
     def _finish(self, window: Window, rows: GradientRows) -> None:
         group = self._group
         update = self._update
-        self._update = OpenUpdate()
-        self._rows = None
+        self._updates[self._block] = OpenUpdate()
         reports = objects.exchange(group, (list(update.partial), update.weights, update.used, update.key))
         nodes, weights, used, keys = zip(*reports, strict=True)
         total = math.fsum(weight for of_rank in weights for weight in of_rank) or update.estimate
@@ -164,9 +211,10 @@ class ReproducibleStrategy(SingleProcessStrategy):
             means[name] = ordered_sum.all_gather(group, own_slice).mul_(update.estimate / total)
         rows.give(means, set().union(*used))
         if update.buffers_before:
-            self._set_buffers(objects.share(group, update.buffers_after))
+            after = objects.share(group, update.buffers_after)
+            self._set_buffers(self._blocks.merged_buffers(update.buffers_before, after))
         # The optimizer may draw too, and must draw the same on every rank.
-        rng.seed_loop(rng.derive(keys[0], "update"), group.device)
+        rng.seed_loop(self._key_for(keys[0], "update"), group.device)
 
     def _buffers(self) -> list[Tensor]:
         return [buffer for model in self._prepared.models for buffer in wrappers.persistent_buffers(model).values()]
@@ -174,7 +222,7 @@ class ReproducibleStrategy(SingleProcessStrategy):
     def _set_buffers(self, values: Sequence[Tensor]) -> None:
         if values:
             for buffer, value in zip(self._buffers(), values, strict=True):
-                buffer.detach().copy_(value)
+                buffer.data.copy_(value)  # A graph that an earlier block made must stay valid.
 
 
 def _fix_numerics() -> None:
