@@ -354,6 +354,7 @@ class Cursor:
 
     def _move_to(self, spec: LoaderSpec, state: LoaderState) -> None:
         position = state.position
+        self.peeks = 0
         self.seed = state.seed
         self.persistent = state.persistent
         self.upcoming = position

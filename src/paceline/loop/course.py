@@ -359,6 +359,8 @@ class Course:
             iteration.trained = iteration.reader.name == self.journal.stage.reader
             self._beside = set(replay.destination.loaders) - {iteration.ordinal}
             self._set_leader(iteration)
+        elif iteration.reader.is_for or iteration.is_made_on_demand:
+            iteration.takes_over = False  # It was made after the point of the save.
 
     def _train_in_replay(self, live: list[Iteration]) -> None:
         replay = self.replay

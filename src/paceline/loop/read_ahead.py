@@ -68,7 +68,7 @@ class ReadAhead:
         waiting: list[Taken] = []
         for iteration in (*ended, *iterations):
             backlog = iteration.backlog
-            if backlog is not None and (backlog.first or backlog.habit.reads_ahead or is_at_top or iteration in ended):
+            if backlog is not None and (backlog.first or backlog.habit.reads_ahead or is_at_top or backlog.has_run_out):
                 count = min(backlog.count_waiting() + backlog.burst, len(backlog.taken))
                 waiting += list(backlog.taken)[len(backlog.taken) - count :]
         return waiting
