@@ -1,6 +1,7 @@
 """Running a loop with a save wherever it offers one, and resuming from each of those in a new accelerator."""
 
 import itertools
+import shutil
 import warnings
 from collections import deque
 from pathlib import Path
@@ -52,6 +53,14 @@ class Script:
         if self.saves:
             folder = self.folder / f"at_{len(self.saved)}"
             self.accelerator.save_state(folder / "saved")
+            self.saved.append((folder, len(self.seen)))
+
+    def checkpoint(self):
+        if self.saves and (path := self.accelerator.checkpoint()):
+            self.accelerator.wait_for_checkpoint()
+            folder = self.folder / "kept" / f"at_{len(self.saved)}"
+            if self.accelerator.is_main_process:
+                shutil.copytree(path, folder / "saved")
             self.saved.append((folder, len(self.seen)))
 
     def weights(self):

@@ -15,6 +15,7 @@ from paceline.loop.resume_point import Facts, Resume, resume_point
         (Facts(in_turn=True, has_trained=True), Resume.NEXT_EPOCH),
         (Facts(in_turn=True, has_trained=True, is_in_loop=True), Resume.AT_SAVE),
         (Facts(in_turn=True, has_trained=True, keeps_iterator=True), Resume.AT_SAVE),
+        (Facts(in_turn=True, has_trained=True, is_in_loop=True, needs_batch=True), Resume.NEXT_EPOCH),
         (Facts(in_turn=False, has_trained=True, passes=1), Resume.NEXT_EPOCH),
         (Facts(in_turn=False, has_trained=True, passes=2), Resume.AT_SAVE),
         (Facts(in_turn=False, has_trained=True, is_in_loop=True), Resume.AT_SAVE),

@@ -125,6 +125,53 @@ def reading_ahead_into_copies(accelerator, script):
             script.save()
 
 
+def zipping_to_the_longest(accelerator, script):
+    loaders = [script.numbers(100 * at, count) for at, count in enumerate((3, 2, 5))]
+    accelerator.resume()
+    for _ in accelerator.epochs(2):
+        for batches in itertools.zip_longest(*loaders):
+            script.train(*(batch for batch in batches if batch is not None))
+            script.save()
+
+
+def reading_all_ahead(accelerator, script):
+    loader = script.numbers(0, 4)
+    accelerator.resume()
+    for _ in accelerator.epochs(2):
+        for batch in list(loader):
+            script.train(batch)
+            script.save()
+
+
+def fetching_in_the_middle_of_a_step(accelerator, script):
+    batches = forever(script.numbers(0, 3))
+    accelerator.resume()
+    batch = next(batches)
+    while accelerator.updates < 8:
+        with accelerator.accumulate(script.model):
+            script.seen.append(batch.item())
+            loss = script.model(batch / 10).square().sum()
+            batch = next(batches)
+            accelerator.backward(loss)
+            script.optimizer.step()
+            script.optimizer.zero_grad()
+        script.save()
+
+
+def lowering_the_rate(accelerator, script):
+    loaders = script.numbers(0, 2), script.numbers(100, 2)
+    scheduler = torch.optim.lr_scheduler.StepLR(script.optimizer.optimizer, 3, 0.5)
+    accelerator.register_for_checkpointing(scheduler)
+    accelerator.resume()
+    for _ in accelerator.epochs(3):
+        script.optimizer.param_groups[0]["lr"] *= 0.9
+        for loader in loaders:
+            for batch in loader:
+                script.train(batch)
+                script.save()
+            scheduler.step()
+
+
 def taking_several_and_training_on_each(accelerator, script):
     loader = script.numbers(0, 7)
     accelerator.resume()
@@ -236,6 +283,10 @@ LOOPS = [
     reading_ahead_across_epochs,
     reading_ahead_across_loaders,
     reading_ahead_into_copies,
+    zipping_to_the_longest,
+    reading_all_ahead,
+    fetching_in_the_middle_of_a_step,
+    lowering_the_rate,
     taking_several_and_training_on_each,
     joining_pairs,
     joining_in_a_generator,
@@ -255,6 +306,70 @@ def test_loop_resumes_from_each_save(loop, tmp_path):
 @pytest.mark.parametrize("loop", [chained_beside_another, reading_ahead_across_loaders, growing])
 def test_loop_resumes_inside_windows_on_three_ranks(loop, tmp_path):
     assert ranks.run(3, lambda: faults(loop, tmp_path, gradient_accumulation_steps=2)) == [[]] * 3
+
+
+def unguarded_prefetcher(loader):
+    is_first = True
+    for batch in loader:
+        if not is_first:
+            yield waiting  # noqa: F821
+        is_first = False
+        waiting = batch
+    yield waiting
+
+
+def looking_at_the_first(loader):
+    batches = iter(loader)
+    return itertools.chain([next(batches)], batches)
+
+
+@pytest.mark.parametrize("batches_of", [unguarded_prefetcher, looking_at_the_first])
+def test_checkpoint_waits_where_an_empty_pass_would_crash_the_reader(tmp_path, batches_of):
+    def loop(accelerator, script):
+        loader = script.numbers(0, 3)
+        accelerator.resume()
+        for _ in accelerator.epochs(2):
+            for batch in batches_of(loader):
+                script.train(batch)
+                script.checkpoint()
+
+    assert faults(loop, tmp_path) == []
+    assert [done for _, done in run(loop, tmp_path / "again", True)[0].saved] == [1, 2, 4, 5, 6]
+
+
+@pytest.mark.parametrize("method", ["checkpoint", "save"])
+def test_round_over_iterators_is_saved_at_its_end_or_warned(tmp_path, method):
+    def loop(accelerator, script):
+        loaders = script.numbers(0, 3), script.numbers(100, 4)
+        accelerator.resume()
+        for _ in accelerator.epochs(2):
+            iterators = list(map(iter, loaders))
+            while iterators:
+                for batches in list(iterators):
+                    if (batch := next(batches, None)) is None:
+                        iterators.remove(batches)
+                        continue
+                    script.train(batch)
+                    getattr(script, method)()
+
+    if method == "checkpoint":
+        assert faults(loop, tmp_path) == []
+    else:
+        assert "Save after that loop" in run(loop, tmp_path, True)[1][0]
+
+
+def test_save_that_takes_a_lap_to_be_over_too_early_is_warned(tmp_path):
+    def loop(accelerator, script):
+        first, second = script.numbers(0, 2), script.numbers(100, 2)
+        accelerator.resume()
+        while accelerator.updates < 4:
+            for batch in first:
+                script.train(batch)
+            script.save()
+            for batch in second:
+                script.train(batch)
+
+    assert "would repeat a pass" in run(loop, tmp_path, True)[1][0]
 
 
 def test_thread_that_reads_ahead_loses_no_batch(tmp_path):

@@ -50,7 +50,7 @@ class RunState:
         data = DataPosition(engine.loop, self.loaders, has_registered)
         accumulation = Accumulation(engine)
         generators = RandomGenerators(engine)
-        course = LoopCourse(engine, data, has_registered)
+        course = LoopCourse(engine, data, self.registered)
         records: list[Component] = [RunSettings(engine), TrackerRuns(engine, self.trackers)]
 
         objects: list[Component] = [models, optimizers, schedulers, registered]

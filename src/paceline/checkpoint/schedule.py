@@ -4,7 +4,8 @@ Each call of `checkpoint()`:
 
 1. Returns at once inside an accumulation window, or in a step for which some rank has no batch.
 2. Casts this rank's votes and counts those of the call before, so that no rank waits for another.
-3. Asks `is_due`. If no save is due, no signal has come and no save has failed, it returns.
+3. Asks `is_due`. If no save is due, no signal has come and no save has failed, it returns. So it does at a point
+   from which the script could not be resumed, if a later batch offers a better one.
 4. Waits for the save in flight, and saves: in the background or, after a signal, at once and then exits.
 
 Whatever decides is the same on all ranks: the count of updates, and the counted votes. At most one save is in flight.
@@ -95,6 +96,8 @@ class Checkpointer:
         due = is_due(every, loop.progress, self._saved_at, agreed.due)
         if not (due or agreed.stop or agreed.failed):
             return None
+        if not agreed.failed and self._should_wait():
+            return None
         stops = self._poll.now(own._replace(stop=trap.caught)).stop
         return self._act(due, stops, keep)
 
@@ -166,6 +169,9 @@ class Checkpointer:
             )
         batch = loop.current_batch()
         return not (window_is_open or (batch and batch.uneven))
+
+    def _should_wait(self) -> bool:
+        return self.run.engine.loop.resume_point(self.run.loaders.untouched_batches()).is_awkward
 
     def _time_is_up(self, every: int | timedelta | None) -> bool:
         """Only the main rank's clock counts."""

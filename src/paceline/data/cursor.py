@@ -277,7 +277,7 @@ class Cursor:
         claim = self.latest
         if claim is None or self.resumes_at() is not claim.position or claim.previous is claim.position:
             return None
-        if not (self.loop.backwards or self.loop.updates) or claim.iteration.work_at_batch != self.loop.work:
+        if not (self.loop.backwards or self.loop.updates) or not self.loop.is_untouched(claim.iteration):
             return None
         return Place(claim, claim.previous) if can_go_back(claim, loader) else None
 

@@ -62,9 +62,8 @@ class Batches(ClosedWhenDropped):
         self._is_sent = places_batches and not self._is_copied
         """`__next__` does."""
         self._on_host = self._runtime.device.type == "cpu"
-        self.is_empty = self._loop.epochs.is_owed(cursor.ordinal)
-        """The interrupted run had finished this iteration, so it is empty."""
         self.iteration = self._loop.begin_iteration(cursor.ordinal)
+        self.iteration.is_empty = self._loop.epochs.is_owed(cursor.ordinal)
         self.iteration.loader = weakref.ref(loader)
         self.iteration.make_training_loader = weakref.WeakMethod(self._make_training_loader)
         self.iteration.iterator = weakref.ref(self)
@@ -96,14 +95,14 @@ class Batches(ClosedWhenDropped):
         try:
             if iteration.seen_at is not self._loop.course.moment:
                 self._report_read(sys._getframe().f_back)
-            step = None if self.is_empty else next((self._reading or self._begin()).steps, None)
+            step = None if iteration.is_empty else next((self._reading or self._begin()).steps, None)
         except BaseException:
             self._failed = True
             self.close()
             raise
         if step is None or not self._commit(step):
             iteration.ran_out = True
-            iteration.trained |= self.is_empty
+            iteration.trained |= self.iteration.is_empty
             self.close()
             raise StopIteration
         batch = step.batches[self._runtime.rank]
@@ -142,7 +141,7 @@ class Batches(ClosedWhenDropped):
     def _is_dropped_after_save(self) -> bool:
         """Whether the resumed script has passed the point of a save at which this iterator's pass was live."""
         replay = self._loop.course.replay
-        if replay is None or not replay.is_through or not (self.is_empty or self.iteration.reader is UNREAD):
+        if replay is None or not replay.is_through or not (self.iteration.is_empty or self.iteration.reader is UNREAD):
             return False
         return self._cursor.ordinal in {*replay.destination.loaders, *replay.journal.doubted}
 
@@ -156,11 +155,11 @@ class Batches(ClosedWhenDropped):
             in_generator = caller is not None and script.is_generator(caller)
             iteration.is_made_on_demand = not in_generator and iteration.maker == script.maker(caller)
         course.note_read()
-        if course.replay is not None and not self.is_empty:
+        if course.replay is not None and not self.iteration.is_empty:
             self._follow(course.consult(iteration))
-        if is_first and not self.is_empty:
-            course.watch_backlog(iteration)
-        if self._reading is None and not self.is_empty:
+        if is_first and not self.iteration.is_empty:
+            course.watch(iteration, self._loop.accumulating)
+        if self._reading is None and not self.iteration.is_empty:
             self._give_way()
             self._begin()
         if self._reading is not None:
@@ -170,7 +169,7 @@ class Batches(ClosedWhenDropped):
         iteration.seen_at = course.moment
 
     def _follow(self, match: Match) -> None:
-        self.is_empty = match.treatment is Treatment.EMPTY
+        self.iteration.is_empty = match.treatment is Treatment.EMPTY
         if match.treatment is Treatment.AGAIN:
             start = match.side.start if match.side is not None and match.is_first else None
             if start is not None:

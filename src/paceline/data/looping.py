@@ -42,7 +42,7 @@ def up_to(loader: PreparedLoader, limit: int) -> Iterator[Any]:
             if loop.progress >= limit:
                 batches.pause()
                 return
-        is_idle = loop.progress == before and not (batches.iteration.began_inside_epoch or batches.is_empty)
+        is_idle = loop.progress == before and not (batches.iteration.began_inside_epoch or batches.iteration.is_empty)
         empty_epochs = empty_epochs + 1 if is_idle and not loop.micro_step else 0
         if empty_epochs > 1:
             raise DataError(

@@ -55,10 +55,16 @@ class Habit:
     """What one reader of the script has shown so far."""
 
     reads_ahead: bool | None = None
+    depth: int = 0
+    """The size of its first burst, if it then takes one batch at a time."""
     uses: int = 1
     """Of each batch, by a loop that reads ahead. One that trains two models has two."""
     skipped: int = 0
     """The batches that it seemed to skip at the start of its last pass."""
+    is_inside_block: bool | None = None
+    """Whether it takes its first batch inside `accumulate()`. If not, one that it takes there is for the next step."""
+    needs_batch: bool = False
+    """It may fail on an empty pass."""
     draws_first: bool | None = None
     """Whether it draws random numbers between an update and the next batch."""
     stops_after: int = 0
@@ -85,7 +91,7 @@ class Backlog:
         self._is_threaded = False
         self._held = 0
         """The batches less the uses."""
-        self._slides = habit.reads_ahead is True and habit.uses > 1
+        self._slides = bool(habit.reads_ahead and habit.depth)
         """The later bursts have had one batch each."""
         self._is_irregular = False
         """Some have had more."""
@@ -148,6 +154,8 @@ class Backlog:
     def _note_first_burst(self, at_end: bool) -> None:
         self._is_threaded = threading.get_ident() != self._thread
         self.first = self._held = 1 if self.burst > LONGEST else self.burst - self._count_skipped()
+        if self._slides:
+            self.first = self._held = min(self.first, self.habit.depth)
         if not (self.is_needed or at_end):
             self.habit.reads_ahead = False
         elif self.habit.reads_ahead is None and self._reader.is_direct and not self._reader.is_for:
@@ -183,4 +191,5 @@ class Backlog:
         elif self.burst == 1:
             self._slides = True
             self.habit.uses = self.uses
+            self.habit.depth = self.habit.depth or self.first
         self.habit.reads_ahead = not self._joins

@@ -39,14 +39,15 @@ class Function:
     def __init__(self, code: CodeType) -> None:
         self._steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         self._offsets = [step.offset for step in self._steps]
+        self._guarded = [range(entry.start, entry.end) for entry in dis.Bytecode(code).exception_entries]  # type: ignore[attr-defined]
         spans = sorted(self._spans().items())
         self.loops = [
             _statement(number, self._steps[first : last + 1]) for number, (_, (first, last)) in enumerate(spans)
         ]
 
-    def around(self, line: int) -> list[Statement]:
-        """The loops that hold a line, the outermost first."""
-        return [loop for loop in self.loops if line in loop.lines]
+    def around(self, line: int, offset: int) -> list[Statement]:
+        """The loops that hold an instruction, the outermost first. What a `for` goes over is made outside it."""
+        return [loop for loop in self.loops if line in loop.lines and (loop.targets is None or offset >= loop.start)]
 
     def instruction_at(self, offset: int) -> dis.Instruction:
         """The instruction that a frame's `f_lasti` lies in."""
@@ -55,6 +56,12 @@ class Function:
     def is_before_for(self, offset: int) -> bool:
         """Whether the instruction after this one begins a `for` statement."""
         return [step.opname for step in self._steps[bisect_right(self._offsets, offset) :][:1]] == ["FOR_ITER"]
+
+    def is_bare_next(self, offset: int) -> bool:
+        """Whether an instruction is a call of `next` with no default and no `try` around it."""
+        call = self.instruction_at(offset)
+        on_line = [step.argval for step in self._steps if _line(step) == _line(call) and step.opname.startswith(_LOADS)]
+        return "next" in on_line and call.arg == 1 and not any(offset in span for span in self._guarded)
 
     def _spans(self) -> dict[tuple[int, int], tuple[int, int]]:
         """Each loop's first and last instruction, by its first line. A `while` can have two ways back."""

@@ -169,6 +169,9 @@ class Course:
         if replay.stage is not stage or match.treatment is Treatment.EMPTY:
             self._change_moment()
         iteration.side = iteration.side or match.side
+        if match.treatment is not Treatment.AGAIN and stage.loader is not None:
+            for companion in iteration.companions:
+                companion.is_empty |= companion.ordinal in stage.spent and companion.delivered == 0
         if match.treatment is Treatment.GO_ON:
             self._arrive(iteration)
         return match
@@ -196,6 +199,8 @@ class Course:
         """That read begins at `start`."""
         self._beside.discard(iteration.ordinal)
         self.lately_read.add(iteration)
+        if self.replay is None and iteration.ordinal in self.journal.stage.spent:
+            self.journal.stage.spent = [loader for loader in self.journal.stage.spent if loader != iteration.ordinal]
         if iteration.backlog is not None and iteration.began_inside_epoch:
             iteration.backlog.is_resumed = True
         if self.leader is not None or self.replay is not None:
@@ -213,9 +218,12 @@ class Course:
             self.recording.begin_stage_again()
         return self.last_body is not None
 
-    def watch_backlog(self, iteration: Iteration) -> None:
-        """A pass is read for the first time."""
+    def watch(self, iteration: Iteration, is_inside_block: bool) -> None:
+        """A pass is read for the first time, perhaps inside `accumulate()`."""
         habit = self.journal.habit(iteration.reader.name)
+        habit.needs_batch = iteration.reader.needs_batch
+        if habit.is_inside_block is None:
+            habit.is_inside_block = is_inside_block
         if habit.reads_ahead is not False:
             iteration.backlog = Backlog(iteration.reader, habit)
 
@@ -226,14 +234,20 @@ class Course:
             self.leader.is_done_with = True
         self.read_ahead.note_end(iteration)
         if iteration.ran_out and iteration.trained and self.own_counters.may_repeat_epochs:
-            is_over_updates = any(self._own_loops().values()) and not self.recording.counters()
-            self.own_counters.note_epoch_ended(is_over_updates or iteration.is_counted)
+            is_in_while = iteration.is_counted or any(self._own_loops().values())
+            self.own_counters.note_epoch_ended(is_in_while, self.recording.counters())
         if iteration is self.leader or self._cuts_off_leader(iteration):
             if iteration.reader.is_for:
                 self.doubts.add(self._beside)
             self._end_stage()
-        elif self.leader is None and iteration in self._known and not iteration.ran_out:
+        else:
+            self._note_end_of_other(iteration)
+
+    def _note_end_of_other(self, iteration: Iteration) -> None:
+        if self.leader is None and iteration in self._known and not iteration.ran_out:
             self.journal.renewed.add(iteration.ordinal)
+        elif iteration.ran_out and self.leader in iteration.companions:
+            self.journal.stage.spent = sorted({*self.journal.stage.spent, iteration.ordinal})
         else:
             self._note_in_last_body()
 
@@ -280,6 +294,7 @@ class Course:
         elif not (leader.side is not None and recording.lead_from(leader, leader.side)):
             self.own_counters.note_gone_on(last, self.journal)
             self.own_counters.compare(recording.reads[-1].counters if recording.reads else {})
+            self.own_counters.note_leader(leader.ordinal)
             recording.lead(leader)
         self._set_leader(leader)
 
@@ -388,7 +403,7 @@ class Course:
         restored = {*replay.destination.loaders, *self.doubts.loaders}
         for iteration in all_live():
             if id(iteration.loop) == self._loop_id and iteration.ordinal in restored:
-                iteration.takes_over |= iteration.delivered == 0
+                iteration.takes_over |= iteration.delivered == 0 and not iteration.is_empty
         self._change_moment()
 
 

@@ -4,6 +4,7 @@ An iteration is live from `iter()` until it runs out, fails or is dropped. It gi
 and only then has a `batch_info`.
 """
 
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -39,6 +40,8 @@ class Iteration:
     loop: LoopView
     ordinal: int
     """The loader's number among those of its accelerator."""
+    number: int = field(default_factory=itertools.count().__next__)
+    """Later iterations have higher ones."""
     loader: "weakref.ref[Any] | None" = None
     iterator: "weakref.ref[Any] | None" = None
     batch_size: int = 0
@@ -67,6 +70,8 @@ class Iteration:
     """The loop's `work` at the first batch."""
     work_at_batch: int = 0
     """The same at the batch in hand."""
+    uses_at_batch: int = 0
+    """The loop's `uses` at the batch in hand."""
     work_at_end: int = 0
     """The same when it ended."""
     backlog: Backlog | None = None
@@ -104,6 +109,8 @@ class Iteration:
     began_inside_epoch: bool = False
     is_counted: bool = False
     """The script counts its batches through `Accelerator.enumerate` or `steps`, so leaving it early is no accident."""
+    is_empty: bool = False
+    """The saved run had finished it."""
     takes_over: bool = False
     """It stands for a pass that was live at the save, also if it is never read."""
     counted_steps: int = 0

@@ -58,6 +58,8 @@ class Stage:
     reader: str = ""
     counters: Counters = field(default_factory=dict)
     """The script's own, as that pass began. Under `epochs()` they are not needed."""
+    spent: list[int] = field(default_factory=list)
+    """Loaders whose passes began together with the leading one, and have run out before it, as in `zip_longest`."""
     rngs_at_end: int | None = None
     """Their fingerprint at the end of the way, where the last pass read ahead and so its loop's end was not seen."""
     follows_epochs: bool = False
@@ -72,7 +74,7 @@ class Stage:
 
     def with_way_of(self, other: "Stage") -> "Stage":
         """This stage's pass, reached as `other`'s was."""
-        return replace(other, loader=self.loader, reader=self.reader, counters=self.counters)
+        return replace(other, loader=self.loader, reader=self.reader, counters=self.counters, spent=self.spent)
 
     def outline(self) -> "Stage":
         """What stays of an old stage. Those of one loop are equal, also if each prepares its own loader."""
@@ -234,11 +236,20 @@ class Journal:
         )
 
 
-_HABIT_KEYS = ("reads_ahead", "uses", "skipped", "draws_first", "stops_after")
+_HABIT_KEYS = (
+    "reads_ahead",
+    "depth",
+    "uses",
+    "skipped",
+    "is_inside_block",
+    "needs_batch",
+    "draws_first",
+    "stops_after",
+)
 _SIDE_KEYS = ("loader", "reader", "start", "count", "is_zipped")
 _STAGE_KEYS = (
     *("rngs", "loaders", "prepared", "scheduler_steps", "loader", "reader", "counters"),
-    *("rngs_at_end", "follows_epochs"),
+    *("spent", "rngs_at_end", "follows_epochs"),
 )
 
 

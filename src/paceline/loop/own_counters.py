@@ -1,6 +1,6 @@
 """Telling a script that a counter of its own has started again. No checkpoint holds those."""
 
-from paceline.core.errors import ResumeWarning, warn
+from paceline.core.errors import CheckpointWarning, ResumeWarning, warn
 from paceline.loop import script
 from paceline.loop.iteration import Iteration
 from paceline.loop.journal import Journal
@@ -19,8 +19,11 @@ class OwnCounters:
         self._expected: Counters = {}
         self._resumed: Iteration | None = None
         """The interrupted pass, until the script has gone on after it."""
+        self._next_loader: int | None = None
+        """The one with which a resume from the last save would begin, if that takes the script's lap to be over."""
         self._steps_of_resumed = 0
         """Those since the resume, if the script then left it early."""
+        self.updates_at_resume = 0
         self.may_repeat_epochs = False
         """The run has resumed after its first epoch, at a point for which the journal has no counter to compare."""
 
@@ -30,11 +33,29 @@ class OwnCounters:
         self._resumed = None
         self._steps_of_resumed = 0
 
+    def expect_lap(self, journal: Journal) -> None:
+        """Without `epochs()`, a save has taken the script's lap to be over."""
+        loaders = [stage.loader for stage in journal.way.stages if stage.loader is not None]
+        is_set_up = len(set(loaders)) == 1 and not any(stage.prepared for stage in journal.way.stages)
+        self._next_loader = loaders[0] if is_set_up else None
+
+    def note_leader(self, loader: int) -> None:
+        """A new training pass begins."""
+        expected = self._next_loader
+        self._next_loader = None
+        if expected is not None and loader != expected:
+            warn(
+                "The last checkpoint resumes at the top of the script's loop, but training went on with another "
+                "loader, so a resumed run would repeat a pass. Save inside the loops over the loaders, or use "
+                "accelerator.epochs().",
+                CheckpointWarning,
+            )
+
     def compare(self, now: Counters) -> None:
         """The script begins its first training pass after the resume."""
         then = self._expected
         self._expected = {}
-        if now.keys() & then.keys():
+        if now.keys() & then.keys() or self._has_restored(now):
             self.may_repeat_epochs = False
         name = script.first_difference(now, then)
         if name is not None and now[name] < then[name]:
@@ -62,15 +83,20 @@ class OwnCounters:
                 ResumeWarning,
             )
 
-    def note_epoch_ended(self, is_over_updates: bool) -> None:
-        """The first training pass has run out. `is_over_updates` says that no count of epochs ends its loop."""
-        if not is_over_updates:
+    def note_epoch_ended(self, is_in_while: bool, now: Counters) -> None:
+        """The first training pass has run out. A `while` without counters goes by `updates`, and repeats nothing."""
+        if not (self._has_restored(now) if now else is_in_while):
             warn(
                 "The run resumed after its first epoch, and the script does not use accelerator.epochs(). A loop over "
                 "range(n) repeats the epochs that were done: use accelerator.epochs(n).",
                 ResumeWarning,
             )
         self.may_repeat_epochs = False
+
+    def _has_restored(self, now: Counters) -> bool:
+        """Where the checkpoint has no counter to compare: whether the outermost has not begun as a new one does."""
+        value = next(iter(now.values()), 0)
+        return value > 1 or value == self.updates_at_resume > 0
 
     def note_gone_on(self, left: Iteration | None, journal: Journal) -> None:
         """The script goes on to other training after this pass. If it left it early, it may have a limit for it."""

@@ -161,7 +161,10 @@ class Recording:
     def lead_on(self, leader: Iteration) -> None:
         """This pass takes the place of the last stage's, inside the same loop."""
         self.journal.way.stages.pop()
-        self.journal.stage.loader = leader.ordinal
+        stage = self.journal.stage
+        has_run_out = [other.ordinal for other in leader.companions if other.ran_out]
+        stage.spent = sorted({*stage.spent, *has_run_out} - {leader.ordinal})
+        stage.loader = leader.ordinal
         self.reads = []
 
     def lead_from(self, leader: Iteration, side: SidePass) -> bool:

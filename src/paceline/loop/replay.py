@@ -60,6 +60,8 @@ class Destination:
     """Each puts back something that the script may change on its way."""
     is_between_epochs: bool = False
     variables: dict[str, Any] = field(default_factory=dict)
+    back_up: Callable[[], Callable[[], None]] | None = None
+    """Called once the script is inside its loop, after what it changes on purpose. The result joins `restore`."""
 
 
 class Replay:
@@ -76,6 +78,8 @@ class Replay:
         self._away: dict[int, tuple[Callable[[bool], None], bool]] = {}
         """For each loader that has left its saved position: what takes it back, and whether the journal sent it."""
         self._ordinal = 0
+        self._restore = list(destination.restore)
+        self._back_up = None if destination.is_between_epochs else destination.back_up
         self._follow(journal.opening)
 
     @property
@@ -103,6 +107,8 @@ class Replay:
         self._catch_up()
         if match := self._side_pass(loader, reader.name):
             return match
+        if loader in self.stage.spent and reader.name == self.stage.reader:
+            return Match(Treatment.EMPTY)
         # A loop that calls `next` may take each batch from another loader.
         is_live = loader in self.destination.loaders or (not reader.is_for and reader.name == self.stage.reader)
         if self.is_in_last_stage and self.stage.loader is not None:
@@ -142,6 +148,7 @@ class Replay:
         assert self.journal.turn is not None
         self._bring_back(lambda is_matched: not is_matched)  # A prefetcher that was made before the loop goes on.
         self.is_in_turn = True
+        self._note_in_loop()
         self._follow(self.journal.turn)
 
     def end_epochs(self) -> bool:
@@ -182,7 +189,7 @@ class Replay:
             )
 
     def _restore_objects(self) -> None:
-        for restore in self.destination.restore:
+        for restore in self._restore:
             restore()
 
     def warn_of_departure(self, what: str) -> None:
@@ -198,6 +205,11 @@ class Replay:
     @property
     def _is_on_last_way(self) -> bool:
         return self.is_in_turn or self.journal.turn is None
+
+    def _note_in_loop(self) -> None:
+        if self._back_up is not None:
+            self._restore.append(self._back_up())
+            self._back_up = None
 
     def _follow(self, way: Way) -> None:
         self._stages = way.unfolded()
@@ -242,6 +254,7 @@ class Replay:
             self.warn_of_departure("leaves out a pass, after which the saved run drew random numbers")
         if index + 1 < len(self._stages):
             self.check_draws()
+            self._note_in_loop()
             self._enter(index + 1)
             return Match(Treatment.EMPTY)
         self._enter(index)

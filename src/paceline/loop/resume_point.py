@@ -34,12 +34,16 @@ class Facts:
     """Without `epochs()`: the script may have a counter, with which it leaves out the passes that are done."""
     repeats_alike: bool = False
     """Without `epochs()`: a `while` is about to begin its next lap, and nothing before it needs to be given again."""
+    needs_batch: bool = False
+    """The last pass has nothing left, and the code that reads it may fail on an empty one."""
     passes: int = 0
     """Without `epochs()`: the training passes in the journal."""
 
 
 def resume_point(facts: Facts) -> Resume:
     """Decide."""
+    if facts.needs_batch:
+        return Resume.NEXT_EPOCH
     if facts.in_pass or facts.has_broken_off:
         return Resume.IN_PASS
     if not facts.has_trained:
@@ -52,7 +56,7 @@ def resume_point(facts: Facts) -> Resume:
     return Resume.AT_SAVE if facts.is_in_loop or facts.passes > 1 else Resume.NEXT_EPOCH
 
 
-def shortest(way: Way, has_registered: bool) -> Way:
+def shortest(way: Way, avoids_empty_laps: bool) -> Way:
     """Without `epochs()`: the way without its earlier lap, unless that is needed to get the present lap's start right.
 
     The first stage has what comes before the script's loop together with the top of its first lap. If both that and the
@@ -63,7 +67,9 @@ def shortest(way: Way, has_registered: bool) -> Way:
         laps = way.laps_of(stage.loader)
         if len(laps) > 1:
             first, *later = (way.stages[index] for index in laps)
-            if any(map(first.shares_with, later)) and not (has_registered or later[-1].counters):
+            between = way.stages[laps[0] + 1 : laps[-1]]
+            differs = any(map(first.shares_with, later)) or any(map(way.stages[0].shares_with, between))
+            if differs and not (avoids_empty_laps or later[-1].counters):
                 return way
             return way.without_lap(laps[0], laps[-1])
     return way

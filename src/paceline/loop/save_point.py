@@ -23,6 +23,8 @@ class ResumePoint:
     """By loader: the place of the first batch that the loop has taken and not trained on."""
     caveat: str | None = None
     """Why a resume from here would not be exact."""
+    is_awkward: bool = False
+    """A later batch will offer a better point, so a save that can wait should."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,18 @@ class Situation:
     has_trained_in_turn: bool
     has_broken_off: bool
     has_registered: bool
+    is_last_turn: bool
 
 
+_IN_ROUND = (
+    "This save comes in a `for` over several loaders' iterators, which a resumed run begins again with the first, so "
+    "it is not exact. Save after that loop, or call checkpoint(), which waits for its end."
+)
+_EMPTY_PASS = (
+    "This save comes after a pass's last batch, so a resume from it makes an empty pass, on which the script's "
+    "next(batches) raises StopIteration. Write next(batches, None), or call checkpoint(), which waits for the next "
+    "batch."
+)
 _IN_INNER_LOOP = (
     "This save comes inside a training loop that lies in the body of another, after that body has trained too. A "
     "resume cannot enter the middle of a body, so it is not exact. Save at the end of the outer loop's body."
@@ -45,10 +57,8 @@ _IN_INNER_LOOP = (
 
 def find(course: Course, now: Situation) -> ResumePoint:
     """Look at the course."""
-    if (replay := course.replay) is not None:
-        is_between = replay.destination.is_between_epochs
-        resume = Resume.AT_SAVE if is_between or course.journal.stage.loader is None else Resume.IN_PASS
-        return ResumePoint(resume, course.journal)
+    if course.replay is not None:
+        return ResumePoint(Resume.AT_SAVE if course.journal.stage.loader is None else Resume.IN_PASS, course.journal)
     loops = script.loops_around()
     leader = course.leader or _pass_around_save(course, now, loops)
     is_at_top = leader is not None and leader.ordinal in now.untouched
@@ -60,13 +70,49 @@ def find(course: Course, now: Situation) -> ResumePoint:
     resume = resume_point(facts)
     if resume is Resume.IN_PASS:
         way = _way_into_pass(course, way, leader, waiting)
-    journal = _journal(course, way, resume, facts, now.has_registered)
+    journal = _journal(course, way, resume, facts, now.has_registered or _fails_when_empty(course, way))
     _note_kept_iterators(journal, course, now, given_back)
     in_hand = len(_first_places(waiting)) if is_at_top else 0
     if len(waiting) > in_hand:
         journal.gives_back = journal.stage.reader
     is_in_body = leader is not None and leader.ordinal not in given_back and _is_in_inner_loop(leader, now, loops)
-    return ResumePoint(resume, journal, given_back, _IN_INNER_LOOP if is_in_body else None)
+    point = ResumePoint(resume, journal, given_back, _IN_INNER_LOOP if is_in_body else None)
+    return _with_hazards(point, course, now, loops)
+
+
+def _with_hazards(point: ResumePoint, course: Course, now: Situation, loops: dict[script.LoopKey, bool]) -> ResumePoint:
+    if _is_in_round(course, now, loops):
+        return replace(point, caveat=_IN_ROUND, is_awkward=True)
+    if point.given_back or now.is_last_turn or not _would_be_empty(course, loops):
+        return point
+    return replace(point, caveat=_EMPTY_PASS if point.resume is Resume.IN_PASS else None, is_awkward=True)
+
+
+def _would_be_empty(course: Course, loops: Collection[script.LoopKey]) -> bool:
+    """Whether the save comes in the last body of a pass whose reader may fail on an empty one."""
+    if (leader := course.leader) is None:
+        last = course.last_leader
+        return last is not None and last.reader.needs_batch and course.last_body in loops
+    # One whose `next` lies in the training loop goes on to its next batch by itself.
+    is_primed = leader.reader.needs_batch and leader.reader.loop != next(iter(loops), None)
+    return is_primed and leader.batch_info is not None and leader.batch_info.last and leader.backlog is None
+
+
+def _is_in_round(course: Course, now: Situation, loops: dict[script.LoopKey, bool]) -> bool:
+    """Whether the save comes in a `for` over several iterators, which has more of them to go."""
+    leader = course.leader
+    if leader is None or leader.reader.is_for or not now.live or now.live[-1].reader != leader.reader:
+        return False
+    key = leader.reader.loop
+    if key is None or loops.get(key, True) or key in course.outer_loops or script.is_counting(key):
+        return False
+    latest = now.live[-1]
+    waiting = [other for other in latest.companions if other.live and other.number > latest.number]
+    return any(other.delivered < latest.delivered for other in waiting)
+
+
+def _fails_when_empty(course: Course, way: Way) -> bool:
+    return any(course.journal.habit(stage.reader).needs_batch for stage in way.stages if stage.reader)
 
 
 def _first_places(waiting: list[Taken]) -> dict[int, Any]:
@@ -128,8 +174,7 @@ def _facts(
     in_turn = course.journal.turn is not None
     has_left = in_turn and leader is not None and _has_left_at_limit(course, leader, loops)
     last = leader if has_left else course.last_leader
-    around_last = {*(last.loops if last else ()), course.last_body}
-    shared = [is_while for key, is_while in loops.items() if key in around_last]
+    shared = _loops_shared_with(last, course, loops)
     passes = sum(stage.loader is not None for stage in _since_epochs(way))
     facts = Facts(
         in_turn=in_turn,
@@ -138,9 +183,27 @@ def _facts(
         has_broken_off=now.has_broken_off,
         keeps_iterator=any(other.trained and other is not leader for other in now.live),
         is_in_loop=bool(shared) or (last is None and passes > 0),  # A replay has just ended at such a save.
+        needs_batch=not has_waiting and _can_skip_empty_pass(course, now, loops),
         passes=passes,
     )
-    return facts if in_turn else _without_epochs(facts, course, now, way, is_in_while=set(shared) == {True})
+    return (
+        facts
+        if in_turn
+        else _without_epochs(
+            facts, course, now, way, is_in_while=set(shared) == {True} and course.last_body not in loops
+        )
+    )
+
+
+def _loops_shared_with(last: Iteration | None, course: Course, loops: dict[script.LoopKey, bool]) -> list[bool]:
+    """For each loop around both the save and the last pass: whether it is a `while`."""
+    around_last = {*(last.loops if last else ()), course.last_body}
+    return [is_while for key, is_while in loops.items() if key in around_last]
+
+
+def _can_skip_empty_pass(course: Course, now: Situation, loops: Collection[script.LoopKey]) -> bool:
+    """A pass that is still live would be the next epoch's, unless there is none."""
+    return (course.leader is None or now.is_last_turn) and _would_be_empty(course, loops)
 
 
 def _without_epochs(facts: Facts, course: Course, now: Situation, way: Way, is_in_while: bool) -> Facts:
@@ -179,7 +242,7 @@ def _way_into_pass(course: Course, way: Way, leader: Iteration | None, waiting: 
     return way
 
 
-def _journal(course: Course, way: Way, resume: Resume, facts: Facts, has_registered: bool) -> Journal:
+def _journal(course: Course, way: Way, resume: Resume, facts: Facts, avoids_empty_laps: bool) -> Journal:
     journal = replace(
         course.journal, counters={}, draws_first=False, doubted=set(course.doubts.loaders), gives_back=None
     )
@@ -193,7 +256,7 @@ def _journal(course: Course, way: Way, resume: Resume, facts: Facts, has_registe
         journal.opening = way.with_stages([*kept, Stage(follows_epochs=bool(kept))]) if kept else Way(Stage())
         journal.counters = course.recording.counters(in_body=True, next_lap=True)
         return journal
-    journal.way = way if facts.in_turn else shortest(way, has_registered)
+    journal.way = way if facts.in_turn else shortest(way, avoids_empty_laps)
     if resume is Resume.IN_PASS:
         journal.counters = _largest(led.counters, course.recording.counters(in_body=True))
         leader = course.leader

@@ -6,7 +6,7 @@ The journal records these facts, and a resumed run compares them. No name of the
 import inspect
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 
@@ -38,6 +38,8 @@ class Reader:
     """Its loop calls something before the `next`, and so might draw random numbers before each batch."""
     hands_on: bool = False
     """The `for` statement's body hands a value on to its next lap, which might be a batch."""
+    needs_batch: bool = False
+    """It may fail on an empty pass: a bare `next`, or a generator that hands each batch on to its next lap."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,14 +54,27 @@ class Maker:
 
 def reader(frame: FrameType | None) -> Reader:
     """The reader, given the frame that called the loader's iterator."""
+    return replace(_reader(frame), needs_batch=frame is not None and _needs_batch(frame))
+
+
+def _needs_batch(frame: FrameType) -> bool:
+    function = bytecode.read(frame.f_code)
+    loops = function.around(frame.f_lineno, frame.f_lasti)
+    is_pulling = function.instruction_at(frame.f_lasti).opname == "FOR_ITER"
+    if is_pulling and is_generator(frame) and call_site.is_users(frame):
+        return bool(loops) and loops[-1].hands_on
+    return function.is_bare_next(frame.f_lasti)
+
+
+def _reader(frame: FrameType | None) -> Reader:
     name = _name_of(frame)
     is_direct = True
     for pulling in _outwards(frame):
         function = bytecode.read(pulling.f_code)
         if function.instruction_at(pulling.f_lasti).opname not in _PULLS:
-            return _calling_next(name, pulling, is_direct and pulling is frame)
+            return _calling_next(f"{name}/next", pulling, is_direct and pulling is frame)
         if not is_generator(pulling):
-            loops = function.around(pulling.f_lineno)
+            loops = function.around(pulling.f_lineno, pulling.f_lasti)
             key = (pulling.f_code, loops[-1].number) if loops else None
             return Reader(name, key, is_for=True, is_direct=is_direct, hands_on=bool(loops) and loops[-1].hands_on)
         is_direct = is_direct and not call_site.is_users(pulling)
@@ -80,7 +95,7 @@ def loops_around() -> dict[LoopKey, bool]:
     return {
         (frame.f_code, loop.number): loop.targets is None
         for frame in _users_frames()
-        for loop in reversed(bytecode.read(frame.f_code).around(frame.f_lineno))
+        for loop in reversed(bytecode.read(frame.f_code).around(frame.f_lineno, frame.f_lasti))
     }
 
 
@@ -97,7 +112,7 @@ def counters(in_body: bool = False, next_lap: bool = False) -> Counters:
         offset = function.instruction_at(frame.f_lasti).offset
         names: list[str] = []
         targets: list[str] = []
-        for loop in function.around(frame.f_lineno):
+        for loop in function.around(frame.f_lineno, frame.f_lasti):
             if loop.targets and loop.start != offset:  # Otherwise they are about to get their values.
                 own = [name for name in loop.targets if not (in_body and name in loop.overwritten)]
                 targets += own
@@ -117,9 +132,16 @@ def counter_names() -> set[str]:
     return {
         f"{frame.f_code.co_qualname}:{name}"
         for frame in _users_frames()
-        for loop in bytecode.read(frame.f_code).around(frame.f_lineno)
+        for loop in bytecode.read(frame.f_code).around(frame.f_lineno, frame.f_lasti)
         for name in (*(loop.targets or ()), *loop.counters)
     }
+
+
+def is_counting(loop: LoopKey) -> bool:
+    """Whether a running `for` statement goes over whole numbers."""
+    code, number = loop
+    targets = bytecode.read(code).loops[number].targets or ()
+    return not counters().keys().isdisjoint(f"{code.co_qualname}:{name}" for name in targets)
 
 
 def first_difference(now: Counters, then: Counters) -> str | None:
@@ -151,14 +173,14 @@ def _name_of(frame: FrameType | None) -> str:
     users = next(filter(call_site.is_users, _outwards(frame)), None)
     if users is None:
         return ""
-    loops = bytecode.read(users.f_code).around(users.f_lineno)
+    loops = bytecode.read(users.f_code).around(users.f_lineno, users.f_lasti)
     return f"{users.f_code.co_qualname}/{loops[-1].number if loops else ''}"
 
 
 def _calling_next(name: str, caller: FrameType, is_direct: bool) -> Reader:
     for frame in _outwards(caller):
         function = bytecode.read(frame.f_code)
-        if loops := function.around(frame.f_lineno):
+        if loops := function.around(frame.f_lineno, frame.f_lasti):
             follows_calls = frame is not caller or loops[-1].first_call < function.instruction_at(frame.f_lasti).offset
             return Reader(name, (frame.f_code, loops[-1].number), False, is_direct and frame is caller, follows_calls)
     return Reader(name)

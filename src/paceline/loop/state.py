@@ -102,6 +102,9 @@ class Loop:
         self.course = Course(self, partial(_device_of, weakref.ref(self)))
         self.cycles = Cycles()
         self.phases = Phases()
+        self.uses = 0
+        """The micro-batches that have begun."""
+        self._last_epoch: int | None = None
         self._copied_in_turn: dict[str, Any] | None = None
         """In a copy that was pickled inside a turn, until it calls `epochs()`: how to get back there."""
         self.stepped_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -152,6 +155,11 @@ class Loop:
         return self.has_optimizer or bool(self.updates or self.backwards or self.turns)
 
     @property
+    def is_between_phases(self) -> bool:
+        """An optimizer has made only the first of the phases of an update."""
+        return bool(self.phases) and any(len(called) == 1 for called in self.phases.values())
+
+    @property
     def progress(self) -> int:
         """What `checkpoint(every=)` counts."""
         return self.updates if self.trains else self.batches
@@ -169,6 +177,7 @@ class Loop:
             )
             self.course.follow(Journal.from_dict(copied["journal"]), destination)
         self.epochs.begin_counting()
+        self._last_epoch = total - 1
         self.course.own_counters.may_repeat_epochs = False
         while self.epochs.epoch < total:
             self.epochs.begin_turn()
@@ -201,7 +210,10 @@ class Loop:
     def resume_point(self, untouched: dict[int, Any] | None = None, has_registered: bool = False) -> ResumePoint:
         """Where a run that is saved now goes on. `Situation` describes the arguments."""
         live = self.live_iterations()
-        now = Situation(live, untouched or {}, self.epochs.has_worked, self.has_broken_off, has_registered)
+        is_last_turn = self.epochs.body is not None and self.epochs.epoch == self._last_epoch
+        now = Situation(
+            live, untouched or {}, self.epochs.has_worked, self.has_broken_off, has_registered, is_last_turn
+        )
         return save_point.find(self.course, now)
 
     def note_saved(self, point: ResumePoint, ends_epoch: bool) -> None:
@@ -211,6 +223,8 @@ class Loop:
         if not point.given_back:
             has_batch = point.resume is Resume.IN_PASS and bool(self.live_iterations())
             self.epochs.note_save(ends_epoch, has_batch, self.has_broken_off)
+        if point.resume is Resume.NEXT_EPOCH and point.journal.turn is None:
+            self.course.own_counters.expect_lap(self.course.journal)
         if point.journal.gives_back is not None:
             self.course.read_ahead.assumed = point.journal.habit(point.journal.gives_back)
 
@@ -264,6 +278,7 @@ class Loop:
         if iteration.delivered == 1:
             iteration.work_before = self.work
         iteration.work_at_batch = self.work
+        iteration.uses_at_batch = self.uses
         iteration.companion_ran_out = False
         put_on_top(iteration)
         self.last_iteration = iteration
@@ -286,6 +301,13 @@ class Loop:
         if self.drives(iteration) and (iteration.ran_out or iteration.trained or not iteration.is_peek):
             leads = iteration is self.course.leader or not self.work
             self.epochs.note_end(iteration.ordinal, iteration.completed, iteration.body, leads)
+
+    def is_untouched(self, iteration: Iteration) -> bool:
+        """Whether the batch in hand came after the last training, or in the middle of it and for the next step."""
+        if iteration.work_at_batch == self.work:
+            return True
+        is_for_next_step = self.course.journal.habit(iteration.reader.name).is_inside_block is False
+        return is_for_next_step and iteration.uses_at_batch == self.uses and iteration.loop is self and self.uses > 0
 
     def drives(self, iteration: Iteration) -> bool:
         """Whether an iteration is the loop's own work, as opposed to an evaluation beside it."""
@@ -352,7 +374,7 @@ class Loop:
 
     def note_backward(self) -> None:
         """A backward pass begins."""
-        self._note_work(is_use=not self.accumulating)
+        self._note_work(is_use=not (self.accumulating or self.is_between_phases))
         self.backwards += 1
 
     def note_optimizer(self) -> None:
@@ -387,6 +409,7 @@ class Loop:
 
     def _note_work(self, is_use: bool) -> None:
         self.work += 1
+        self.uses += is_use
         self.epochs.note_work()
         live = self.live_iterations()
         for iteration in live:

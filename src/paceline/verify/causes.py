@@ -88,6 +88,12 @@ def _of_resume(comparison: Comparison, difference: Difference, stop: Stop) -> st
     has_other_suspect = part is Part.RATE or comparison.changed(difference.update, "other state")
     if not (has_other_suspect or _has_loader(comparison.reference)):
         return _UNPREPARED + named
+    if part is Part.DATA and comparison.has_shifted_batches(difference.update):
+        return (
+            "the batches are right, but the resumed loop takes them at other updates. It chooses among loaders, or "
+            "skips or holds batches, by a count or a list of its own. Use accelerator.enumerate(loader), or keep "
+            f"that in accelerator.variables().{named}"
+        )
     cause = _of_update(comparison, difference)
     if not has_other_suspect and part is not Part.DATA and comparison.takes_more_batches(difference.update):
         cause = (

@@ -143,6 +143,12 @@ class Comparison:
             key in expected and key in found and _goes_alike(expected[key][-1:], found[key][-1:]) for key in read
         )
 
+    def has_shifted_batches(self, number: int) -> bool:
+        """Whether this update got batches that the reference had a few updates earlier or later."""
+        near = [self.reference.updates.get(number + shift, {}) for shift in (-2, -1, 1, 2)]
+        theirs = {batch for records in near for batch in _all_batches(records)}
+        return not theirs.isdisjoint(_all_batches(self.other.updates.get(number, {})))
+
     def _is_same_data_at_other_times(self, number: int) -> bool:
         """A loop that reads ahead takes some batches again after a resume, and one inside a window has had some."""
         expected = _all_batches(self.reference.updates[number])

@@ -15,6 +15,8 @@ def has_save_call(loop: LoopKey) -> bool:
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_METHOD", "LOAD_ATTR") and instruction.argval in ("checkpoint", "save_state"):
             line = instruction.positions.lineno if instruction.positions else None
-            if line is not None and any(around.number == number for around in function.around(line)):
+            if line is not None and any(
+                around.number == number for around in function.around(line, instruction.offset)
+            ):
                 return True
     return False

@@ -1,10 +1,10 @@
 """Choosing where to stop a run, from the moments that the reference run has passed.
 
 There is one stop of each `Kind` that the run has, at a call of the script's own if there is one. Each other line from
-which the script saves gets a stop too.
+which the script saves gets a stop too, and so does an update beside the one in mid-epoch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from paceline.verify.plan import BOUND
@@ -54,6 +54,7 @@ def choose(reference: Trace) -> Choice:
     kinds = _classified(reference)
     own = {kind for moment, kind in kinds.items() if moment.is_own}
     stops = _one_of_each_kind(kinds, own, reference)
+    stops += _beside_mid_epoch(kinds, stops)
     gaps = _unreached(reference, [kind for kind in Kind if kind not in kinds.values()])
     if not own - {Kind.AT_END}:
         gaps.append(
@@ -72,6 +73,16 @@ def _one_of_each_kind(kinds: dict[Moment, Kind], own: set[Kind], reference: Trac
         if moments:
             stops.append(Stop(kind, _best(kind, moments), not _may_save(kind, own, reference), reference.unit))
     return stops
+
+
+def _beside_mid_epoch(kinds: dict[Moment, Kind], stops: list[Stop]) -> list[Stop]:
+    """One update from the stop in mid-epoch, because what a script does at every n-th update may hide a fault there."""
+    for stop in stops:
+        for moment, kind in kinds.items():
+            is_alike = kind is stop.kind is Kind.MID_EPOCH and moment.is_own and moment.lines == stop.moment.lines
+            if is_alike and abs(moment.update - stop.moment.update) == 1:
+                return [replace(stop, moment=moment)]
+    return []
 
 
 def _at_other_lines(kinds: dict[Moment, Kind], stops: list[Stop], unit: str) -> list[Stop]:

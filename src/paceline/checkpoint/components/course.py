@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
+from paceline.checkpoint import on_the_way
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint
 from paceline.checkpoint.components.position import DataPosition
 from paceline.core import rng
@@ -22,7 +21,7 @@ class LoopCourse(Component):
 
     engine: Engine
     data: DataPosition
-    has_registered: bool
+    registered: list[Any]
 
     def capture(self, capture: Capture) -> None:
         loop = self.engine.loop
@@ -68,6 +67,7 @@ class LoopCourse(Component):
                 loop.course.begin()
             else:
                 loop.course.follow(way_back, self._destination(point, way_back, variables))
+            loop.course.own_counters.updates_at_resume = loop.updates
             loop.course.own_counters.may_repeat_epochs = self._may_repeat_epochs(point, options, journal)
 
         return Restore(apply)
@@ -97,31 +97,15 @@ class LoopCourse(Component):
         rngs = rng.freeze(rng.capture(self.engine.topology.world.device))
         restore: list[Callable[[], None]] = [partial(self.engine.loop.variables.load, variables)]
         if journal.has_side_passes:
-            restore.append(self._back_up_buffers())
+            restore.append(on_the_way.back_up_buffers(self.engine.prepared))
+        back_up = partial(on_the_way.back_up_settings, self.engine.prepared, self.registered)
         loaders = {*self._started(), *point["repeated"]} - journal.doubted
-        return Destination(loaders, rngs, restore, point["between_epochs"], variables)
-
-    def _back_up_buffers(self) -> Callable[[], None]:
-        """A pass that is given again may move the statistics of a batch norm once more."""
-        buffers = [buffer for model in self.engine.prepared.models for buffer in model.buffers()]
-        changing = [(buffer, buffer.to("cpu", copy=True)) for buffer in buffers if _is_plain(buffer)]
-
-        @torch.no_grad()
-        def restore() -> None:
-            for buffer, saved in changing:
-                if buffer.shape == saved.shape and not torch.equal(buffer.cpu(), saved):
-                    buffer.copy_(saved)
-
-        return restore
+        return Destination(loaders, rngs, restore, point["between_epochs"], variables, back_up)
 
     def _may_repeat_epochs(self, point: dict[str, Any], options: LoadOptions, journal: Journal | None) -> bool:
         """Whether nothing but the script's own counter keeps it from training the finished epochs again."""
-        if not options.is_resume or self.has_registered or point["in_epochs"]:  # A registered object may count them.
+        if not options.is_resume or self.registered or point["in_epochs"]:  # A registered object may count them.
             return False
         is_led = journal is not None and any(stage.loader is not None for stage in journal.opening.stages)
         is_past_first_epoch = any(state.position.epoch for state in self.data.plan.states.values())
         return is_past_first_epoch and not is_led
-
-
-def _is_plain(buffer: torch.Tensor) -> bool:
-    return type(buffer) is torch.Tensor and buffer.layout == torch.strided and not buffer.is_meta
