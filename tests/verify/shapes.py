@@ -269,6 +269,17 @@ def own_counter(use):
             run.accelerator.checkpoint(every=100)
 
 
+def own_turns():
+    run = Run(16)
+    other = run.accelerator.prepare(DataLoader(torch.randn(16, 3), 2))
+    iterators = [iter(run.loader), iter(other)]
+    turn = 0
+    while run.accelerator.updates < 12:
+        run.step(next(iterators[turn % 2]))
+        turn += 1
+        run.accelerator.checkpoint(every=100)
+
+
 def unprepared_loader():
     Run(prepares_loader=False).fit()
 

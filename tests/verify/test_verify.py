@@ -62,6 +62,7 @@ def test_it_stops_at_each_kind_of_place_and_prefers_the_scripts_own_saves(verify
         ("in mid-epoch", "5", "checkpoint"),
         ("at an epoch's last batch", "3", "checkpoint"),
         ("after the last update", "9", "checkpoint"),
+        ("in mid-epoch", "4", "checkpoint"),
         ("between epochs", "6", "a save"),
         ("inside an accumulation window", "5", "a save"),
     ]
@@ -100,6 +101,7 @@ def test_values_that_a_resume_logs_again_or_that_follow_the_save_are_no_fault(ve
         (["own_generator"], r"differs in weights.*generator of the script's own \(noise\)"),
         (["own_counter", "draw"], r"differs in random generators.*by a counter.*: seen\."),
         (["own_counter", "scale"], r"differs in weights.*a counter.*\bseen\b"),
+        (["own_turns"], r"differs in data.*takes them at other updates.*enumerate"),
         (["unprepared_loader"], r"Cause: CheckpointWarning.*no prepared loader"),
         (["unseeded"], r"update 1 differs.*Call set_seed before building"),
         (["drawing_hook"], r"differs in random generators.*saving changes the run"),

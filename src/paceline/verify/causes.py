@@ -85,14 +85,19 @@ def _of_resume(comparison: Comparison, difference: Difference, stop: Stop) -> st
             f"the script changes the {part.value} after its save, in the same body, and a resume does not run the rest "
             "of that body. Save at its end."
         )
+    return _of_later_update(comparison, difference) + named
+
+
+def _of_later_update(comparison: Comparison, difference: Difference) -> str:
+    part = difference.part
     has_other_suspect = part is Part.RATE or comparison.changed(difference.update, "other state")
     if not (has_other_suspect or _has_loader(comparison.reference)):
-        return _UNPREPARED + named
+        return _UNPREPARED
     if part is Part.DATA and comparison.has_shifted_batches(difference.update):
         return (
             "the batches are right, but the resumed loop takes them at other updates. It chooses among loaders, or "
             "skips or holds batches, by a count or a list of its own. Use accelerator.enumerate(loader), or keep "
-            f"that in accelerator.variables().{named}"
+            "that in accelerator.variables()."
         )
     cause = _of_update(comparison, difference)
     if not has_other_suspect and part is not Part.DATA and comparison.takes_more_batches(difference.update):
@@ -100,7 +105,7 @@ def _of_resume(comparison: Comparison, difference: Difference, stop: Stop) -> st
             "the save counted some batches as read ahead, and the resumed run got them again. If the loop had joined "
             f"or skipped them, do that in the dataset or the collate function. Otherwise: {cause}"
         )
-    return cause + named
+    return cause
 
 
 def _has_loader(trace: Trace) -> bool:
