@@ -24,6 +24,7 @@ from paceline.core.errors import (
     DataWarning as DataWarning,
     PacelineError as PacelineError,
     PacelineWarning as PacelineWarning,
+    ReplicaError as ReplicaError,
     ResumeError as ResumeError,
     ResumeWarning as ResumeWarning,
     TrackingWarning as TrackingWarning,

@@ -27,11 +27,12 @@ from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 from tqdm.auto import tqdm
 
-from paceline import _setup
+from paceline import _preparing, _setup
+from paceline._preparing import Kind
 from paceline.bigmodel.dispatch import why_not_wrappable
-from paceline.checkpoint import load, reshard
+from paceline.checkpoint import load, model_state, reshard
 from paceline.checkpoint.components.base import LoadOptions
-from paceline.checkpoint.components.objects import Hooks
+from paceline.checkpoint.components.models import Hooks
 from paceline.checkpoint.run_state import RunState
 from paceline.checkpoint.schedule import Checkpointer
 from paceline.config import environment
@@ -70,7 +71,7 @@ from paceline.tracking.session import Options as TrackerOptions, Trackers
 from paceline.training import wrappers
 from paceline.training.engine import AccumulateBlock, Engine
 from paceline.training.gradient_state import GradientState
-from paceline.training.optimizer import PreparedOptimizer
+from paceline.training.optimizer import PreparedOptimizer, is_optimizer
 from paceline.training.precision import Precision
 from paceline.training.scheduler import PreparedScheduler
 from paceline.training.strategies.base import ModelSettings
@@ -354,7 +355,9 @@ class Accelerator(ProcessControl):
         Every rank must call this, with the same objects in the same order.
 
         Args:
-            *args: The objects. Those of any other kind pass through.
+            *args: The objects, or lists, tuples and dicts of them. Optimizers, schedulers and loaders of other
+                libraries are told by what they can do. Any other object is returned as it is, and checkpoints hold it
+                if it has `state_dict` and `load_state_dict`.
             device_placement: For each object, whether to move it to `device`. None leaves that to the accelerator's
                 setting.
 
@@ -368,22 +371,33 @@ class Accelerator(ProcessControl):
         places = [None] * len(args) if device_placement is None else device_placement
         if not isinstance(places, list | tuple) or len(places) != len(args):
             raise ConfigurationError(f"device_placement={places!r} is not valid. Use a list of {len(args)} booleans.")
-        prepared = list(args)
-        # By kind, because each kind must find the one before it prepared.
-        methods: list[tuple[Any, Callable[[Any, bool | None], Any]]] = [
-            (Module, self.prepare_model),
-            (Optimizer, self.prepare_optimizer),
-            (LRScheduler | PreparedScheduler, lambda scheduler, _: self.prepare_scheduler(scheduler)),
-            (DataLoader, self.prepare_data_loader),
-        ]
-        for kind, prepare_one in methods:
-            for index, value in enumerate(prepared):
-                if isinstance(value, kind):
-                    prepared[index] = prepare_one(value, places[index])
-        if self.global_batch_size and any(isinstance(value, Optimizer) for value in args):
-            loaders = [value for value in prepared if isinstance(value, PreparedLoader)]
+        _preparing.warn_of_unprepared(args, self.num_processes)
+        loaders: list[PreparedLoader] = []
+
+        def prepare_loader(loader: DataLoader[Any], place: bool | None) -> PreparedLoader:
+            loaders.append(self.prepare_data_loader(loader, place))
+            return loaders[-1]
+
+        preparers: dict[Kind, _preparing.Preparer] = {
+            Kind.MODEL: self.prepare_model,
+            Kind.OPTIMIZER: self.prepare_optimizer,
+            Kind.SCHEDULER: lambda scheduler, _: self._prepare_any_scheduler(scheduler),
+            Kind.LOADER: prepare_loader,
+            Kind.LOADER_WRAPPER: partial(_preparing.with_prepared_loaders, prepare_loader),
+            Kind.STATEFUL: lambda holder, _: self._run.carry(holder),
+        }
+        with _preparing.noting_what_once_passed_through(args, self._engine.prepared):
+            prepared = _preparing.prepare_all(args, places, preparers)
+        if self.global_batch_size and any(map(is_optimizer, _preparing.members_of(args))):
             self._run.loaders.designate_training_loader(loaders)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def _prepare_any_scheduler(self, scheduler: Any) -> PreparedScheduler:
+        if isinstance(scheduler, LRScheduler | PreparedScheduler):
+            return self.prepare_scheduler(scheduler)
+        # Accelerate leaves such a one alone, so scripts size it in steps of one process.
+        with self._claiming("schedulers"):
+            return self._engine.prepare_scheduler(scheduler, self.step_scheduler_with_optimizer, per_process=False)
 
     def prepare_model(
         self, model: Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -420,7 +434,7 @@ class Accelerator(ProcessControl):
             The optimizer to step from now on.
 
         Raises:
-            ConfigurationError: `optimizer` is no `torch.optim.Optimizer`.
+            ConfigurationError: `optimizer` lacks the `param_groups` or the methods of a `torch.optim.Optimizer`.
         """
         with self._claiming("optimizers"):
             return self._engine.prepare_optimizer(optimizer, self._places(device_placement))
@@ -533,6 +547,7 @@ class Accelerator(ProcessControl):
         self._engine.clear()
         self._run.loaders.clear()
         self._run.unclaimed.clear()
+        self._run.carried = ()
         self._loop.reset()
         return functions.release_memory(*objects)
 
@@ -1128,7 +1143,8 @@ class Accelerator(ProcessControl):
         Returns:
             The model's `state_dict`. If it is sharded, the main rank gets it on the CPU, and the others get `{}`.
         """
-        return reshard.whole_weights(wrappers.bare(model) if unwrap else model, self.is_main_process)
+        state = reshard.whole_weights(wrappers.bare(model) if unwrap else model, self.is_main_process)
+        return model_state.plain(state) if unwrap else state
 
     def save_model(
         self,
@@ -1155,7 +1171,7 @@ class Accelerator(ProcessControl):
         limit = export.size_in_bytes(max_shard_size)
         self._checkpointer.wait()
         writes = self.is_main_process or (self.project_configuration.save_on_each_node and self.is_local_main_process)
-        state = reshard.whole_weights(wrappers.bare(model), writes)
+        state = model_state.plain(reshard.whole_weights(wrappers.bare(model), writes))
         if writes:
             export.save_model(state, location, limit, safe_serialization)
 

@@ -3,6 +3,7 @@
 1. Each component makes a plan, which changes nothing. Nearly every refusal comes here.
 2. The plans' warnings are given, so that one which the script has made an error changes nothing either.
 3. The plans are applied. Up to the last that may still refuse, each is backed up first, and undone if one does.
+4. Whatever does not have its saved state now is named in a warning.
 
 When the ranks load together they compare their outcomes after each plan, so all of them refuse or none does.
 """
@@ -35,6 +36,9 @@ def restore(components: Components, saved: SavedCheckpoint, options: LoadOptions
     _apply_or_undo(in_order[:revocable], ranks)
     for plan in in_order[revocable:]:
         plan.apply()
+    for plan in in_order:
+        for message in plan.findings:
+            warn(message, ResumeWarning)
 
 
 def _apply_or_undo(plans: Sequence[Restore], ranks: Runtime | None) -> None:

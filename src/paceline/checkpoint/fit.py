@@ -24,6 +24,14 @@ def check_count(what: str, saved: int, here: int, fewer_is_fine: bool) -> None:
         )
 
 
+def lacking(holders: list[Any]) -> list[str]:
+    """The warning for prepared objects of which the checkpoint has nothing."""
+    if not holders:
+        return []
+    names = ", ".join(type(holder).__name__ for holder in holders)
+    return [f"The checkpoint has no state for {names}, which so starts afresh. Checkpoints from now on will have it."]
+
+
 def check_kind(what: str, saved: str, value: object) -> None:
     """An object's class has the saved name."""
     if saved != type(value).__name__:
@@ -41,9 +49,8 @@ def check_registered(saved: list[str], objects: list[Any]) -> None:
         )
 
 
-def check_model(number: int, module: Module, saved: dict[str, Any], strict: bool) -> None:
-    """A model has the saved names, shapes and ties."""
-    own = module.state_dict(keep_vars=True)
+def check_model(number: int, module: Module, own: dict[str, Any], saved: dict[str, Any], strict: bool) -> None:
+    """A model has the saved names, shapes and ties. `own` is its `state_dict`."""
     missing = [key for key in own if key not in saved]
     extra = [key for key in saved if key not in own]
     if strict and (missing or extra):
@@ -51,14 +58,25 @@ def check_model(number: int, module: Module, saved: dict[str, Any], strict: bool
             f"Model {number} is not the saved one: the checkpoint lacks {_some(missing)} and has {_some(extra)} "
             "besides. Build the same model, or pass strict=False."
         )
-    _check_parameters(number, own, saved)
+    _check_parameters(number, _parameters_in(own, module), saved)
+
+
+def _parameters_in(state: dict[str, Any], module: Module) -> dict[str, Any]:
+    """The entries that are parameters, under whatever names. A buffer may be resized by its module as it loads."""
+    by_name = {name: one for name, one in module.named_parameters(remove_duplicate=False) if not is_lazy(one)}
+    by_memory = {identity(parameter): parameter for parameter in by_name.values()}
+    found = {}
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and not is_lazy(value):
+            named = by_name.get(key)
+            found[key] = named if named is not None and named.shape == value.shape else by_memory.get(identity(value))
+    return {key: parameter for key, parameter in found.items() if parameter is not None}
 
 
 def _check_parameters(number: int, own: dict[str, Any], saved: dict[str, Any]) -> None:
     first_names: dict[Any, str] = {}
     for key, value in own.items():
-        # A buffer may be resized by its module as it loads.
-        if not isinstance(value, torch.nn.Parameter) or is_lazy(value) or key not in saved:
+        if key not in saved:
             continue
         if saved[key].shape != value.shape:
             raise ResumeError(
@@ -97,11 +115,10 @@ def _is_list_of_states(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
-def check_moments(number: int, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def check_moments(number: int, optimizer: Optimizer, parameters: list[Any], saved: dict[str, Any]) -> None:
     """In one of torch's own optimizers, each saved moment has its parameter's shape."""
     if not type(optimizer).__module__.startswith("torch.optim."):
         return
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     for index, parameter in zip(indices, parameters, strict=True):
         for name, moment in saved["state"].get(index, {}).items():
@@ -114,9 +131,13 @@ def check_moments(number: int, optimizer: Optimizer, saved: dict[str, Any]) -> N
 
 
 def check_optimizer(number: int, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """An optimizer's groups have the saved sizes."""
+    """An optimizer's groups have the sizes that they have in a state of torch's format."""
     then = [len(group["params"]) for group in saved["param_groups"]]
-    now = [len(group["params"]) for group in optimizer.param_groups]
+    check_groups(number, then, [len(group["params"]) for group in optimizer.param_groups])
+
+
+def check_groups(number: int, then: list[int], now: list[int]) -> None:
+    """An optimizer's groups have the saved sizes."""
     if then != now:
         raise ResumeError(
             f"Optimizer {number} was saved with groups of {then} parameters, but has {now}. Build it with the same "

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.checkpoint import fit
+from paceline.checkpoint import fit, loading
 from paceline.checkpoint.components.base import LoadOptions, Restore
-from paceline.checkpoint.components.objects import Models, Optimizers, loading
+from paceline.checkpoint.components.models import Models
+from paceline.checkpoint.components.optimizers import Optimizers
 from paceline.checkpoint.reshard import Resharder
 from paceline.checkpoint.run_state import RunState
 from paceline.core import ties
@@ -31,15 +32,21 @@ def restore(run: RunState, location: str, options: LoadOptions) -> None:
     directory = Path(location)
     resharder = Resharder() if engine.strategy.has_shards else None
 
-    optimizer_states = _read_numbered(directory, "optimizer", len(prepared.optimizers), options)
-    optimizers = Optimizers(engine, bool(run.registered)).plan_for(optimizer_states, resharder)
-    scheduler_states = _read_numbered(directory, "scheduler", len(prepared.schedulers), options)
-    schedulers = loading(prepared.schedulers, scheduler_states)
+    def known(members: list[Any]) -> list[Any]:
+        """Without those that Accelerate's `prepare` passes through."""
+        return [one for one in members if all(one is not other for other in prepared.once_passed_through)]
+
+    optimizer_states = _read_numbered(directory, "optimizer", len(known(prepared.optimizers)), options)
+    optimizers = Optimizers(engine, bool(run.registered)).plan_for(
+        known(prepared.optimizers), optimizer_states, resharder
+    )
+    scheduler_states = _read_numbered(directory, "scheduler", len(known(prepared.schedulers)), options)
+    schedulers = _plan_states(known(prepared.schedulers), scheduler_states)
     registered = _plan_registered(run.registered, directory, options)
     scaler = _plan_scaler(engine, directory, options)
     generators = _plan_generators(engine, directory, options)
     component = Models(engine, run.save_hooks, run.load_hooks)
-    left = component.run_load_hooks(directory)
+    left = component.run_load_hooks(known(prepared.models), directory)
     weights = [_weights(directory, number, wrappers.bare(model), options) for number, model in enumerate(left)]
     models = component.plan_for(left, weights, resharder, options.strict)
 
@@ -48,15 +55,26 @@ def restore(run: RunState, location: str, options: LoadOptions) -> None:
         "seed, exact data position or gradients of an open window, so the run will not repeat the uninterrupted one "
         "bit for bit. Loaders start at epoch 0: use set_epoch and skip_first_batches."
     )
-    warn(" ".join([warning, *generators.warnings]), ResumeWarning)
-    for plan in (models, optimizers, schedulers, registered, scaler, generators):
+    passed_through = [*prepared.once_passed_through, *run.carried]
+    lacking = fit.lacking([one for one in passed_through if all(one is not held for held in run.registered)])
+    warn(" ".join([warning, *generators.warnings, *lacking]), ResumeWarning)
+    plans = [models, optimizers, schedulers, registered, scaler, generators]
+    for plan in plans:
         plan.apply()
+    for message in (message for plan in plans for message in plan.findings):
+        warn(message, ResumeWarning)
+
+
+def _plan_states(holders: list[Any], states: list[Any]) -> Restore:
+    return loading.plan([type(holder).__name__ for holder in holders], holders, states)
 
 
 def _plan_registered(holders: list[Any], directory: Path, options: LoadOptions) -> Restore:
     count = len(list(directory.glob("custom_checkpoint_*.pkl")))
     fit.check_count("registered objects", count, len(holders), fewer_is_fine=False)
-    return loading(holders, [_read(directory / f"custom_checkpoint_{number}.pkl", options) for number in range(count)])
+    return _plan_states(
+        holders, [_read(directory / f"custom_checkpoint_{number}.pkl", options) for number in range(count)]
+    )
 
 
 def _plan_scaler(engine: Engine, directory: Path, options: LoadOptions) -> Restore:

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from paceline.bigmodel.align import get_state_dict_offloaded_model, offloaded_sources
+from paceline.checkpoint import optimizer_state
 from paceline.core import dtensor, nested, ties
+from paceline.core.errors import ResumeError
 from paceline.storage.sharded_tensors import SavedTensor
-from paceline.training.optimizer import parameters_of
+from paceline.training.engine import Engine
 
 
 class Resharder:
@@ -44,10 +45,12 @@ class Resharder:
         made.clear()
         return result
 
-    def optimizer_state(self, saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    def optimizer_state(self, saved: Any, parameters: list[Any]) -> Any:
         """Each state is cut as its parameter is, along the dimensions that it has in full."""
+        if not optimizer_state.is_standard(saved, len(parameters)):
+            return self._by_shape(saved, parameters)
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        parameters = dict(zip(numbers, parameters_of(optimizer), strict=True))
+        by_number = dict(zip(numbers, parameters, strict=True))
 
         def fitted(value: Any, parameter: Any) -> Any:
             if not isinstance(value, SavedTensor | torch.Tensor):
@@ -63,8 +66,28 @@ class Resharder:
                 placements.append(placement if is_in_full else Replicate())
             return self._cut(value, parameter, placements)
 
-        state = {number: fitted(value, parameters.get(number)) for number, value in saved["state"].items()}
-        return {**saved, "state": state, "param_groups": fitted(saved["param_groups"], None)}
+        state = {number: fitted(value, by_number.get(number)) for number, value in saved["state"].items()}
+        others = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+        groups = fitted(saved["param_groups"], None)
+        return {**self._by_shape(others, parameters), "state": state, "param_groups": groups}
+
+    def _by_shape(self, saved: Any, parameters: list[Any]) -> Any:
+        """In a format of the optimizer's own, only its shape says to which parameter a tensor belongs."""
+        if not isinstance(saved, SavedTensor | torch.Tensor):
+
+            def fitted(item: Any) -> Any:
+                return self.optimizer_state(item, parameters)
+
+            return nested.map_children(fitted, saved)
+        alike = [parameter for parameter in parameters if tuple(parameter.shape) == tuple(saved.shape)]
+        layouts = {dtensor.is_sharded(one) and (one.device_mesh, one.placements) for one in alike}
+        if len(layouts) > 1:
+            raise ResumeError(
+                f"An optimizer has a state format of its own, and its parameters of shape {tuple(saved.shape)} are "
+                "sharded in different ways, so there is no telling how to cut their state. Give those an optimizer "
+                "each."
+            )
+        return self._cut(saved, alike[0], alike[0].placements) if any(layouts) else _whole(saved).clone()
 
     def _cut(self, value: SavedTensor | torch.Tensor, model: Any, placements: Any) -> torch.Tensor:
         from torch.distributed.tensor import DTensor
@@ -74,6 +97,12 @@ class Resharder:
         strides = torch.empty(stored.shape, device="meta").stride()
         cut = DTensor.from_local(part, model.device_mesh, placements, shape=stored.shape, stride=strides)
         return cut.to(model.device)
+
+
+def as_stored(engine: Engine, state: Any, writes: bool) -> Any:
+    """A model's or an optimizer's state, gathered unless checkpoints hold shards."""
+    must_gather = engine.strategy.has_shards and not engine.strategy.saves_shards
+    return gathered(state, keeps=writes) if must_gather else state
 
 
 def gathered(state: Any, keeps: bool) -> Any:

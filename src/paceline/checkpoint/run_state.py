@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from paceline.checkpoint.components.base import Component
 from paceline.checkpoint.components.course import LoopCourse
-from paceline.checkpoint.components.objects import Hooks, Models, Optimizers, Registered, Schedulers
+from paceline.checkpoint.components.models import Hooks, Models
+from paceline.checkpoint.components.objects import Carried, Registered, Schedulers
+from paceline.checkpoint.components.optimizers import Optimizers
 from paceline.checkpoint.components.position import Accumulation, DataPosition, RandomGenerators
 from paceline.checkpoint.components.records import RunSettings, TrackerRuns
 from paceline.core import pickling
@@ -23,7 +25,9 @@ class Components(NamedTuple):
     to_apply: list[Component]
 
 
-@pickling.pickled("engine", "loaders", "trackers", "registered", "save_hooks", "load_hooks", "created", "unclaimed")
+@pickling.pickled(
+    "engine", "loaders", "trackers", "registered", "save_hooks", "load_hooks", "created", "unclaimed", carried=()
+)
 @dataclass
 class RunState:
     """The objects that an accelerator has prepared or been given."""
@@ -38,30 +42,44 @@ class RunState:
     """The time of the last checkpoint that was saved or loaded. The next one is later, whatever the clock says."""
     unclaimed: dict[str, int] = field(default_factory=dict)
     """How many models, optimizers and schedulers the loaded checkpoint had."""
+    carried: tuple[Any, ...] = ()
+    """What `prepare` was given that has a state, and is of no kind that it knows."""
+
+    def carry(self, holder: Any) -> Any:
+        """Add to `carried`, and return the object."""
+        if all(holder is not other for other in self.carried):
+            self.carried += (holder,)
+        return holder
+
+    def unregistered(self) -> list[Any]:
+        """Those of `carried` that the script has not also registered."""
+        return [holder for holder in self.carried if all(holder is not other for other in self.registered)]
 
     def components(self) -> Components:
         """New components, for one save or one load. A new kind of state is added here."""
         engine = self.engine
-        has_registered = bool(self.registered)
+        has_registered = bool(self.registered or self.carried)
         models = Models(engine, self.save_hooks, self.load_hooks)
         optimizers = Optimizers(engine, has_registered)
-        schedulers = Schedulers(engine)
+        schedulers = Schedulers(engine, self.registered)
         registered = Registered(engine, self.registered)
+        carried = Carried(engine, self.unregistered())
+        own_objects: list[Component] = [registered, carried]
         data = DataPosition(engine.loop, self.loaders, has_registered)
         accumulation = Accumulation(engine)
         generators = RandomGenerators(engine)
-        course = LoopCourse(engine, data, self.registered)
+        course = LoopCourse(engine, data, [*self.registered, *self.carried])
         records: list[Component] = [RunSettings(engine), TrackerRuns(engine, self.trackers)]
 
-        objects: list[Component] = [models, optimizers, schedulers, registered]
+        objects: list[Component] = [models, optimizers, schedulers, *own_objects]
         # Loaders can still refuse as they are applied, so they go first, when there is nothing else to undo. But a
         # sampler may be a registered object, or read one, and a registered object may read the models.
         objects_and_data = [*objects, data] if has_registered else [data, *objects]
         return Components(
             # Save hooks run with the models. They may draw random numbers, or change what is registered.
-            to_capture=[optimizers, models, data, generators, accumulation, registered, course, schedulers, *records],
+            to_capture=[optimizers, models, data, generators, accumulation, *own_objects, course, schedulers, *records],
             # Load hooks run with the models, and what they do cannot be undone. So all other checks come first.
-            to_plan=[accumulation, registered, optimizers, schedulers, data, generators, course, *records, models],
+            to_plan=[accumulation, *own_objects, optimizers, schedulers, data, generators, course, *records, models],
             # Any `load_state_dict` may draw random numbers.
             to_apply=[*objects_and_data, accumulation, generators, course, *records],
         )

@@ -16,9 +16,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from paceline._version import __version__
+from paceline.checkpoint import loading
 from paceline.checkpoint.components.base import Capture
 from paceline.checkpoint.run_state import RunState
 from paceline.config import environment
+from paceline.core import call_site
 from paceline.core.errors import CheckpointWarning, warn
 from paceline.storage import catalog, codec, sharded_tensors
 from paceline.storage.background import HostBuffers
@@ -88,7 +90,9 @@ def _writer(run: RunState, options: SaveOptions) -> CheckpointWriter:
     project = storage.absolute(series.project) if series else ""
     coordinator = None
     if world.size > 1:
-        coordinator = SaveCoordinator(world, f"{loop.updates}.{loop.micro_step} {_name_among_ranks(options)}")
+        site = call_site.find()
+        subject = f"{loop.updates}.{loop.micro_step} {_name_among_ranks(options)}"
+        coordinator = SaveCoordinator(world, subject, caller=f"{id(run)} {site.file} {site.line}")
     wait = environment.number(environment.SAVE_WAIT, 120 if run.engine.strategy.has_shards else 10)
 
     def rotate() -> None:
@@ -119,7 +123,13 @@ def _snapshot(run: RunState, writer: CheckpointWriter, options: SaveOptions) -> 
     if engine.loop.scaling:
         engine.loop.scaling.settle()
     engine.strategy.settle_weights()
-    capture = Capture(writer.may_write, options.safe_serialization, writer.draft.local_folder)
+    capture = Capture(
+        writes=writer.may_write,
+        stores_shared_state=writer.may_write or engine.strategy.has_shards,
+        safe_serialization=options.safe_serialization,
+        hooks_folder=writer.draft.local_folder,
+        of_main_rank=writer.of_main_rank,
+    )
     for component in run.components().to_capture:
         component.capture(capture)
 
@@ -131,6 +141,8 @@ def _snapshot(run: RunState, writer: CheckpointWriter, options: SaveOptions) -> 
     if not capture.writes:
         snapshot.weights.clear()
         snapshot.shared.clear()
+    for part in snapshot.parts().values():
+        loading.check_unpicklable(part)
     run.created = max(time.time_ns(), run.created + 1)
     snapshot.info.update(
         id=uuid.uuid4().hex,

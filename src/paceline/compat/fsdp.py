@@ -19,6 +19,7 @@ from paceline.storage import export, merge
 from paceline.storage.choose import checked_location
 from paceline.training import wrappers
 from paceline.training.optimizer import parameters_of
+from paceline.training.optimizer import parameters_of
 
 MODEL_NAME = "pytorch_model_fsdp"
 
@@ -136,7 +137,7 @@ def load_fsdp_optimizer(
     if whole.exists():
         saved = torch.load(whole, "cpu", weights_only=True, mmap=True)
         fit.check_optimizer(optimizer_index, optimizer, saved)
-        optimizer.load_state_dict(reshard.Resharder().optimizer_state(saved, optimizer))
+        optimizer.load_state_dict(reshard.Resharder().optimizer_state(saved, parameters_of(optimizer)))
         return
     # torch loads into tensors that exist, and a new optimizer has none. The folder says which there were.
     state = {**_by_name(optimizer, model), "state": {}}

@@ -28,6 +28,7 @@ ERROR_FILE = "PACELINE_ERROR_FILE"
 HANG_REPORT = "PACELINE_HANG_REPORT"
 VERIFY = "PACELINE_VERIFY"
 SAVE_WAIT = "PACELINE_SAVE_WAIT"
+CHECK_REPLICAS = "PACELINE_CHECK_REPLICAS"
 
 _OTHER_BACK_ENDS = (
     "ACCELERATE_USE_DEEPSPEED",
@@ -93,9 +94,9 @@ def number(name: str, default: int) -> int:
     return default if value is None else int(value)
 
 
-def switch(name: str) -> bool:
-    """A variable that says true or false. An unset one says false."""
-    return checks.boolean(f"The environment variable {name}", text(name) or "false")
+def switch(name: str, default: bool = False) -> bool:
+    """A variable that says true or false."""
+    return checks.boolean(f"The environment variable {name}", text(name) or str(default))
 
 
 def take(name: str) -> str | None:

@@ -26,6 +26,10 @@ class DataError(PacelineError, RuntimeError):
     """Batches or metrics cannot be delivered exactly."""
 
 
+class ReplicaError(PacelineError, RuntimeError):
+    """The ranks' copies of a trained model are no longer equal."""
+
+
 class CheckpointError(PacelineError, RuntimeError):
     """A checkpoint cannot be written or read."""
 

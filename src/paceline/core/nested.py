@@ -21,7 +21,7 @@ def map_children(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is list:
         return list(map(function, value))
     if isinstance(value, _MAPPINGS):
-        return _with_items(value, {key: function(item) for key, item in value.items()})
+        return with_items(value, {key: function(item) for key, item in value.items()})
     if isinstance(value, list | tuple):
         items = [function(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -116,7 +116,7 @@ def send_to_device(
         if isinstance(value, torch.Tensor):
             return value if value.device == device else value.to(device, non_blocking=non_blocking)
         if skipped and isinstance(value, Mapping):
-            return _with_items(value, {key: item if key in skipped else move(item) for key, item in value.items()})
+            return with_items(value, {key: item if key in skipped else move(item) for key, item in value.items()})
         if callable(getattr(value, "to", None)) and not isinstance(value, type):
             moved = value.to(device)
             return value if moved is None else moved
@@ -133,7 +133,8 @@ def _is_dataclass(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A mapping of the same type, with these values under its keys."""
     kind: Any = type(mapping)
     if kind is dict:
         return items

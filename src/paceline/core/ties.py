@@ -16,7 +16,7 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
     itself.
     """
     part = dtensor.local(tensor)
-    if not _is_plain(part):
+    if not is_plain(part):
         return (id(tensor),)
     # All tensors on the meta device have the same address, but each has a storage object of its own.
     start = (part.untyped_storage(), part.storage_offset()) if part.is_meta else (part.device, part.data_ptr())
@@ -24,7 +24,7 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
     return start, part.dtype, part.shape, part.stride(), part.is_conj(), part.is_neg(), unsharded_shape
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether an address and strides say where the values are. Quantised classes often wrap other tensors."""
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return not is_wrapper and tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0

@@ -66,7 +66,8 @@ def found_overflow(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimize
 
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that `torch.compile` wrapped, if `module` is such a wrapper."""
-    return module._modules.get("_orig_mod")
+    children = module._modules  # TorchScript's has no `get`.
+    return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
 
 
 def parameters_in(model: torch.nn.Module) -> Iterable[torch.nn.Parameter]:
@@ -83,7 +84,7 @@ def parameters_in(model: torch.nn.Module) -> Iterable[torch.nn.Parameter]:
             assert module is not None
             seen.add(module)
             found += module._parameters.values()
-            waiting += reversed(module._modules.values())
+            waiting += reversed([*module._modules.values()])
     return [parameter for parameter in found if parameter is not None]
 
 

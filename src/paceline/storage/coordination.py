@@ -6,7 +6,8 @@
 3. In a joint save the ranks `post` and `read` small values, and `send` and `receive` files.
 4. Each rank ends with `leave` or `fail`, and so counts the save. After a `fail`, every wait on any rank raises.
 
-A save that the main rank made alone is not counted, so that the ranks' next calls still belong together.
+A save that the main rank made alone is not counted, so that the ranks' next calls still belong together. From
+the same line of the script it does not wait again, unless some rank has since turned out to be merely late.
 """
 
 import json
@@ -27,13 +28,16 @@ _WRITE_SECONDS = 3600
 class SaveCoordinator:
     """Calls on different ranks belong together if they have one `subject`, and equally many joint saves before."""
 
-    def __init__(self, runtime: Runtime, subject: str) -> None:
+    def __init__(self, runtime: Runtime, subject: str, caller: str = "") -> None:
+        """`caller` names the line of the script that saves."""
         self.rank = runtime.rank
         self.size = runtime.size
         name = xxhash.xxh3_64_hexdigest(ascii(subject).encode())
         self._at_step = runtime.store(f"save/{name}")
         number = self._at_step.add(f"saves/{self.rank}", 0)
         self._store = runtime.store(f"save/{name}/{number}")
+        self._habits = runtime.store("save/habits")
+        self._caller = xxhash.xxh3_64_hexdigest(ascii(caller).encode())
         self._patience = max(runtime.timeout, _WRITE_SECONDS)
         self._timeout = runtime.timeout
         self._posted: list[str] = []
@@ -48,6 +52,10 @@ class SaveCoordinator:
         """On the main rank: whether all the others came. Without a deadline they must."""
         keys = [f"here/{rank}" for rank in range(self.size)]
         seconds = self._timeout if deadline is None else deadline - time.monotonic()
+        # A rank that comes late changes the key, so the main rank then waits again.
+        habit = f"alone/{self._caller}/{self._habits.add('late', 0)}"
+        if deadline is not None and self._habits.check([habit]):
+            seconds = 0
         if self._until(lambda: self._store.check(keys), seconds):
             self.post("joint", True)
             return True
@@ -56,20 +64,27 @@ class SaveCoordinator:
                 f"Not every process called checkpoint() within {self._timeout:g} s. All of them must."
             )
         self._store.set("alone", "")
+        self._habits.set(habit, "")
         return False
 
     def is_admitted(self, wait: float) -> bool:
         """On the other ranks: whether this one came in time."""
-        if not self._until(lambda: self._has("joint") or self._has("alone"), self._timeout):
-            raise CheckpointError(
-                f"The main process did not join this save within {self._timeout:g} s. It must call it too, at the same "
-                "step and with the same directory."
-            )
+        self._wait_for_main(lambda: self._has("joint") or self._has("alone"))
+        if not self._has("joint"):
+            self._habits.add("late", 1)
         # The save that the main rank made alone may have been another call than this one.
         if self._until(lambda: self._has("joint"), wait):
             return True
         self._store.delete_key(f"here/{self.rank}")
         return self._until(lambda: self._has("joint"), 0.2)
+
+    def of_main_rank(self, key: str, value: Any) -> Any:
+        """The main rank posts its value, and the others wait for that."""
+        if self.rank == 0:
+            self.post(f"main/{key}", value)
+            return value
+        self._wait_for_main(lambda: self._has(f"main/{key}"))
+        return self.read(f"main/{key}")
 
     def post(self, key: str, value: Any) -> None:
         """Publish a value that JSON can hold."""
@@ -122,6 +137,13 @@ class SaveCoordinator:
 
     def _has(self, key: str) -> bool:
         return bool(self._store.check([key]))
+
+    def _wait_for_main(self, condition: Callable[[], bool]) -> None:
+        if not self._until(condition, self._timeout):
+            raise CheckpointError(
+                f"The main process did not join this save within {self._timeout:g} s. It must call it too, at the same "
+                "step and with the same directory."
+            )
 
     def _wait(self, condition: Callable[[], bool]) -> None:
         if not self._until(condition, self._patience):

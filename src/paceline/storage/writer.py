@@ -46,6 +46,8 @@ class Snapshot:
     """Parts that may differ from rank to rank."""
     info: dict[str, Any] = field(default_factory=dict)
     """For the manifest."""
+    why_not_alone: str | None = None
+    """Why the main rank's parts would be of no use without the others'."""
 
     def parts(self) -> dict[str, Encoded]:
         """All three kinds, by name."""
@@ -60,8 +62,8 @@ class _Offer(NamedTuple):
 
 class _WritePlan(NamedTuple):
     writers: list[int]
-    owners: dict[str, list[int]]
-    """For each part and rank, the first rank that has the same contents."""
+    owners: dict[str, list[int | None]]
+    """For each part and rank, the first rank that has the same contents. None where the rank lacks the part."""
     direct: list[int]
     """The ranks that write their shards into the main rank's draft."""
 
@@ -94,6 +96,10 @@ class CheckpointWriter:
                 f"Not every process called save_state within {self.wait:g} s, and each holds a part of the sharded "
                 "model. Call it on all of them, with the same directory, and not under `if is_main_process`."
             )
+
+    def of_main_rank(self, key: str, value: Any) -> Any:
+        """The value that the main rank passes under this key, while the ranks take their snapshots."""
+        return value if self.coordinator is None else self.coordinator.of_main_rank(key, value)
 
     def write(self, snapshot: Snapshot) -> bool:
         """Write, commit and rotate. Returns whether this rank came in time to be a part of the checkpoint."""
@@ -148,6 +154,8 @@ class CheckpointWriter:
             self._put(f"{part}.safetensors", encoded)
 
     def _write_alone(self, snapshot: Snapshot, absent: int) -> None:
+        if absent and snapshot.why_not_alone:
+            raise CheckpointError(f"Only the main process called save_state. {snapshot.why_not_alone}")
         for part, encoded in snapshot.own.items():
             self._put(_file(part, 0), encoded)
         files = {part: [_file(part, 0), *[None] * absent] for part in snapshot.own}
@@ -156,7 +164,7 @@ class CheckpointWriter:
         if absent:
             warn(
                 f"The checkpoint {ALONE} Call it on every process with the same directory, which also spares a "
-                f"wait of {self.wait:g} s.",
+                f"first wait of {self.wait:g} s.",
                 CheckpointWarning,
             )
 
@@ -168,7 +176,10 @@ class CheckpointWriter:
         plan = self._agree_on_plan(coordinator, snapshot)
         sealed = self._write_shards(coordinator, snapshot, plan.direct)
         self._exchange_parts(coordinator, snapshot, plan)
-        info["parts"] = {part: [_file(part, owner) for owner in owners] for part, owners in plan.owners.items()}
+        info["parts"] = {
+            part: [None if owner is None else _file(part, owner) for owner in owners]
+            for part, owners in plan.owners.items()
+        }
         _on_all_writers(coordinator, plan.writers, "written", lambda: None)
         _on_all_writers(coordinator, plan.writers, "committed", lambda: self.draft.commit(info, sealed))
         _on_all_writers(coordinator, plan.writers, "rotated", self.after_commit)
@@ -202,7 +213,7 @@ class CheckpointWriter:
     def _exchange_parts(self, coordinator: SaveCoordinator, snapshot: Snapshot, plan: _WritePlan) -> None:
         with_main = {_file(sharded_tensors.PART, rank) for rank in plan.direct}
         for part, owners in plan.owners.items():
-            for owner in sorted(set(owners)):
+            for owner in _distinct(owners):
                 file = _file(part, owner)
                 lacking = [writer for writer in plan.writers if writer > 0 or file not in with_main]
                 if owner == coordinator.rank:
@@ -223,12 +234,16 @@ class CheckpointWriter:
 
 def _plan(offers: list[_Offer]) -> _WritePlan:
     owners = {}
-    for part in offers[0].digests:
-        first_with: dict[str, int] = {}
-        owners[part] = [first_with.setdefault(offer.digests[part], rank) for rank, offer in enumerate(offers)]
+    for part in dict.fromkeys(part for offer in offers for part in offer.digests):
+        first_with: dict[str | None, int | None] = {None: None}
+        owners[part] = [first_with.setdefault(offer.digests.get(part), rank) for rank, offer in enumerate(offers)]
     writers = [rank for rank, offer in enumerate(offers) if offer.is_writer]
-    direct = [rank for rank in sorted(set(owners.get(sharded_tensors.PART, ()))) if offers[rank].sees_main]
+    direct = [rank for rank in _distinct(owners.get(sharded_tensors.PART, [])) if offers[rank].sees_main]
     return _WritePlan(writers, owners, direct)
+
+
+def _distinct(owners: list[int | None]) -> list[int]:
+    return sorted({owner for owner in owners if owner is not None})
 
 
 def _on_all_writers(coordinator: SaveCoordinator, writers: list[int], stage: str, action: Callable[[], None]) -> None:

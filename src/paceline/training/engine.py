@@ -12,14 +12,14 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from paceline.core import checks, pickling
+from paceline.core import nested, pickling
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, TrainingWarning, warn
 from paceline.distributed.topology import Topology
 from paceline.loop.batch_info import BatchInfo
 from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
-from paceline.training import global_batch, loss_weighting, wrappers
-from paceline.training.optimizer import PreparedOptimizer, accumulating, has_shards
+from paceline.training import global_batch, hidden_state, loss_weighting, wrappers
+from paceline.training.optimizer import PreparedOptimizer, accumulating, has_shards, is_optimizer
 from paceline.training.prepared import Prepared
 from paceline.training.scheduler import PreparedScheduler
 from paceline.training.strategies import choose
@@ -67,13 +67,24 @@ class Engine:
             optimizers=optimizers,
             schedulers=[scheduler for scheduler in prepared.schedulers if not set(scheduler.optimizers) & {*left_out}],
             classes_before_marks=prepared.classes_before_marks,
+            once_passed_through=[
+                member for member in prepared.once_passed_through if self._is_pickled(member, optimizers)
+            ],
+            freezing=prepared.freezing,
             window=self.strategy.window_state(),
         )
+
+    def _is_pickled(self, member: Any, optimizers: list[PreparedOptimizer]) -> bool:
+        if isinstance(member, Module):
+            return self.strategy.can_pickle(member)
+        return all(optimizer in optimizers for optimizer in getattr(member, "optimizers", [member]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = pickling.unpack(self, state, self._PICKLED)
         prepared = Prepared(state["models"], state["optimizers"], state["schedulers"])
         prepared.classes_before_marks = state["classes_before_marks"]
+        prepared.once_passed_through = state.get("once_passed_through", [])
+        prepared.freezing = state.get("freezing", prepared.freezing)
         self._start_with(prepared)  # The job that loads this may have another size, and so another strategy.
         self.strategy.load_window_state(state["window"])
 
@@ -99,15 +110,21 @@ class Engine:
         )
         model = strategy.prepare(model, place, evaluation_mode)
         self.strategy = strategy
+        wrappers.accept_plain_names(module)
         if known is None:
             models.append(model)
         else:
             models[known] = model
+        self.prepared.freezing.note_prepared(self.prepared.named_parameters())
         return model
 
     def prepare_optimizer(self, optimizer: Optimizer, place: bool) -> PreparedOptimizer:
         """Wrap an optimizer, or take over one that is wrapped."""
-        checks.instance("optimizer", optimizer, Optimizer)
+        if not is_optimizer(optimizer):
+            raise ConfigurationError(
+                f"optimizer must be an Optimizer, or have its param_groups and methods, but is a "
+                f"{type(optimizer).__name__}."
+            )
         for known in self.prepared.optimizers:
             if optimizer is known or optimizer is known.optimizer:
                 return known
@@ -121,8 +138,8 @@ class Engine:
             optimizer.join(self.loop)
         else:
             self.strategy.adopt(optimizer)
-            if place and optimizer.state and self.topology.world.device.type != "cpu":
-                optimizer.load_state_dict(optimizer.state_dict())  # This moves each state to its parameter's device.
+            if place and self.topology.world.device.type != "cpu":
+                _move_state(optimizer)
             optimizer = PreparedOptimizer(optimizer, self.loop)
         self.prepared.optimizers.append(optimizer)
         for scheduler in self.prepared.schedulers:
@@ -152,7 +169,7 @@ class Engine:
 
     def _optimizers_of(self, scheduler: Any) -> list[PreparedOptimizer]:
         own = getattr(scheduler, "optimizer", None)
-        return [optimizer for optimizer in self.prepared.optimizers if own is optimizer or own is optimizer.optimizer]
+        return [optimizer for optimizer in self.prepared.optimizers if _is_or_holds(optimizer, own)]
 
     # A micro-batch
 
@@ -208,6 +225,8 @@ class Engine:
         """Add a loss's gradient to the update."""
         loop = self.loop
         loop.note_backward()
+        if not self.prepared.freezing.has_begun:
+            self.prepared.freezing.begin(self.prepared.named_parameters())
         weight = None
         if given_weight is None and not self.global_batch_size:
             self._note_weighting(False)
@@ -288,6 +307,22 @@ class Engine:
     def join_uneven_inputs(self, joinables: Sequence[Any]) -> AbstractContextManager[None]:
         """With `global_batch_size` all ranks loop equally often anyway."""
         return nullcontext() if self.global_batch_size else self.strategy.join_uneven_inputs(joinables)
+
+
+def _is_or_holds(optimizer: PreparedOptimizer, other: Any) -> bool:
+    inner = hidden_state.inner_optimizers(optimizer.optimizer).values()
+    return any(other is candidate for candidate in (optimizer, optimizer.optimizer, *inner))
+
+
+def _move_state(optimizer: Optimizer) -> None:
+    """Bring each state to its parameter's device. `load_state_dict` would do that, and also change its dtype."""
+    for part in (optimizer, *hidden_state.inner_optimizers(optimizer).values()):
+        for group in part.param_groups:
+            # As torch has it: only these two kinds count their steps on the device.
+            stays = () if group.get("fused") or group.get("capturable") else ("step",)
+            for parameter in group["params"]:
+                if state := getattr(part, "state", {}).get(parameter):
+                    state.update(nested.send_to_device(state, parameter.device, skip_keys=stays))
 
 
 class AccumulateBlock(ContextDecorator):

@@ -65,18 +65,18 @@ class LossScaling:
                 TrainingWarning,
             )
 
-    def step(self, optimizer: Optimizer) -> bool:
+    def step(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> bool:
         """Step unless the gradients overflowed. Returns whether they did."""
         self.add(optimizer)
         if not has_gradients(optimizer):
-            optimizer.step()
+            optimizer.step(*args, **kwargs)
             return False
         if not torch_private.has_scaled(self.scaler):
             raise ConfigurationError(
                 "With mixed_precision='fp16' the loss must be scaled. Call accelerator.backward(loss), not "
                 "loss.backward()."
             )
-        self.scaler.step(optimizer)
+        self.scaler.step(optimizer, *args, **kwargs)
         skipped = torch_private.found_overflow(self.scaler, optimizer)
         self._unscaled.add(optimizer)
         self.finish(optimizer)

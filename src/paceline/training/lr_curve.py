@@ -2,6 +2,8 @@
 
 A scheduler's state holds its whole curve, except where the curve is a function. A function comes from the script,
 which may have built it for another number of processes, so a checkpoint keeps some of its values.
+
+A function may remember its calls, so only one whose code shows that it is pure is ever called here.
 """
 
 import functools
@@ -13,6 +15,8 @@ from fractions import Fraction
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
+
+from paceline.core import purity
 
 
 class Agreement(IntEnum):
@@ -29,10 +33,15 @@ Samples = list[tuple[int, list[float | None]]]
 _UPDATES_AWAY = [0, *(sign * round(1.5**power) for power in range(1, 33) for sign in (1, -1))]
 
 
+def can_be_sampled(scheduler: Any) -> bool:
+    """Whether calling the scheduler's functions is sure to change nothing."""
+    return all(map(purity.is_pure, _functions(scheduler)))
+
+
 def sample(scheduler: Any, stride: Fraction) -> Samples:
     """The values of the scheduler's functions, at its position and at growing distances from that."""
     found = _functions(scheduler)
-    if not found:
+    if not found or not can_be_sampled(scheduler):
         return []
     places = [scheduler.last_epoch + updates * stride.numerator for updates in _UPDATES_AWAY]
     return [(place, [_value(function, place) for function in found]) for place in places if place >= 0]

@@ -14,13 +14,16 @@ from paceline.distributed.process import placement
 from paceline.loop.state import Loop
 from paceline.training import own_methods
 from paceline.training.loss_scaling import has_gradients
+from paceline.training.origin import Origin
 
 accumulating: ContextVar[Loop | None] = ContextVar("accumulating", default=None)
 """Set inside `accumulate()`, for an optimizer that was pickled apart from its accelerator to join it again."""
 
 _ZERO_GRAD = Optimizer.zero_grad
-_OWN = ("optimizer", "step_was_skipped", "_loop", "_round", "_backwards")
-"""The wrapper's attributes, which are also its pickle's. All others are the user's optimizer's."""
+_PICKLED = ("optimizer", "step_was_skipped", "_loop", "_round", "_backwards")
+_OWN = frozenset({*_PICKLED, "_origin"})
+"""The wrapper's attributes. All others are the user's optimizer's."""
+_METHODS = ("step", "zero_grad", "state_dict", "load_state_dict")
 
 
 class PreparedOptimizer(Optimizer):
@@ -36,6 +39,7 @@ class PreparedOptimizer(Optimizer):
     def __init__(self, optimizer: Optimizer, step: Loop) -> None:
         self.optimizer = optimizer
         self.step_was_skipped = False
+        self._origin = Origin.of(optimizer)
         self.join(step)
 
     def join(self, step: Loop) -> None:
@@ -72,10 +76,11 @@ class PreparedOptimizer(Optimizer):
         # torch copies a parameter without its gradient, and an open window's would be lost.
         parameters = parameters_of(self) if self.holds_unused_gradients else []
         waiting = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
-        return pickling.pack(self, _OWN, waiting=waiting, made_on=placement())
+        return pickling.pack(self, _PICKLED, waiting=waiting, made_on=placement(), origin=self._origin)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = pickling.unpack(self, state, _OWN)
+        state = pickling.unpack(self, state, _PICKLED)
+        self._origin = state.get("origin") or Origin([], {}, [])
         for parameter, gradient in state["waiting"]:
             parameter.grad = gradient
         if state["waiting"] and self._loop.micro_step and state["made_on"] != placement():
@@ -114,9 +119,19 @@ class PreparedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters to your optimizer. Every rank calls this, or the replicas drift apart.
 
+        A load adds the groups that the saving run had added. Adding one of those again then changes nothing.
+
         Args:
             param_group: The `params` and their options, as for torch's method.
         """
+        if self._origin.restored_groups and not isinstance(param_group["params"], set):
+            given = param_group["params"]
+            param_group["params"] = [given] if isinstance(given, torch.Tensor) else list(given)
+            added = [id(entry[1] if isinstance(entry, tuple) else entry) for entry in param_group["params"]]
+            for number in self._origin.restored_groups:
+                if added == list(map(id, self.optimizer.param_groups[number]["params"])):
+                    self._origin.restored_groups.remove(number)
+                    return
         self.optimizer.add_param_group(param_group)
 
     def train(self) -> None:
@@ -127,11 +142,12 @@ class PreparedOptimizer(Optimizer):
         """Call `eval` on an optimizer that has modes. It needs no other rank."""
         getattr(self.optimizer, "eval", lambda: None)()
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
+    def zero_grad(self, set_to_none: bool | None = None, **options: Any) -> None:
         """Drop the gradients, unless a window is still accumulating them. It needs no other rank.
 
         Args:
             set_to_none: If false, fill them with zeros. By default, your optimizer decides.
+            **options: For your optimizer's `zero_grad`.
         """
         loop = self._current_loop()
         if not loop.sync_gradients:
@@ -143,23 +159,26 @@ class PreparedOptimizer(Optimizer):
                 "the earlier ones. Call it after optimizer.step().",
                 TrainingWarning,
             )
-        if set_to_none is not False and _zeroes_as_torch_does(self.optimizer):
+        if set_to_none is not False and not options and _zeroes_as_torch_does(self.optimizer):
             # torch's method spends longer in its compiler's and its profiler's wrappers than on this.
             for group in self.optimizer.param_groups:
                 for parameter in group["params"]:
                     parameter.grad = None
         elif set_to_none is None:
-            self.optimizer.zero_grad()
+            self.optimizer.zero_grad(**options)
         else:
-            self.optimizer.zero_grad(set_to_none=set_to_none)
+            self.optimizer.zero_grad(set_to_none=set_to_none, **options)
         if loop.scaling:
             loop.scaling.finish(self.optimizer)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Update the weights, unless a window is still accumulating. Every rank calls this, in the same steps.
 
         Args:
-            closure: Computes the loss and calls `Accelerator.backward`. It runs inside a window too.
+            closure: Computes the loss and calls `Accelerator.backward`. It runs inside a window too. If it cannot be
+                called, it is just the first argument of your optimizer's `step`.
+            *args: For your optimizer's `step`.
+            **kwargs: Likewise.
 
         Returns:
             What your optimizer's `step` or the closure returns, or else None.
@@ -169,6 +188,8 @@ class PreparedOptimizer(Optimizer):
                 optimizer is LBFGS under fp16.
         """
         loop = self._current_loop()
+        leading = () if closure is None and not args else (closure,)
+        closure = closure if callable(closure) else None
         if not loop.sync_gradients:
             return _evaluate(closure)  # It holds this micro-batch's backward pass, which must not be lost.
         if loop.weighs_losses and closure is None and not self.holds_unused_gradients and has_gradients(self.optimizer):
@@ -178,12 +199,14 @@ class PreparedOptimizer(Optimizer):
             )
         loop.observer.before_step()
         if loop.scaling is None:
-            result = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+            result = self.optimizer.step(*leading, *args, **kwargs)
         else:
             if closure is not None and isinstance(self.optimizer, torch.optim.LBFGS):
                 raise ConfigurationError("LBFGS cannot run with fp16 loss scaling. Use mixed_precision='bf16'.")
             result = _evaluate(closure)
-            self.step_was_skipped = loop.scaling.step(self.optimizer)
+            if closure is not None:
+                leading = (None,) if args else ()
+            self.step_was_skipped = loop.scaling.step(self.optimizer, *leading, *args, **kwargs)
         # Past `__setattr__`, which costs as much as the rest of this method.
         last_round = -1 if loop.phases and loop.phases.end(self) else self._round
         vars(self).update(_round=loop.note_optimizer_step(self, last_round), _backwards=loop.backwards)
@@ -215,6 +238,12 @@ class PreparedOptimizer(Optimizer):
         if current is not self._loop and current is not None and self._loop.is_detached:
             self.join(current)
         return self._loop
+
+
+def is_optimizer(value: Any) -> bool:
+    """Whether it can do what a `torch.optim.Optimizer` does, as wrappers around one can."""
+    has_methods = all(callable(getattr(value, method, None)) for method in _METHODS)
+    return isinstance(value, Optimizer) or (has_methods and isinstance(getattr(value, "param_groups", None), list))
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ from paceline.core import dtensor, torch_private
 
 def is_one(optimizer: Optimizer, name: str, value: Any) -> bool:
     """Whether an attribute is a public method that torch's base class lacks."""
-    is_method = inspect.ismethod(value) and value.__self__ is optimizer
+    is_method = inspect.ismethod(value) and (value.__self__ is optimizer or isinstance(value.__self__, Optimizer))
     return is_method and not (name.startswith("_") or hasattr(Optimizer, name))
 
 

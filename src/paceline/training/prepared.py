@@ -7,6 +7,8 @@ from typing import Any
 from torch.nn import Module, Parameter
 
 from paceline.core import torch_private
+from paceline.training import wrappers
+from paceline.training.freezing import Freezing
 from paceline.training.optimizer import PreparedOptimizer
 from paceline.training.scheduler import PreparedScheduler
 
@@ -22,6 +24,21 @@ class Prepared:
     """What the script passed to the `accumulate()` block in progress."""
     classes_before_marks: tuple[type, ...] = ()
     """In a pickle of release 0.1.0, the trained models' classes. Copies that it made of those have no mark."""
+    once_passed_through: list[Any] = field(default_factory=list)
+    """Those that came in a list or a dict, or have no class of torch's. Checkpoints of release 0.1.0 lack them."""
+    freezing: Freezing = field(default_factory=Freezing)
+
+    def members(self) -> list[Any]:
+        """The models, optimizers and schedulers."""
+        return [*self.models, *self.optimizers, *self.schedulers]
+
+    def named_parameters(self) -> dict[str, Parameter]:
+        """The models' parameters, each by its model's number and its name there, such as `0.head.weight`."""
+        return {
+            f"{number}.{wrappers.plain_name(name)}": parameter
+            for number, model in enumerate(self.models)
+            for name, parameter in wrappers.bare(model).named_parameters()
+        }
 
     def parameters(self) -> list[Parameter]:
         """Those of `all_parameters` that are trained."""

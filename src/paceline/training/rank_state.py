@@ -60,7 +60,14 @@ def restore(engine: Engine, state: dict[str, Any], is_own: bool, is_complete: bo
     for model, buffers, wrapper_state in zip(prepared.models, state["buffers"], state["wrappers"], strict=True):
         engine.strategy.load_wrapper_state(model, wrapper_state if is_own else None)
         if is_own and buffers:
-            wrappers.bare(model).load_state_dict(buffers, strict=False)
+            _load_own_tensors(wrappers.bare(model), buffers)
+
+
+def _load_own_tensors(module: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
+    names = {wrappers.plain_name(name): name for name, _ in (*module.named_buffers(), *module.named_parameters())}
+    state = {names.get(wrappers.plain_name(name), name): tensor for name, tensor in saved.items()}
+    # These go by torch's names, which a `load_state_dict` of the model's own may not take.
+    torch.nn.Module.load_state_dict(module, state, strict=False)
 
 
 def _pending_parameters(engine: Engine) -> set[torch.Tensor]:

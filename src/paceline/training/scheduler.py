@@ -12,18 +12,18 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from paceline.core import pickling
 from paceline.core.errors import ResumeWarning, warn
 from paceline.distributed.process import Runtime
 from paceline.loop.state import Loop
-from paceline.training import lr_curve
+from paceline.training import hidden_state, lr_curve
 from paceline.training.lr_curve import Agreement
 from paceline.training.optimizer import PreparedOptimizer
 
 _PICKLED = ("scheduler", "optimizers", "_loop", "_runtime", "_follows_optimizer", "_per_process", "_pace", "_owed")
-_OWN = frozenset({*_PICKLED, "_is_copy"})
+_OWN = frozenset({*_PICKLED, "_is_copy", "_numbers_at_first"})
 """The wrapper's attributes. All others are the user's scheduler's."""
 
 
@@ -58,6 +58,7 @@ class PreparedScheduler:
         self._owed = Fraction(0)
         self._is_copy = False
         """It came out of a pickle, and has not stepped since."""
+        self._numbers_at_first = hidden_state.numbers_of(scheduler)
 
     def __getattr__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):
@@ -71,10 +72,13 @@ class PreparedScheduler:
             setattr(self.scheduler, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.pack(self, _PICKLED, made_on=(self._runtime.size, self._current_loop().global_batch))
+        made_on = self._runtime.size, self._current_loop().global_batch
+        return pickling.pack(self, _PICKLED, made_on=made_on, numbers_at_first=self._numbers_at_first)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        processes, global_batch = pickling.unpack(self, state, _PICKLED)["made_on"]
+        state = pickling.unpack(self, state, _PICKLED)
+        processes, global_batch = state["made_on"]
+        self._numbers_at_first = state.get("numbers_at_first", {})
         self._is_copy = True
         if self._per_process and self._pace is None and processes != self._runtime.size:
             self._pace = Fraction(processes), global_batch  # The copy keeps its schedule, so it keeps its pace.
@@ -82,20 +86,24 @@ class PreparedScheduler:
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Advance the schedule, unless a window is open or fp16 skipped the step. Every rank calls this.
 
+        A scheduler of another library that is told its position, as in timm's `step(epoch)`, gets each call once.
+
         Args:
             *args: For your scheduler's `step`, such as a metric.
             **kwargs: Likewise.
         """
         loop = self._current_loop()
-        if self._follows_optimizer and (
-            not loop.sync_gradients or any(optimizer.step_was_skipped for optimizer in self.optimizers)
-        ):
+        is_told_position = bool(args or kwargs) and not isinstance(self.scheduler, LRScheduler)
+        is_held_back = not loop.sync_gradients or any(optimizer.step_was_skipped for optimizer in self.optimizers)
+        if is_held_back and self._follows_optimizer and not is_told_position:
             return
         if not loop.course.allows_scheduler_step():
             return
         loop.epochs.note_change()
         count = self._runtime.size if self._per_process else 1
-        if self._pace is not None:
+        if is_told_position:
+            count = 1
+        elif self._pace is not None:
             count, self._owed = divmod(self._owed + self._stride(), 1)
         if self._is_copy:
             self._is_copy = False
@@ -132,6 +140,7 @@ class PreparedScheduler:
         return {
             "kind": type(self.scheduler).__name__,
             "state": self.state_dict(),
+            "hidden": hidden_state.capture(self.scheduler, self._numbers_at_first),
             "processes": self._runtime.size,
             "stride": stride.as_integer_ratio(),
             "owed": self._owed.as_integer_ratio(),
@@ -139,13 +148,16 @@ class PreparedScheduler:
             "curve": lr_curve.sample(self.scheduler, stride) if self._per_process else [],
         }
 
-    def load_saved_state(self, saved: dict[str, Any]) -> None:
+    def load_saved_state(self, saved: dict[str, Any], load: Callable[[Any], None] | None = None) -> None:
         """Go on from a checkpoint, on any number of processes. Every rank calls this.
 
         Args:
             saved: What `saved_state` gave.
+            load: Called in place of `load_state_dict`.
         """
-        self.load_state_dict(saved["state"])
+        (load or self.load_state_dict)(saved["state"])
+        if "hidden" in saved:
+            hidden_state.restore(self.scheduler, self._numbers_at_first, saved["hidden"])
         self._pace = None
         self._owed = Fraction(*saved["owed"])
         stride = Fraction(*saved["stride"])
@@ -153,6 +165,15 @@ class PreparedScheduler:
         if not self._per_process or saved["processes"] == stride == size:
             return
         self._pace = stride, saved["global_batch"]
+        if not lr_curve.can_be_sampled(self.scheduler):
+            if saved["processes"] != size:
+                warn(
+                    f"The learning-rate schedule was saved on {saved['processes']} processes, and goes on from its "
+                    f"saved position on {size}. That is right if its length is fixed. Its function may change "
+                    "something when called, so this was not checked: make it depend on the step and constants alone.",
+                    ResumeWarning,
+                )
+            return
         agreement = lr_curve.agreement(self.scheduler, saved["curve"], Fraction(1))
         if agreement is Agreement.EVERYWHERE:
             return

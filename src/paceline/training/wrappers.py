@@ -7,10 +7,14 @@ from typing import Any, cast
 import torch
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from paceline.config.options import TorchDynamoPlugin
-from paceline.core import torch_private
+from paceline.core import nested, ties, torch_private
 from paceline.training import precision
+
+_ADDED_MARK = "_paceline_added_this"
+_HOOKED_MARK = "_paceline_takes_plain_names"
 
 
 def layers(model: Module) -> list[Module]:
@@ -28,6 +32,35 @@ def layers(model: Module) -> list[Module]:
 def bare(model: Module) -> Module:
     """The user's module."""
     return layers(model)[-1]
+
+
+def as_given(model: Module) -> Module:
+    """A prepared model as the script passed it to `prepare`: with its own wrappers, and none of Paceline's."""
+    return next(layer for layer in layers(model) if _ADDED_MARK not in vars(layer))
+
+
+def mark_as_added(wrapper: Module) -> None:
+    """Record that Paceline made this wrapper, and not the script."""
+    vars(wrapper)[_ADDED_MARK] = True
+
+
+def plain_name(name: str) -> str:
+    """A parameter's or buffer's name as it would be if no block were compiled."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def accept_plain_names(module: Module) -> None:
+    """Let a model that has compiled blocks load a state in which the names are plain."""
+    has_blocks = any(torch_private.compiled_original(part) is not None for part in module.modules())
+    if has_blocks and _HOOKED_MARK not in vars(module):
+        vars(module)[_HOOKED_MARK] = True
+        module.register_load_state_dict_pre_hook(_use_own_names)
+
+
+def _use_own_names(module: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name in module.state_dict():
+        if prefix + name not in state and prefix + plain_name(name) in state:
+            state[prefix + name] = state.pop(prefix + plain_name(name))
 
 
 def ddp_of(model: Any) -> DistributedDataParallel | None:
@@ -49,6 +82,8 @@ def compiled(model: Module, dynamo: TorchDynamoPlugin) -> Module:
         options=dynamo.options,
         disable=dynamo.disable,
     )
+    if wrapper is not model:
+        mark_as_added(cast(Module, wrapper))
     return cast(Module, wrapper)
 
 
@@ -71,6 +106,7 @@ def synced(model: Module) -> Iterator[None]:
     before = wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync
     wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = True
     wrapper.reducer.prepare_for_backward([])
+    vars(wrapper).update(has_run=True, has_run_synced=True)
     try:
         yield
     finally:
@@ -80,8 +116,10 @@ def synced(model: Module) -> Iterator[None]:
 def persistent_buffers(model: Module) -> dict[str, torch.Tensor]:
     """The buffers that are in the model's state dict."""
     buffers = dict(model.named_buffers())
-    saved = model.state_dict(keep_vars=True) if buffers else {}
-    return {name: buffer for name, buffer in buffers.items() if name in saved}
+    saved = model.state_dict() if buffers else {}
+    # A `state_dict` of the model's own may give them other names.
+    in_memory = {ties.identity(tensor) for tensor in nested.tensors(saved) if not is_lazy(tensor)}
+    return {name: one for name, one in buffers.items() if name in saved or ties.identity(one) in in_memory}
 
 
 def extract_model_from_parallel(

@@ -10,20 +10,27 @@ A checkpoint has these parts, whose keys are the format:
 | `process` | for each rank | `generators`, `loaders`, and optionally `journal` and `variables` |
 | `replica` | for each rank | buffers, and the gradients of an open window |
 | `registered` | for each rank | the states of registered objects |
+| `carried` | for each rank, if there are any | the states of other objects that `prepare` was given |
+| `own_optimizers` | for some ranks | the optimizers' states that are not the main rank's |
+| `inner_optimizers` | once, if there are any | the states of optimizers that others hold and leave out |
+
+`state` may also have `optimizer_records` and `freezing`. A checkpoint without the first is of release 0.1.0.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from paceline.checkpoint.reshard import Resharder
 from paceline.distributed.topology import Topology
 from paceline.storage.reader import CheckpointReader
 from paceline.storage.writer import Snapshot
+from paceline.training.prepared import Prepared
 
 Undo = Callable[[], None]
+T = TypeVar("T")
 
 
 @dataclass
@@ -32,9 +39,13 @@ class Capture:
 
     writes: bool
     """This rank may write the files that all ranks share."""
+    stores_shared_state: bool
+    """It `writes`, or has its own shards of what all ranks otherwise have alike."""
     safe_serialization: bool
     hooks_folder: Callable[[], Path]
     """Makes a folder whose files join the checkpoint."""
+    of_main_rank: Callable[[str, Any], Any]
+    """Takes a name and this rank's small value, and gives the value that the main rank has under that name."""
     snapshot: Snapshot = field(default_factory=Snapshot)
     state: dict[str, Any] = field(default_factory=lambda: {"loop": {}})
     """Becomes the part `state`."""
@@ -71,6 +82,11 @@ class SavedCheckpoint:
         """None if the tensors are whole both in the files and in the run."""
         self._rank = topology.world.rank
 
+    def split(self, members: Sequence[T], prepared: Prepared) -> tuple[list[T], list[T]]:
+        """Those that the checkpoint must have, and those that the release which saved it did not prepare."""
+        unknown = set() if "optimizer_records" in self.state else set(map(id, prepared.once_passed_through))
+        return [one for one in members if id(one) not in unknown], [one for one in members if id(one) in unknown]
+
     @cached_property
     def processes(self) -> dict[int, dict[str, Any]]:
         """The parts `process` that this rank needs, by the rank that saved them in its `data` group."""
@@ -95,6 +111,27 @@ class Restore:
     """`apply` has a check that no plan can make, because it runs the user's code."""
     back_up: Callable[[], Undo] | None = None
     """Copies what `apply` will change. A component needs this if it is applied before one that `may_refuse`."""
+    findings: Sequence[str] = ()
+    """`apply` puts here what did not come out as it was saved. Given as `ResumeWarning`s once all is applied."""
+
+    def then(self, action: Callable[[], None], back_up: Callable[[], Undo]) -> "Restore":
+        """This plan with one more step."""
+
+        def apply() -> None:
+            self.apply()
+            action()
+
+        def back_up_both() -> Undo:
+            assert self.back_up is not None
+            undos = [self.back_up(), back_up()]
+
+            def undo() -> None:
+                for one in undos:
+                    one()
+
+            return undo
+
+        return replace(self, apply=apply, back_up=back_up_both)
 
 
 class Component(Protocol):

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
@@ -30,7 +30,7 @@ from paceline.distributed.topology import Topology
 from paceline.loop.batch_info import BatchInfo
 from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
-from paceline.training import loss_weighting, precision, wrappers
+from paceline.training import loss_weighting, precision, replicas, wrappers
 from paceline.training.precision import Precision
 from paceline.training.prepared import Prepared
 from paceline.training.strategies import activation_checkpoint
@@ -102,6 +102,9 @@ class Strategy(Protocol):
     def settle_weights(self) -> None:
         """Make the models show the weights that the optimizers step, before a save or a load."""
 
+    def replicated_parameters(self) -> dict[str, Parameter]:
+        """The trained parameters that must be equal on all ranks, named as in `Prepared.named_parameters()`."""
+
     def window_state(self) -> dict[str, Any]:
         """What this rank has built up for the open window, besides the gradients, as `mean` and `reproducible`."""
 
@@ -126,6 +129,7 @@ class SingleProcessStrategy(Strategy):
         self._settings = settings
         self._prepared = prepared
         self._mean = loss_weighting.WeightedMean()
+        self._replica_check = replicas.ReplicaCheck(topology.loss)
 
     def prepare(self, model: Module, place: bool, evaluation_mode: bool) -> Module:
         module = wrappers.bare(model)
@@ -191,6 +195,17 @@ class SingleProcessStrategy(Strategy):
 
     def settle_weights(self) -> None:
         pass
+
+    def replicated_parameters(self) -> dict[str, Parameter]:
+        return {}
+
+    def _trained_among(self, ids: set[int]) -> dict[str, Parameter]:
+        if self._topology.loss.size == 1 or not replicas.is_checked():
+            return {}
+        named = self._prepared.named_parameters()
+        return {
+            name: parameter for name, parameter in named.items() if id(parameter) in ids and parameter.requires_grad
+        }
 
     def window_state(self) -> dict[str, Any]:
         return {"mean": self._mean.state() if self._loop.micro_step or self._mean.is_open else {}, "reproducible": {}}

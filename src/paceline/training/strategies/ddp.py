@@ -1,7 +1,7 @@
 """One copy of each model on each rank, with averaged gradients."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,9 +16,12 @@ from paceline.core import dtensor, nested, torch_private
 from paceline.core.errors import ConfigurationError, TrainingWarning, warn
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
-from paceline.loop.iteration import Iteration
+from paceline.distributed.topology import Topology
+from paceline.loop.state import Loop
 from paceline.training import wrappers
-from paceline.training.strategies.base import TRAINED_MARK, SingleProcessStrategy
+from paceline.training.prepared import Prepared
+from paceline.training.strategies.base import TRAINED_MARK, ModelSettings, SingleProcessStrategy
+from paceline.training.strategies.ddp_gaps import Gaps
 
 _HOOKS: dict[Hook, Any] = {
     Hook.NO: default_hooks.allreduce_hook,
@@ -35,20 +38,28 @@ _POWER_SGD_MEMORY = ("error_dict", "p_memory_dict", "q_memory_dict", "iter")
 
 
 class DDPStrategy(SingleProcessStrategy):
-    """torch's DDP. It also averages the gradients of trained models that the script calls without their DDP."""
+    """torch's DDP. It also averages the gradients of trained models that DDP has not seen."""
 
-    _is_joining = False
-    _has_looked_for_strays = False
+    def __init__(self, loop: Loop, topology: Topology, settings: ModelSettings, prepared: Prepared) -> None:
+        super().__init__(loop, topology, settings, prepared)
+        self._is_joining = False
+        self._has_looked_for_strays = False
+        self._layout: list[int] = []
+        """The models, and the optimizers' numbers of groups, for which the following were made."""
+        self._gaps: list[Gaps] = []
+        self._without_ddp: list[list[Parameter]] = []
+        """The parameters of each replicated model that has no DDP."""
+        self._frozen: list[Parameter] = []
+        """Those that have not been trained so far."""
 
     def _replicate(self, model: Module) -> Module:
         if not any(parameter.requires_grad for parameter in model.parameters()):
-            return model
+            return super()._replicate(model)  # The script may yet unfreeze it.
         return Replicated(model, self._topology.loss, self._settings.ddp, sync=True)
 
-    def begin_micro_batch(self, iteration: Iteration | None, is_reentry: bool, models: Sequence[Any]) -> None:
-        if not is_reentry:
-            for wrapper in self._own_wrappers():
-                wrapper.has_run = False
+    def replicated_parameters(self) -> dict[str, Parameter]:
+        kept_equal = {id(one) for model in self._prepared.models for one in self._kept_equal(model)}
+        return self._trained_among(kept_equal)
 
     def defer_sync(self, models: Sequence[Any]) -> AbstractContextManager[None]:
         return wrappers.unsynced(models)
@@ -61,11 +72,15 @@ class DDPStrategy(SingleProcessStrategy):
                 "even_batches=True, or run the loop inside accelerator.join_uneven_inputs.",
                 TrainingWarning,
             )
+        self._follow_changes()
+        for gaps in self._gaps:
+            gaps.before_backward(is_only_model=len(self._gaps) == 1)
         super().backward(loss, weight, options)
+        has_averaged = self._average_what_ddp_has_not()
         if not self._has_looked_for_strays:
             self._warn_of_strays()
-        if self._loop.sync_gradients and (models := self._called_without_ddp()):
-            average_gradients(self._topology.loss, (parameter for model in models for parameter in model.parameters()))
+        if not self._is_joining and (has_averaged or any(gaps.has_synced for gaps in self._gaps)):
+            self._replica_check.note_joint_pass(self.replicated_parameters)
 
     @contextmanager
     def join_uneven_inputs(self, joinables: Sequence[Any]) -> Iterator[None]:
@@ -89,31 +104,72 @@ class DDPStrategy(SingleProcessStrategy):
         if isinstance(wrapper := wrappers.ddp_of(model), Replicated):
             wrapper.load_replica_state(state or {"syncs_buffers": True})
 
-    def _own_wrappers(self) -> list["Replicated"]:
-        return [wrapper for wrapper in map(wrappers.ddp_of, self._prepared.models) if isinstance(wrapper, Replicated)]
+    def _kept_equal(self, model: Module) -> list[Parameter]:
+        wrapper = wrappers.ddp_of(model)
+        if wrapper is None:
+            return list(model.parameters()) if _is_marked(model) else []
+        if wrapper.process_group.size() != self._topology.world.size:
+            return []
+        return [one for name, one in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore]
 
-    def _called_without_ddp(self) -> list[Module]:
-        """Trained models whose gradients no DDP has averaged.
+    def _follow_changes(self) -> None:
+        """A walk over the modules is too slow for each step. New parameters come with new models or groups."""
+        prepared = self._prepared
+        layout = [*map(id, prepared.models), *(len(optimizer.param_groups) for optimizer in prepared.optimizers)]
+        if layout != self._layout:
+            self._layout = layout
+            known = {id(gaps.wrapper): gaps for gaps in self._gaps}
+            own = [wrapper for wrapper in map(wrappers.ddp_of, prepared.models) if isinstance(wrapper, Replicated)]
+            self._gaps = [known.get(id(wrapper)) or Gaps(wrapper) for wrapper in own]
+            for gaps in self._gaps:
+                gaps.look_again()
+            self._without_ddp = [list(one.parameters()) for one in _without_ddp(prepared.models) if _is_marked(one)]
+            self._frozen = [one for model in prepared.models for one in model.parameters() if not one.requires_grad]
+            self._replica_check.restart()
+        elif any(parameter.requires_grad for parameter in self._frozen):
+            self._frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
+            self._replica_check.restart()
 
-        skorch goes on with the bare module or a copy of it, and a model that one process pickled never had a DDP.
+    def _average_what_ddp_has_not(self) -> bool:
+        """Returns whether there was anything."""
+        ends_window = self._loop.sync_gradients
+        owed = [parameter for gaps in self._gaps for parameter in gaps.after_backward(ends_window)]
+        if ends_window:
+            owed += self._called_without_ddp()
+        if owed:
+            # Two models may share a parameter.
+            averaged = set().union(*(gaps.wrapper.known_parameters for gaps in self._gaps if gaps.has_synced))
+            owed = [parameter for parameter in owed if id(parameter) not in averaged]
+        if not owed:
+            return False
+        if self._is_joining:
+            raise ConfigurationError(
+                "Inside join_uneven_inputs only DDP can average gradients, and it has not seen some of these: they "
+                "were unfrozen after prepare(), or the model was called without its wrapper. Use even_batches=True."
+            )
+        average_gradients(self._topology.loss, owed)
+        return True
+
+    def _called_without_ddp(self) -> list[Parameter]:
+        """The trained parameters of models that have no DDP around them.
+
+        A model may have been frozen as a whole when it was prepared. skorch goes on with the bare module or a copy of
+        it, and a model that one process pickled never had a DDP.
         """
         prepared = self._prepared
-        trained = [model for model in _without_ddp(prepared.models) if _is_marked(model)]
+        lists: list[Iterable[Parameter]] = [*self._without_ddp]
         for model in _without_ddp(prepared.accumulated):
             if _is_marked(model) or type(model) in prepared.classes_before_marks:
-                trained.append(model)
-        if not trained:
-            return []
-        ran = {id(parameter) for ddp in self._own_wrappers() if ddp.has_run for parameter in ddp.parameters()}
-        return [model for model in trained if ran.isdisjoint(map(id, model.parameters()))]
+                lists.append(torch_private.parameters_in(model))
+        return [parameter for listed in lists for parameter in listed if parameter.requires_grad]
 
     def _warn_of_strays(self) -> None:
         self._has_looked_for_strays = True
         prepared = self._prepared
         models = [model for model in (*prepared.models, *prepared.accumulated) if wrappers.ddp_of(model)]
         models += [model for model in prepared.models if any(map(dtensor.is_sharded, model.parameters()))]
-        models += self._called_without_ddp()
         averaged = {parameter for model in models for parameter in model.parameters()}
+        averaged.update(self._called_without_ddp())
         groups = [group["params"] for optimizer in prepared.optimizers for group in optimizer.param_groups]
         strays = sum(
             parameter.grad is not None and parameter not in averaged for group in groups for parameter in group
@@ -151,7 +207,9 @@ class Replicated(torch_private.FixedBuckets):
     """DDP that resumes bit for bit, and whose copies attach to the job that loads them."""
 
     has_run = False
-    """In this micro-batch."""
+    """With gradients, since the last backward pass that reached it."""
+    has_run_synced = False
+    """That was outside `no_sync`."""
 
     def __init__(self, module: Module, runtime: Runtime, options: DistributedDataParallelKwargs, sync: bool) -> None:
         runtime.start()
@@ -161,6 +219,9 @@ class Replicated(torch_private.FixedBuckets):
         plain = runtime.host_group() if runtime.debug and "gloo" in dist.get_backend() else None
         super().__init__(module, plain, device_ids=devices, init_sync=sync, **arguments)
         vars(wrappers.bare(module))[TRAINED_MARK] = True
+        wrappers.mark_as_added(self)
+        self.known_parameters = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
+        """The ids of those that DDP averages."""
         self._runtime = runtime
         self._options = options
         self._has_restored_gradients = False
@@ -178,12 +239,17 @@ class Replicated(torch_private.FixedBuckets):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """The module's forward pass."""
-        self.has_run = True
+        if torch.is_grad_enabled():
+            vars(self).update(has_run=True, has_run_synced=self.require_backward_grad_sync)
         if self._has_restored_gradients and torch.is_grad_enabled():
             # DDP divides a gradient that lies in its bucket, and multiplies one that does not. The two round apart.
             self._has_restored_gradients = False
             self.regroup_around_gradients()
         return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
+
+    def no_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """DDP fails if a static graph's first backward pass is not averaged, and after a resume any may be first."""
+        return nullcontext() if self.static_graph else super().no_sync()
 
     def replica_state(self) -> dict[str, Any]:
         """What this rank's wrapper carries from one step to the next."""
@@ -223,11 +289,15 @@ def average_gradients(group: Runtime, parameters: Iterable[Parameter]) -> None:
     """What DDP would have done, for weights that it has not seen."""
     trained = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
     used = objects.exchange(group, [parameter.grad is not None for parameter in trained])
+    pending = []
     for parameter, *used_by_rank in zip(trained, *used, strict=True):
         if any(used_by_rank):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            dist.all_reduce(dtensor.local(parameter.grad.div_(group.size)), group=group.group_for(parameter))
+            share = dtensor.local(parameter.grad.div_(group.size))
+            pending.append(dist.all_reduce(share, group=group.group_for(parameter), async_op=True))
+    for work in pending:
+        work.wait()
 
 
 def _without_ddp(models: Sequence[Any]) -> list[Module]:

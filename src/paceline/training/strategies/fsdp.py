@@ -302,6 +302,9 @@ class FSDPStrategy(Strategy):
         for unit in self._units:
             unit.reshard()
 
+    def replicated_parameters(self) -> dict[str, Parameter]:
+        return self._whole.replicated_parameters()
+
     def window_state(self) -> dict[str, Any]:
         return self._whole.window_state()
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, SyncBatchNorm
+from torch.nn import Module, Parameter, SyncBatchNorm
 
 from paceline.config import environment
 from paceline.core import dtensor, nested, rng
@@ -31,6 +31,7 @@ from paceline.loop.batch_info import BatchInfo, Window
 from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
 from paceline.training import wrappers
+from paceline.training.optimizer import parameters_of
 from paceline.training.prepared import Prepared
 from paceline.training.strategies import ordered_sum
 from paceline.training.strategies.base import ModelSettings, SingleProcessStrategy
@@ -151,6 +152,11 @@ class ReproducibleStrategy(SingleProcessStrategy):
             self._finish(window, self._rows.pop(self._block))
             self._blocks.note_finished(window)
 
+    def replicated_parameters(self) -> dict[str, Parameter]:
+        return self._trained_among(
+            {id(one) for optimizer in self._prepared.optimizers for one in parameters_of(optimizer)}
+        )
+
     def window_state(self) -> dict[str, Any]:
         first, *later = [{key: getattr(update, key) for key in _STORED_KEYS} for update in self._updates]
         return super().window_state() | {"reproducible": first | {"later_blocks": later} if later else first}
@@ -210,6 +216,7 @@ class ReproducibleStrategy(SingleProcessStrategy):
             own_slice = ordered_sum.reduce_scatter(group, own, list(nodes), window.size, like, length)
             means[name] = ordered_sum.all_gather(group, own_slice).mul_(update.estimate / total)
         rows.give(means, set().union(*used))
+        self._replica_check.note_joint_pass(self.replicated_parameters)
         if update.buffers_before:
             after = objects.share(group, update.buffers_after)
             self._set_buffers(self._blocks.merged_buffers(update.buffers_before, after))
