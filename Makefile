@@ -3,7 +3,9 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The tests use parts of these that need no torchvision, which would bring another build of torch.
-WITHOUT_TORCHVISION := 'litdata==0.2.78' 'timm==1.0.32'
+LITDATA := 'litdata==0.2.78'
+# It goes into a folder of its own, because Accelerate imports all of timm wherever it finds that.
+TIMM := 'timm==1.0.32'
 
 # The packages hold thousands of modules that are never imported. Python compiles the others on first use.
 unexport PYTHONDONTWRITEBYTECODE
@@ -43,5 +45,6 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -e '.[dev]'
-	$(BIN)/pip install --quiet --no-compile --no-deps $(WITHOUT_TORCHVISION)
+	$(BIN)/pip install --quiet --no-compile --no-deps $(LITDATA)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/apart $(TIMM)
 	touch $@

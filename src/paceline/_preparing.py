@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from paceline.core import nested
 from paceline.core.errors import ConfigurationWarning, warn
+from paceline.data.stream import web_shards
 from paceline.data.user_state import has_state
 from paceline.training import wrappers
 from paceline.training.optimizer import PreparedOptimizer, is_optimizer
@@ -110,6 +111,8 @@ def _kind_of(value: Any) -> Kind | None:
     for base, kind in _TORCH_KINDS:
         if isinstance(value, base):
             return kind
+    if web_shards.is_loader(value):
+        return Kind.LOADER
     if is_optimizer(value):
         return Kind.OPTIMIZER
     if _can(value, "__iter__") and not isinstance(value, Dataset | Sampler) and _loaders_in(value):

@@ -56,6 +56,7 @@ from paceline.core.errors import ConfigurationError, DataError, ResumeWarning, w
 from paceline.data import looping, metrics
 from paceline.data.loader import PreparedLoader, batches_behind
 from paceline.data.loader_options import LoaderOptions
+from paceline.data.prepare import as_data_loader
 from paceline.data.registry import Loaders
 from paceline.data.skip import skip_first_batches
 from paceline.data.user_state import has_state
@@ -485,7 +486,7 @@ class Accelerator(ProcessControl):
             global_batch_size=self.global_batch_size,
             reproducible=self.reproducible,
         )
-        loader = checks.instance("data_loader", data_loader, DataLoader)
+        loader = checks.instance("data_loader", as_data_loader(data_loader), DataLoader)
         return self._run.loaders.prepare(loader, options, self._places(device_placement), self.rng_types)
 
     def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> DataLoader[Any]:

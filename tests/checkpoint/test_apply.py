@@ -134,7 +134,11 @@ def small_run(folder, seed, positions=8, parts=3, order=1):
     set_seed(seed)
     model = torch.nn.Linear(3, 2)
     model.register_buffer("positions", torch.rand(positions))
-    optimizer = torch.optim.Adam(list(model.parameters())[::order])
+    # Those of no model have no names, by which a load could put them in order.
+    apart = [torch.nn.Parameter(torch.zeros(size)) for size in (1, 2)]
+    for parameter in apart:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer = torch.optim.Adam([*model.parameters(), *apart[::order]])
     phases = [torch.optim.lr_scheduler.ConstantLR(optimizer) for _ in range(parts)]
     scheduler = torch.optim.lr_scheduler.SequentialLR(optimizer, phases, list(range(2, parts + 1)))
     return accelerator, accelerator.prepare(model, optimizer, scheduler, DataLoader(torch.ones(6, 3), shuffle=True))

@@ -6,12 +6,12 @@ from functools import partial
 
 import pytest
 import pytorch_optimizer
+import ranks
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
-import ranks
 from paceline import Accelerator, CheckpointError, ResumeError, ResumeWarning
 from paceline.core import purity
 

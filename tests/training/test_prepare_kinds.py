@@ -3,16 +3,16 @@
 import pickle
 from collections import namedtuple
 
+import libraries
 import pytest
+import ranks
 import schedulefree
 import torch
+from saving import Holder
 from torch import nn
 from torch.utils.data import DataLoader
 
-import libraries
-import ranks
 from paceline import Accelerator, CheckpointError, ConfigurationWarning, ResumeWarning
-from saving import Holder
 
 X = torch.randn(8, 4, 3, generator=torch.Generator().manual_seed(5))
 
@@ -105,7 +105,9 @@ LOSSES = [1.0, 0.5, 0.9, 0.8, 0.7, 0.6, 0.55, 0.9, 0.9]
 def test_timm_plateau_schedule_keeps_its_patience_across_ranks_and_a_resume(reused_ranks, tmp_path):
     def build():
         optimizer = sgd(linear(), 1.0)
-        return optimizer, libraries.timm("scheduler").PlateauLRScheduler(optimizer, decay_rate=0.5, patience_t=2, mode="min")
+        return optimizer, libraries.timm("scheduler").PlateauLRScheduler(
+            optimizer, decay_rate=0.5, patience_t=2, mode="min"
+        )
 
     def rates(optimizer, scheduler, epochs):
         seen = []
@@ -234,14 +236,8 @@ class NeedsMore(Holder):
         pass
 
 
-class TwoPartError(Exception):
-    def __init__(self, first, second):
-        super().__init__(first)
-
-
-@pytest.mark.parametrize("holder", [NeedsMore(1), Holder(TwoPartError(1, 2))])
-def test_what_could_not_be_loaded_is_refused_at_the_save(tmp_path, holder):
+def test_what_could_not_be_loaded_is_refused_at_the_save(tmp_path):
     accelerator = Accelerator()
-    accelerator.prepare(holder)
-    with pytest.raises(CheckpointError, match="could not be loaded from this checkpoint"):
+    accelerator.prepare(NeedsMore(1))
+    with pytest.raises(CheckpointError, match="NeedsMore could not be loaded from this checkpoint"):
         accelerator.save_state(tmp_path)

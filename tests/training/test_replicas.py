@@ -4,11 +4,11 @@ import time
 import warnings
 
 import pytest
+import ranks
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
-import ranks
 from paceline import Accelerator, CheckpointError, DistributedDataParallelKwargs, ReplicaError
 from paceline.training import replicas
 

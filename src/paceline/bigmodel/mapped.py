@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,21 +17,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.core import pickling
+from paceline.core import pickling, system
 from paceline.core.errors import CheckpointError, DamagedCheckpointError
-
-# Python's mmap keeps a descriptor for each mapping, of which a large model would need thousands. torch's maps whole
-# files, which the kernel refuses for one that is larger than the memory.
-_LIBC = ctypes.CDLL(None, use_errno=True)
-_LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-_LIBC.mmap.restype = ctypes.c_ssize_t
-_LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 # numpy lacks some of torch's dtypes, so the bytes pass through it as a type of the same width.
 _NUMPY_TYPE_OF_WIDTH = {1: "|u1", 2: "<i2", 4: "<i4", 8: "<i8", 16: "<c16"}
 _PIECE_BYTES = 8 << 20
 _HUGE_PAGE = 2 << 20
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    # Python's mmap keeps a descriptor for each mapping, of which a large model would need thousands. torch's maps whole
+    # files, which the kernel refuses for one that is larger than the memory.
+    library = system.c_library()
+    library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    library.mmap.restype = ctypes.c_ssize_t
+    library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return library
 
 
 class File:
@@ -102,16 +107,17 @@ def _version(descriptor: int) -> tuple[int, int]:
 
 def _prefer_huge_pages(address: int, length: int) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE"):
-        _LIBC.madvise(address, length, mmap.MADV_HUGEPAGE)
+        _libc().madvise(address, length, mmap.MADV_HUGEPAGE)
 
 
 class Region:
     """A part of a file as private pages: a write to them changes neither the file nor any other region."""
 
-    _unmap = _LIBC.munmap  # A module's globals may be gone when `__del__` runs at exit.
     _length = 0
 
     def __init__(self, file: File, start: int, end: int) -> None:
+        library = _libc()
+        self._unmap = library.munmap  # A module's globals may be gone when `__del__` runs at exit.
         # Whole huge pages are mapped with one fault each, where the kernel has cached the file in such.
         unit = _HUGE_PAGE if end - start >= 2 * _HUGE_PAGE else mmap.PAGESIZE
         self.file = file
@@ -119,7 +125,7 @@ class Region:
         length = min(end + -end % unit, file.size) - self._start
         with file.opened() as descriptor:
             access = mmap.PROT_READ | mmap.PROT_WRITE
-            self._address = _LIBC.mmap(None, length, access, mmap.MAP_PRIVATE, descriptor, self._start)
+            self._address = library.mmap(None, length, access, mmap.MAP_PRIVATE, descriptor, self._start)
             if self._address == -1:
                 cause = os.strerror(ctypes.get_errno())
                 raise CheckpointError(f"{length:,} bytes of {file.path} cannot be mapped: {cause}.")
@@ -147,7 +153,7 @@ class Region:
 
     def give_back(self) -> None:
         """Free the pages. They are read from the file again if they are used."""
-        _LIBC.madvise(self._address, self._length, mmap.MADV_DONTNEED)
+        _libc().madvise(self._address, self._length, mmap.MADV_DONTNEED)
 
 
 @pickling.pickled("file", "start", "shape", "dtype", "strides")

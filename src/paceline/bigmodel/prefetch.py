@@ -11,7 +11,6 @@ end of a pass.
 """
 
 import os
-import resource
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +22,7 @@ from torch import Tensor
 
 from paceline.bigmodel import mapped, offload
 from paceline.bigmodel.mapped import TensorInFile
-from paceline.core import pickling
+from paceline.core import pickling, system
 
 Fetched = dict[str, tuple[Tensor, torch.dtype]]
 """Tensors on their device, each with the dtype that it is yet to be given."""
@@ -176,8 +175,7 @@ class Prefetcher:
 
     def finds_files_cached(self) -> bool:
         """Look at the process's count of disk reads, and say whether it has stood still for a whole pass."""
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        reads = usage.ru_majflt + usage.ru_inblock
+        reads = system.disk_reads()
         if reads != self._disk_reads:
             self._disk_reads = reads
             self._turns_since_disk_read = 0

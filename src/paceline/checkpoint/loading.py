@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from paceline.checkpoint.components.base import Restore, Undo
 from paceline.core import differences, nested
 from paceline.core.differences import Difference
 from paceline.core.errors import CheckpointError
-from paceline.storage import codec
 
 
 def plan(names: Sequence[str], holders: Sequence[Any], states: Sequence[Any]) -> Restore:
@@ -99,15 +97,3 @@ def check_loadable(name: str, holder: Any) -> None:
             f"{name} could not be loaded from this checkpoint: its load_state_dict cannot be called with the state "
             "alone. Give its other arguments defaults."
         )
-
-
-def check_unpicklable(encoded: codec.Encoded) -> None:
-    """Refuse at a save the values that pickle writes and cannot read."""
-    for what, data in codec.pickles(encoded):
-        try:
-            pickle.loads(data)
-        except Exception as error:  # This runs the class's own code.
-            raise CheckpointError(
-                f"{what}, which could not be loaded from this checkpoint ({type(error).__name__}: {error}). Keep it "
-                "out of the state_dict."
-            ) from error

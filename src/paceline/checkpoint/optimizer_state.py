@@ -83,7 +83,7 @@ def entry_digests(states: Sequence[Any]) -> list[int]:
 def merged(number: int, states: Sequence[Any], processes: int, later_wins: bool, handed_out: Collection[int]) -> Any:
     """One state that has each parameter's entry from the rank that kept it.
 
-    `handed_out` are the `entry_digests` of an earlier such state. A rank that still has one of those has not stepped it.
+    `handed_out` are the `entry_digests` of an earlier such state. A rank that still has one has not stepped it.
     """
     refusal = ResumeError(
         f"Optimizer {number} had a different state on each of {processes} processes, and not just of different "

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from paceline.core import system
 from paceline.core.errors import CheckpointWarning, warn
 from paceline.distributed.process import Runtime
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_SIGNALS = system.signals("SIGTERM", "SIGUSR1")
 
 
 class Votes(NamedTuple):

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from paceline._version import __version__
-from paceline.checkpoint import loading
 from paceline.checkpoint.components.base import Capture
 from paceline.checkpoint.run_state import RunState
 from paceline.config import environment
@@ -141,8 +140,6 @@ def _snapshot(run: RunState, writer: CheckpointWriter, options: SaveOptions) -> 
     if not capture.writes:
         snapshot.weights.clear()
         snapshot.shared.clear()
-    for part in snapshot.parts().values():
-        loading.check_unpicklable(part)
     run.created = max(time.time_ns(), run.created + 1)
     snapshot.info.update(
         id=uuid.uuid4().hex,

@@ -19,7 +19,6 @@ from paceline.storage import export, merge
 from paceline.storage.choose import checked_location
 from paceline.training import wrappers
 from paceline.training.optimizer import parameters_of
-from paceline.training.optimizer import parameters_of
 
 MODEL_NAME = "pytorch_model_fsdp"
 

@@ -1,11 +1,12 @@
 """Replacing a file atomically."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from paceline.core import system
 
 
 @contextmanager
@@ -27,8 +28,7 @@ def replacing(path: Path, *, durable: bool = False, many_writers: bool = False) 
     try:
         yield draft
         if durable:
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
+            system.sync(draft)
             if path.exists():
                 shutil.copymode(path, draft)
         draft.replace(path)

@@ -12,7 +12,7 @@ import xxhash
 
 from paceline.core.errors import ConfigurationError
 
-Label = Literal["order", "read", "collate", "open", "workers", "loop", "accumulate", "update", "after"]
+Label = Literal["order", "read", "collate", "open", "workers", "loop", "accumulate", "update", "after", "held"]
 """What a key from `derive` is for. A run's bits depend on these texts, so none can change. New ones may be added.
 
 | Label        | The key seeds                                                                       |
@@ -26,6 +26,7 @@ Label = Literal["order", "read", "collate", "open", "workers", "loop", "accumula
 | `accumulate` | Under `reproducible=True`, the loop's RNGs when that batch enters `accumulate()`    |
 | `update`     | Under `reproducible=True`, the loop's RNGs once an update's gradients are summed    |
 | `after`      | Under `reproducible=True`, the loop's RNGs when a loader has run out                |
+| `held`       | The generators that a dataset or a collator holds                                   |
 """
 
 NumpyState = tuple[str, list[int], int, int, float]
@@ -211,11 +212,22 @@ def unpack(data: bytes) -> HostState:
 
 
 def capture(device: torch.device) -> dict[str, Any]:
-    """The state of every global generator that a run on `device` draws from."""
+    """The state of every global generator that a run on `device` draws from. Other GPUs go by `cuda:1` and so on."""
     state: dict[str, Any] = {"host": host_state()}
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    for other in _other_gpus(device):
+        state[str(other)] = torch.cuda.get_rng_state(other)
     return state
+
+
+def _other_gpus(device: torch.device) -> list[torch.device]:
+    """A model may be spread over several. Reading a generator's state puts nothing on its GPU."""
+    if not torch.cuda.is_initialized():
+        return []
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    own = torch.device("cuda", device.index or 0) if device.type == "cuda" else None
+    return [gpu for gpu in gpus if gpu != own]
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:
@@ -223,6 +235,10 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
     set_host_state(state["host"])
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+    for name in state:
+        other = torch.device(name) if ":" in name else device
+        if other != device and other.index < torch.cuda.device_count():
+            torch.cuda.set_rng_state(state[name], other)
 
 
 def freeze(state: dict[str, Any]) -> dict[str, bytes]:

@@ -106,6 +106,13 @@ def show_to_worker(**fields: Any) -> None:
         object.__setattr__(torch.utils.data.get_worker_info(), name, value)
 
 
+def show_initial_seed(seed: int) -> None:
+    """Change what `torch.initial_seed()` says, and not what is drawn. It is the first entry of the state."""
+    state = torch.get_rng_state()
+    state[:8] = torch.tensor([seed]).view(torch.uint8)
+    torch.set_rng_state(state)
+
+
 def stop_workers(iterator: Any) -> None:
     """End a loader's workers now, not when the last traceback that mentions its iterator is gone."""
     iterator._shutdown_workers()

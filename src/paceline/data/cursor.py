@@ -16,12 +16,12 @@ from functools import partial
 from typing import Any
 
 from paceline.core import pickling
-from paceline.core.errors import DataWarning, warn
+from paceline.core.errors import DataWarning, ResumeError, warn
 from paceline.data import partition, selection, validate
 from paceline.data.claim import Claim, Loader, Place, can_go_back, warn_of_other_workers, with_origin
 from paceline.data.loader_options import LoaderOptions, micro_batches_in_update
 from paceline.data.spec import LoaderSpec, describe
-from paceline.data.state import LoaderState, PassStart, Position, UserState
+from paceline.data.state import LoaderState, PassStart, PickledState, Position, UserState
 from paceline.data.user_state import Given
 from paceline.data.workers.pool import Pool
 from paceline.distributed.topology import Topology
@@ -238,7 +238,7 @@ class Cursor:
         self.given.clear()
         if self.latest is not claim:
             return
-        origin = spec.user.leave_at(claim.position, read_ahead=not ran_out)
+        origin = self._leave_at(spec, claim.position, read_ahead=not ran_out)
         claim.rngs_left = spec.user.rng_fingerprint()
         stopped_early = not (ran_out or claim.position.finished)
         if stopped_early and claim.position.worker_positions and not self.loop.drives(claim.iteration):
@@ -318,6 +318,7 @@ class Cursor:
             attributes=spec.user.attributes() if is_between_epochs else None,
             as_prepared=self._as_prepared if has_changed else None,
             seeded=tuple(self._seeded.items()),
+            held_seed=self.options.held_seed,
             trains=self.trains or (claim is not None and claim.iteration.trained),
         )
 
@@ -357,12 +358,20 @@ class Cursor:
         self.peeks = 0
         self.seed = state.seed
         self.persistent = state.persistent
+        if state.held_seed is not None:
+            self.options = replace(self.options, held_seed=state.held_seed)
         self.upcoming = position
         self.next_epoch = state.next_epoch
         self.latest = self._pool = self.pending_seek = self._sought = self._arrived_with = None
         self._tell_epoch(spec, position.epoch)
         spec.user.sampler.put(state.now.sampler, samplers=not position.started)
         spec.user.dataset.put(state.now.dataset)
+        if not spec.user.dataset.is_whole(state.now.dataset):
+            warn(
+                "The loader was saved without the state_dict of a dataset inside one of torch's wrappers, so that "
+                "dataset starts afresh.",
+                DataWarning,
+            )
         self._is_checked = not validate.awaits_extent(state, spec)
         if position.started and self._is_checked:
             validate.check_length(state, spec)
@@ -382,7 +391,7 @@ class Cursor:
         """Go to the start of the epoch after that of a state whose epoch is finished."""
         self.go_to(spec, state)
         epoch = max(state.position.epoch + 1, state.next_epoch)
-        self._begin_epoch(epoch, spec.user.leave_at(state.position, read_ahead=True))
+        self._begin_epoch(epoch, self._leave_at(spec, state.position, read_ahead=True))
         self._tell_epoch(spec, epoch)
 
     def go_to_epoch_start(self, spec: LoaderSpec, state: LoaderState, with_origin: bool) -> None:
@@ -424,7 +433,7 @@ class Cursor:
         if self.latest is None and self.upcoming.started:
             self._is_checked = True
             epoch = max(self.upcoming.epoch + 1, self.next_epoch)
-            self._begin_epoch(epoch, spec.user.leave_at(self.upcoming, read_ahead=True))
+            self._begin_epoch(epoch, self._leave_at(spec, self.upcoming, read_ahead=True))
             self._epochs_seen = spec.user.epochs_shown()
 
     def _leave(self, loader: Loader, is_matched: bool) -> None:
@@ -460,6 +469,21 @@ class Cursor:
                 following = self.upcoming.epoch + 1
                 self._begin_epoch(epoch, self.upcoming.origin)
                 self.next_epoch = following
+
+    def _leave_at(self, spec: LoaderSpec, position: Position, read_ahead: bool) -> UserState:
+        if read_ahead and position.started and not spec.user.sampler.is_whole(position.sampler):
+            position = position.moved(sampler=self._replayed_sampler_state(spec, position))
+        return spec.user.leave_at(position, read_ahead)
+
+    def _replayed_sampler_state(self, spec: LoaderSpec, position: Position) -> PickledState:
+        """A position inside an epoch lacks the sampler's `state_dict`, which may be as large as the data."""
+        present = spec.user.sampler.get()
+        try:
+            order = self._seek(spec, position.moved(finished=False))
+        except ResumeError:  # The sampler follows the loop. It stays where it has read to, as with torch's workers.
+            spec.user.sampler.put(present)
+            return position.sampler
+        return order.whole_state() if order else position.sampler
 
     def _begin_epoch(self, epoch: int, origin: UserState) -> None:
         self.upcoming = Position(epoch, origin=origin)

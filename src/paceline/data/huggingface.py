@@ -10,6 +10,9 @@ from torch.utils.data import IterableDataset
 from paceline.core.fingerprint import fingerprint
 
 _LOSES_ROWS_ON_LOAD = {"BufferShuffledExamplesIterable"}
+_FIRST_RELIABLE = (5, 2)
+"""In earlier versions, the state of these stages skips or repeats rows when it is loaded."""
+_ONCE_UNRELIABLE = {"CyclingMultiSourcesExamplesIterable", "RandomlyCyclingMultiSourcesExamplesIterable"}
 # These give other rows when each shard is read by itself.
 _DEPENDS_ON_SHARDING = {
     "SkipExamplesIterable",
@@ -46,7 +49,10 @@ def split_by_node(dataset: Any) -> tuple[int, int] | None:
 
 def state_is_whole(dataset: Any) -> bool:
     """Whether loading the streams' `state_dict` loses no row. It does not hold a shuffle buffer's."""
-    return not any(_stages(stream) & _LOSES_ROWS_ON_LOAD for stream in streams_in(dataset))
+    stages = {stage for stream in streams_in(dataset) for stage in _stages(stream)}
+    if stages & _ONCE_UNRELIABLE and _version() < _FIRST_RELIABLE:
+        return False
+    return not stages & _LOSES_ROWS_ON_LOAD
 
 
 def can_shard(dataset: Any, ranks: int) -> bool:
@@ -167,6 +173,10 @@ def _is_stored_as_is(feature: Any) -> bool:
         return all(map(_is_stored_as_is, feature.values()))
     name = type(feature).__name__ if type(feature).__module__.startswith("datasets.") else None
     return _is_stored_as_is(feature.feature) if name in ("List", "LargeList") else name in ("Value", "ClassLabel")
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["datasets"].__version__.split(".")[:2]))
 
 
 def _stages(stream: Any) -> set[str]:

@@ -15,6 +15,7 @@ from paceline.data.user_state import DatasetState
 @pickling.pickled(
     *("config", "presharded", "owns_sampler", "prepared_on", "dropped_batches", "custom_iter", "slice_fn"),
     *("global_batch_size", "is_training_loader", "reproducible"),
+    held_seed=None,
 )
 @dataclass(frozen=True, slots=True)
 class LoaderOptions:
@@ -36,6 +37,8 @@ class LoaderOptions:
     is_training_loader: bool = False
     """Its batches enter `accumulate()`, or are expected to, so `global_batch_size` applies to it."""
     reproducible: bool = False
+    held_seed: int | None = None
+    """Keys the generators that the dataset and the collator hold. It is the fingerprint that they had at `prepare`."""
 
 
 def micro_batches_in_update(loader: DataLoader[Any], options: LoaderOptions, ranks: int) -> int:

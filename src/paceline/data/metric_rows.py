@@ -71,8 +71,12 @@ def _holds_samples(value: Any, as_objects: bool, samples: int | None) -> bool:
     """Whether a sequence has one item for each sample, as opposed to one for each field."""
     if not isinstance(value, list | tuple) or hasattr(value, "_fields"):
         return False
-    if as_objects or not value:
+    if not value:
         return True
+    if as_objects:
+        # As in `(masks, classes)`. Samples come in a list, or in a tuple that is as long as the batch.
+        has_fields = samples is not None and all(type(item) is list and len(item) == samples for item in value)
+        return not (has_fields and (isinstance(value, tuple) or len(value) != samples))
     if _plainly_holds_fields(value):
         return False
     # torch's collation gives a list of fields, such as [texts, labels]. A list of samples may look just the same.

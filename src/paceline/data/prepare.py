@@ -8,13 +8,16 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from paceline.core import rng
 from paceline.core.errors import ConfigurationError, DataWarning, warn
-from paceline.data import huggingface, sampling, selection
+from paceline.core.fingerprint import fingerprint
+from paceline.data import held, huggingface, sampling, selection
 from paceline.data.distribution import USE_PRESHARDED
 from paceline.data.loader_options import LoaderOptions
 from paceline.data.spec import LoaderSpec, describe
 from paceline.data.split_tables import are_parts_of_a_table
 from paceline.data.state import Order
-from paceline.data.user_state import SamplerState
+from paceline.data.stream import lit_chunks, web_shards
+from paceline.data.user_state import SamplerState, has_state
+from paceline.data.workers.pool import unchanged
 from paceline.distributed import objects
 from paceline.distributed.topology import Topology
 
@@ -30,10 +33,18 @@ class _RankReport:
     knows_rank: bool
 
 
+def as_data_loader(loader: Any) -> Any:
+    """torch's loader of the same batches, for webdataset's and litdata's own. Any other is returned as it is."""
+    if web_shards.is_loader(loader):
+        return DataLoader(loader, batch_size=None, collate_fn=unchanged)
+    return lit_chunks.as_stock_loader(loader)
+
+
 def recognise(loader: DataLoader[Any], options: LoaderOptions, topology: Topology) -> LoaderOptions:
     """Note how the user has split the data by rank already, and what else is special. Every rank must call this."""
     runtime = topology.data
     options = replace(options, custom_iter=_custom_iter(loader), prepared_on=(runtime.rank, runtime.size))
+    options = replace(options, held_seed=objects.share(topology.world, _held_seed(loader)))
     samplers = [sampler for sampler in sampling.all_samplers(loader) if isinstance(sampler, DistributedSampler)]
     sampler = samplers[0] if samplers else None
     if options.presharded or not _is_split_for_this_rank(loader.dataset, sampler, topology):
@@ -77,6 +88,11 @@ def agree(loader: DataLoader[Any], options: LoaderOptions, topology: Topology, o
     return reports[0].seed, None
 
 
+def _held_seed(loader: DataLoader[Any]) -> int | None:
+    generators = [*held.find(loader.dataset, has_state).values(), *held.find(loader.collate_fn).values()]
+    return fingerprint(list(map(held.state_of, generators))) >> 1 if generators else None
+
+
 def _custom_iter(loader: DataLoader[Any]) -> DataLoader[Any] | None:
     """The loader, if it has to be read through its own `__iter__`. Reports what of it cannot be kept."""
     if getattr(loader, "next_iter_state", None) is not None:
@@ -103,7 +119,7 @@ def _custom_iter(loader: DataLoader[Any]) -> DataLoader[Any] | None:
 def _is_split_for_this_rank(dataset: Any, sampler: DistributedSampler[Any] | None, topology: Topology) -> bool:
     """Raises if the data is split for another place. A split into one part, or on one process, is just data."""
     runtime = topology.data
-    part = (sampler.rank, sampler.num_replicas) if sampler is not None else huggingface.split_by_node(dataset)
+    part = (sampler.rank, sampler.num_replicas) if sampler is not None else _own_part(dataset, topology)
     if part is None:
         return are_parts_of_a_table(dataset, runtime)
     if part == (runtime.rank, runtime.size):
@@ -114,6 +130,15 @@ def _is_split_for_this_rank(dataset: Any, sampler: DistributedSampler[Any] | Non
     raise ConfigurationError(
         f"The data is split as part {part[0]} of {part[1]}, but this is process {runtime.rank} of {runtime.size}. "
         f"Split it by accelerator.{names}, or not at all. {USE_PRESHARDED}"
+    )
+
+
+def _own_part(dataset: Any, topology: Topology) -> tuple[int, int] | None:
+    """The rank and the number of ranks, if a stream of a known library divides itself."""
+    return (
+        huggingface.split_by_node(dataset)
+        or web_shards.split_by_node(dataset)
+        or lit_chunks.split_by_node(dataset, topology.world.rank)
     )
 
 

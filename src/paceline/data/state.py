@@ -35,7 +35,7 @@ class Order(StrEnum):
     BATCH_SAMPLER = "a batch sampler's"
 
 
-@pickling.pickled("count", "state", "upcoming", "ended", "generators", "drawn")
+@pickling.pickled("count", "state", "upcoming", "ended", "generators", "drawn", seeds_as_torch=False)
 @dataclass(frozen=True, slots=True)
 class WorkerPosition:
     """How far one worker's copy of the dataset has been consumed."""
@@ -49,6 +49,8 @@ class WorkerPosition:
     """A stream's global RNGs, as they were when `state` was taken."""
     drawn: int | None = None
     """Their fingerprint after the next sample. A state that omits earlier draws shows in this."""
+    seeds_as_torch: bool = False
+    """The worker was seeded by `WorkerSeeds`. One of release 0.1.0 was not, and finishes its epoch as it began."""
 
 
 @pickling.pickled("sampler", "dataset", "worker_datasets")
@@ -153,6 +155,7 @@ class LoaderSignature:
     seeded=(),
     trains=False,
     after_peek=None,
+    held_seed=None,
 )
 @dataclass(frozen=True, slots=True)
 class LoaderState:
@@ -177,6 +180,8 @@ class LoaderState:
     """The loop has trained on this loader."""
     after_peek: "LoaderState | None" = None
     """If the loop has just looked at one batch: the state that holds once it trains, and that counts as a pass."""
+    held_seed: int | None = None
+    """As in `LoaderOptions`."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values throughout. Users' states appear as themselves, so that storing them needs no pickle."""
@@ -184,6 +189,7 @@ class LoaderState:
             "as_prepared": self.as_prepared,
             "seeded": self.seeded,
             "trains": self.trains,
+            "held_seed": self.held_seed,
             "after_peek": self.after_peek and self.after_peek.to_dict(),
         }
         return {key: value for key, value in optional.items() if value} | {
@@ -224,6 +230,7 @@ class LoaderState:
             as_prepared=stored.get("as_prepared") and tuple(stored["as_prepared"]),
             seeded=tuple(map(tuple, stored.get("seeded", ()))),
             trains=stored.get("trains", False),
+            held_seed=stored.get("held_seed"),
             after_peek=LoaderState.from_dict(stored["after_peek"]) if "after_peek" in stored else None,
         )
 
@@ -345,7 +352,7 @@ def _stored_worker(worker: WorkerPosition) -> dict[str, Any]:
         "ended": worker.ended,
         "generators": worker.generators,
         "drawn": worker.drawn,
-    }
+    } | ({"seeds_as_torch": True} if worker.seeds_as_torch else {})
 
 
 def _read_worker(stored: Mapping[str, Any]) -> WorkerPosition:
@@ -356,6 +363,7 @@ def _read_worker(stored: Mapping[str, Any]) -> WorkerPosition:
         ended=stored["ended"],
         generators=stored["generators"],
         drawn=stored["drawn"],
+        seeds_as_torch=stored.get("seeds_as_torch", False),
     )
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from paceline.core.fingerprint import fingerprint
 from paceline.data import sampling
 from paceline.data.state import PickledState, Position, UserState
-from paceline.data.user_state import DatasetState, Given, SamplerState
+from paceline.data.user_state import DatasetState, Given, SamplerState, tell_epoch
 
 
 class UserObjects:
@@ -17,9 +17,14 @@ class UserObjects:
     epoch. A map-style dataset may not, because it can serve several loaders."""
 
     def __init__(
-        self, loader: DataLoader[Any], holders: Sequence[Any], epoch_owners: Sequence[Any], given: Given
+        self,
+        loader: DataLoader[Any],
+        holders: Sequence[Any],
+        epoch_owners: Sequence[Any],
+        given: Given,
+        stream: Any = None,
     ) -> None:
-        self.sampler = SamplerState(holders, given)
+        self.sampler = SamplerState(holders, given, stream)
         self.dataset = DatasetState(loader.dataset, given)
         self._loader = loader
         self._epoch_owners = _with_epochs(epoch_owners)
@@ -49,7 +54,7 @@ class UserObjects:
     def set_epoch(self, epoch: int) -> None:
         """Tell all that have a `set_epoch`."""
         for target in self._epoch_targets():
-            target.set_epoch(epoch)
+            tell_epoch(target, epoch)
 
     def epochs_shown(self) -> list[int | None]:
         """The epochs that the `epoch_owners` say they are in."""
@@ -78,7 +83,7 @@ class UserObjects:
 
         def undo() -> None:
             for target, its_epoch in epochs:
-                target.set_epoch(its_epoch)
+                tell_epoch(target, its_epoch)
             self.sampler.put(state.sampler)
             self.dataset.put(state.dataset)
 

@@ -86,18 +86,6 @@ def with_ties(state: Encoded) -> dict[str, torch.Tensor]:
     return {**state.tensors, **{name: state.tensors[key] for name, key in named.items()}}
 
 
-def pickles(state: Encoded) -> list[tuple[str, bytes]]:
-    """Each value that only pickle can store: what it is, and its bytes."""
-
-    def found_in(node: Any) -> list[tuple[str, bytes]]:
-        if isinstance(node, dict) and node["is"] == "pickle":
-            return [(node["what"], state.tensors[node["key"]].numpy().tobytes())]
-        items = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-        return [entry for item in items for entry in found_in(item)]
-
-    return found_in(state.structure) if state.pickled else []
-
-
 class _Encoder:
     def __init__(self, name: str) -> None:
         self.name = name

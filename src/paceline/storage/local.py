@@ -9,9 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from paceline.core.system import sync
 from paceline.storage.base import Draft, Status, Storage
 from paceline.storage.manifest import MANIFEST, Entry, Manifest
-from paceline.storage.staged_directory import StagedDirectory, sync
+from paceline.storage.staged_directory import StagedDirectory
 
 _MARKER = ".main"
 

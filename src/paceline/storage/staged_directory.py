@@ -24,6 +24,7 @@ from typing import Any
 import xxhash
 
 from paceline.core.errors import CheckpointError, CheckpointWarning, warn
+from paceline.core.system import sync
 from paceline.storage.base import Status
 from paceline.storage.manifest import MANIFEST, Entry, Manifest
 
@@ -195,15 +196,6 @@ class StagedDirectory:
         if path.parent == self.path and not path.is_symlink():  # Resolving takes longer than a small checksum.
             return True
         return path.resolve().is_relative_to(self.path.resolve())
-
-
-def sync(path: Path) -> None:
-    """Wait until a file, or a directory's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _files_of(manifest: Path) -> dict[str, Entry]:

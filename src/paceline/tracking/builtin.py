@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.core import pickling, rng
-from paceline.core.errors import ConfigurationError
+from paceline.core.errors import ConfigurationError, TrackingWarning, warn
 from paceline.tracking.general import GeneralTracker, on_main_process, runs_here
 from paceline.tracking.values import checked_step, checked_values
 
@@ -30,13 +30,15 @@ class BuiltInTracker(GeneralTracker):
     """The base of the trackers that `log_with` can name."""
 
     _PICKLED: tuple[str, ...] = ("_run_id", "_since", "_has_logged", "_scratch")
-    _NOT_PICKLED: tuple[str, ...] = ("_handle", "_ahead", "_has_trained")
+    _NOT_PICKLED: tuple[str, ...] = ("_handle", "_lost_run", "_ahead", "_has_trained")
 
     _package: str | None = None
     """The library that has to be installed."""
     _handle: Any = None
     """The library's own object, while the run is open."""
     _run_id: str | None = None
+    _lost_run: str | None = None
+    """The checkpoint's run, if that could not be opened."""
     _since = 0.0
     """The loaded position's `since`."""
     _has_logged = False
@@ -106,9 +108,15 @@ class BuiltInTracker(GeneralTracker):
         if self._since or not self._is_new():
             self._look_ahead(position)
 
+    def _give_up_run(self, cause: str) -> None:
+        """The checkpoint's run cannot be opened, and the training must not depend on it."""
+        warn(f"The checkpoint's {cause}", TrackingWarning)
+        self._lost_run = self._run_id
+        self._run_id = None
+
     def _switch(self, run_id: str | None, discard: bool = False) -> None:
         """Use that run from now on, or a new one."""
-        if run_id == self._run_id or self._is_pinned():
+        if run_id == self._run_id or self._is_pinned() or (run_id and run_id == self._lost_run):
             return
         if self._handle is not None:
             self._close(discard)

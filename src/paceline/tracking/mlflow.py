@@ -121,18 +121,29 @@ class MLflowTracker(BuiltInTracker):
             self._pinned = False
             self.logging_dir = None
         if self._run_id and not self._pinned and not self._exists():
-            warn(
-                f"The checkpoint's MLflow run {self._run_id} is not at {mlflow.get_tracking_uri()}, so a new one "
-                "begins. To go on with it, restore it, or set MLFLOW_TRACKING_URI to its store.",
-                TrackingWarning,
+            self._give_up_run(
+                f"MLflow run {self._run_id} is not at {mlflow.get_tracking_uri()}, so a new one begins. To go on with "
+                "it, restore it, or set MLFLOW_TRACKING_URI to its store."
             )
-            self._run_id = None
         self._new = self._run_id is None
         if self._is_active():
             return mlflow.active_run()
-        run = mlflow.start_run(self._run_id, self._experiment_id() if self._new else None, **self._options)
+        run = mlflow.start_run(None, self._experiment_id(), **self._options) if self._new else self._reopen()
         self._run_id = run.info.run_id
         return run
+
+    def _reopen(self) -> Any:
+        """MLflow opens a run only while that run's experiment is the active one, if the script has chosen any."""
+        mlflow = _mlflow()
+        chosen = environment.text("MLFLOW_EXPERIMENT_ID")  # `set_experiment` exports it.
+        own = mlflow.get_run(self._run_id).info.experiment_id
+        if chosen in (None, "", own):
+            return mlflow.start_run(self._run_id, **self._options)
+        mlflow.set_experiment(experiment_id=own)
+        try:
+            return mlflow.start_run(self._run_id, **self._options)
+        finally:
+            mlflow.set_experiment(experiment_id=chosen)
 
     def _is_active(self) -> bool:
         return (active := _mlflow().active_run()) is not None and bool(active.info.run_id == self._run_id)
@@ -146,11 +157,16 @@ class MLflowTracker(BuiltInTracker):
             return False
 
     def _experiment_id(self) -> Any:
-        if (found := _mlflow().get_experiment_by_name(self.experiment_name)) is not None:
+        name = self.experiment_name
+        while (found := _mlflow().get_experiment_by_name(name)) is not None and found.lifecycle_stage != "active":
+            name = f"{name}-new"  # MLflow keeps a deleted experiment's name taken.
+        if name != self.experiment_name:
+            warn(f"The MLflow experiment {self.experiment_name!r} is deleted, so {name!r} is used.", TrackingWarning)
+        if found is not None:
             return found.experiment_id
         place = self.logging_dir and os.fspath(self.logging_dir)
         place = Path(place).expanduser().absolute().as_uri() if place and "://" not in place else place
-        return _mlflow().create_experiment(self.experiment_name, place)
+        return _mlflow().create_experiment(name, place)
 
     def _configure(self, values: dict[str, Any]) -> None:
         stored = _mlflow().get_run(self._run_id).data.params

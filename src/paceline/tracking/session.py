@@ -136,7 +136,8 @@ class Trackers:
             )
         if not (self.chosen or self.active):
             return
-        if self._project is None and not self.active:
+        # Scripts often call `init_trackers` on the main rank alone, which is the only one that writes.
+        if self._project is None and not self.active and self._would_log_here():
             warn(
                 "log() comes before init_trackers(), so its values go nowhere. Call init_trackers first.",
                 TrackingWarning,
@@ -159,7 +160,7 @@ class Trackers:
                 return tracker.tracker if unwrap else tracker  # type: ignore[attr-defined]
         if self.chosen and name not in self._names():
             raise ConfigurationError(f"There is no tracker {name!r}. log_with has: {', '.join(self._names())}.")
-        if self.chosen and self._project is None:
+        if self.chosen and self._project is None and self._would_log_here():
             warn(
                 "get_tracker() comes before init_trackers(), so its tracker does nothing. Call init_trackers first.",
                 TrackingWarning,
@@ -271,6 +272,9 @@ class Trackers:
         for tracker in self._built_in():
             trackers_step = tracker._choose_step(chosen_step) if step is None else step
             tracker.log(new_values, step=trackers_step, **options.get(tracker.name, {}))
+
+    def _would_log_here(self) -> bool:
+        return any(runs_here(BuiltInTracker if isinstance(choice, str) else choice) for choice in self.chosen)
 
     def _is_provisional(self) -> bool:
         return self._held_back is not None

@@ -121,7 +121,17 @@ class WandBTracker(BuiltInTracker):
             self._scratch.mkdir(parents=True, exist_ok=True)
             options = {"mode": "offline", "dir": self._scratch, "config": options.get("config")}
             options |= {"reinit": "create_new"} if earlier else {}
-        run = _wandb().init(**options)
+        try:
+            run = _wandb().init(**options)
+        except _wandb().errors.Error as error:
+            if self._pinned or "id" not in options:
+                raise
+            self._give_up_run(
+                f"wandb run {self._run_id} cannot be opened, perhaps because it was deleted or moved, so a new one "
+                f"begins. wandb says: {error}"
+            )
+            _wandb().teardown()  # Its service would go on trying.
+            return self._open()
         if run.id != self._run_id:
             self._recent.clear()
         self._new = self._run_id is None and run is not earlier

@@ -282,7 +282,9 @@ def _is_recast(saved: Any, live: Any) -> bool:
     return are_tensors and saved.shape == live.shape and saved.dtype != live.dtype
 
 
-def _merged(number: int, states: list[dict[str, Any]], processes: int, later_wins: bool, record: Record) -> dict[str, Any]:
+def _merged(
+    number: int, states: list[dict[str, Any]], processes: int, later_wins: bool, record: Record
+) -> dict[str, Any]:
     """This also notes in the `record` what it hands out."""
 
     def merge(parts: list[Any]) -> Any:

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import Subset, get_worker_info
 
 from paceline.core import rng, torch_private
+from paceline.data import held
 from paceline.data.map_style.batched_read import TableRows, TensorRows
+from paceline.data.map_style.index_batch import IndexBatch
 from paceline.data.map_style.seedless import Proof, is_altered, is_data
 from paceline.data.partition import Slot
 from paceline.data.state import PickledState
+from paceline.data.user_state import has_state
 from paceline.data.workers.task import BatchReader, StartTask, located
 
 
@@ -29,20 +32,46 @@ class Fetcher(BatchReader):
         self._proof = self._rows or self._table or (Proof.of(dataset) if seeded and stock else None)
         """That reading draws no random number, and so needs no seed."""
         self.is_pure = self._proof is not None and not (self.collation_draws or reports_state)
+        self._held: list[Any] = []
+        """The generators in the dataset, but for those of a part that has a `state_dict`."""
+        self._has_read = False
 
     def look_again(self) -> None:
         if self._proof is not None and not self._proof.holds():
             self._proof = self._rows = self._table = None
+            self._find_held()
 
     def uses_rngs(self) -> bool:
         return self.seeded and (self.collation_draws or self._proof is None)
 
     def start(self, task: StartTask) -> None:
         self.state.put(task.position.state or task.origin)
+        self._find_held()
+        self._has_read = False
+
+    def seed(self, purpose: rng.Label, place: int) -> None:
+        super().seed(purpose, place)
+        if self._held and purpose == "read":
+            held.seed_each(self._held, rng.derive(self.held_key, purpose, place))
 
     def read(self, task: dict[int, Slot]) -> tuple[dict[int, Any], PickledState]:
-        batches = {rank: self._fetch(slot) for rank, slot in task.items()}
+        batches = self._fetch_all(task)
+        if not self._has_read:
+            self._has_read = True
+            known = len(self._held)
+            self._find_held()
+            if len(self._held) > known and not self.state.carries:
+                batches = self._fetch_all(task)  # The dataset has made a generator on first use, and drawn unseeded.
         return batches, self.state.get() if self._reports_state else None
+
+    def _find_held(self) -> None:
+        self._held = list(held.find(self.dataset, has_state).values()) if self.seeded and self._proof is None else []
+
+    def _fetch_all(self, task: dict[int, Slot]) -> dict[int, Any]:
+        if not self._held or get_worker_info() is not None:
+            return {rank: self._fetch(slot) for rank, slot in task.items()}
+        with held.kept(self._held):  # The loop or the sampler may draw from them too.
+            return {rank: self._fetch(slot) for rank, slot in task.items()}
 
     def _fetch(self, slot: Slot) -> Any:
         indices: Sequence[Any] = slot.indices
@@ -61,7 +90,7 @@ class Fetcher(BatchReader):
         if self._proof is None:
             self.seed("read", first)
         try:
-            return (self._table and self._table.read(indices)) or self.dataset.__getitems__(list(indices))
+            return (self._table and self._table.read(indices)) or self.dataset.__getitems__(_as_given(indices))
         except Exception as error:
             raise located(error, f"reading samples {list(indices)!r}")  # noqa: B904
 
@@ -71,13 +100,17 @@ class Fetcher(BatchReader):
         samples = []
         index = None
         try:
-            for index, place in zip(slot.indices, slot.positions, strict=True):
+            for index, place in zip(_as_given(slot.indices), slot.positions, strict=True):
                 if draws:
                     self.seed("read", place)
                 samples.append(dataset[index])
         except Exception as error:
             raise located(error, f"reading sample {index!r}")  # noqa: B904
         return samples
+
+
+def _as_given(indices: Sequence[Any]) -> Any:
+    return indices.as_given() if type(indices) is IndexBatch else list(indices)
 
 
 def _reads_batches(dataset: Any) -> bool:

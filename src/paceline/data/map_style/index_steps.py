@@ -9,6 +9,7 @@ from typing import Any
 
 from paceline.data import partition
 from paceline.data.batch_source import BatchPlan, MicroBatch, steps_of_update
+from paceline.data.map_style import index_batch
 from paceline.data.map_style.order import IndexOrder
 from paceline.data.partition import Deal
 from paceline.data.state import Order, Position
@@ -108,7 +109,8 @@ def _deal(plan: BatchPlan, order: Order, indices: IndexOrder, taken: Sequence[An
     if order is Order.BATCH_SAMPLER and plan.split_batches:
         # Any batch may be too short to go round, and a rank cannot sit out a step in mid-epoch.
         size = partition.ceil_div(len(taken[0]), ranks) or 1
-        return partition.deal_samples(taken[0], first, ranks, size, indices.head(1)[0])
+        deal = partition.deal_samples(taken[0], first, ranks, size, indices.head(1)[0])
+        return [slot and slot._replace(indices=index_batch.like(taken[0], slot.indices)) for slot in deal]
     filling = indices.head(ranks * plan.size) if is_short and plan.even and ranks > 1 else ()
     if order is Order.BATCH_SAMPLER:
         return partition.deal_batches(taken, first, ranks, filling)

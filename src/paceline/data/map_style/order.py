@@ -14,6 +14,7 @@ from paceline.core import rng
 from paceline.core.errors import ResumeError
 from paceline.core.fingerprint import fingerprint
 from paceline.data.batch_source import BatchPlan
+from paceline.data.map_style import index_batch
 from paceline.data.map_style.permutation import Permutation
 from paceline.data.sampling import Sampling
 from paceline.data.state import RESTART, Order, PickledState, Position
@@ -81,7 +82,7 @@ class ReplayedOrder(IndexOrder):
         self.samples = 0
         self._batched = batched
         self._state = state
-        self._units = self._iterate(sampler, first_draw)
+        self._units = _units_of(sampler, batched, bool(state.stateful), first_draw)
         self._digest = xxhash.xxh3_64()
         self._head: list[Any] = []
         self._head_size = head_size
@@ -109,6 +110,11 @@ class ReplayedOrder(IndexOrder):
 
     def progress(self) -> tuple[int | None, PickledState]:
         return self._digest.intdigest(), self._sampler_state
+
+    def whole_state(self) -> PickledState:
+        """The sampler's state with its `state_dict`, which `progress` has only at the end of the epoch."""
+        self._pull(0, whole_state=True)
+        return self._sampler_state
 
     def seek(self, position: Position) -> None:
         """Replay up to a saved position. Raises `ResumeError` if the indices are not those of the saving run."""
@@ -138,26 +144,14 @@ class ReplayedOrder(IndexOrder):
                 if len(used) < len(batch):
                     self._cut.append(batch[len(used) :])
 
-    def _iterate(self, sampler: Iterable[Any], first_draw: torch.Generator | None) -> Iterator[Any]:
-        if first_draw is not None:
-            # torch's loader takes its workers' seed from this RNG before the sampler draws from it.
-            torch.empty((), dtype=torch.int64, device=first_draw.device).random_(generator=first_draw)
-        empty = True
-        for unit in sampler:
-            empty = False
-            yield list(unit) if self._batched else unit
-        if empty and self._state.stateful:
-            # It was given the state of a finished epoch, and has now run out that epoch.
-            yield from map(list, sampler) if self._batched else sampler
-
-    def _pull(self, count: int) -> list[Any]:
+    def _pull(self, count: int, whole_state: bool = False) -> list[Any]:
         with rng.RngSnapshot(), self._state.rngs_kept():
             self._global_rngs.go_back()
             self._state.set_rngs(self._sampler_rngs)
             units = list(islice(self._units, count))
             self._global_rngs = rng.RngSnapshot()
             self._sampler_rngs = self._state.rng_states()
-            self._sampler_state = self._state.get()
+            self._sampler_state = self._state.get(samplers=whole_state or len(units) < count)
         self._head += units[: self._head_size - len(self._head)]
         return units
 
@@ -166,6 +160,22 @@ class ReplayedOrder(IndexOrder):
         if not all(type(index) is int for index in indices):
             indices = [_as_number(index) for index in indices]
         self._digest.update(array("q", indices))
+
+
+def _units_of(
+    sampler: Iterable[Any], batched: bool, has_state: bool, first_draw: torch.Generator | None
+) -> Iterator[Any]:
+    """No method of the order, which would then be part of a cycle, and keep a left epoch's indices in memory."""
+    if first_draw is not None:
+        # torch's loader takes its workers' seed from this RNG before the sampler draws from it.
+        torch.empty((), dtype=torch.int64, device=first_draw.device).random_(generator=first_draw)
+    empty = True
+    for unit in sampler:
+        empty = False
+        yield index_batch.of(unit) if batched else unit
+    if empty and has_state:
+        # It was given the state of a finished epoch, and has now run out that epoch.
+        yield from map(index_batch.of, sampler) if batched else sampler
 
 
 def open_order(

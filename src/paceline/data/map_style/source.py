@@ -45,6 +45,7 @@ class MapStyleSource(BatchSource):
         self.order_is_computed = self.order in (Order.SEQUENTIAL, Order.SHUFFLED)
         self._loader = loader
         self._seeds_samples = options.config.seed_samples
+        self._held_seed = options.held_seed
         self._plan = plan
         self._distribution = distribution
         self._given = given
@@ -124,7 +125,8 @@ class MapStyleSource(BatchSource):
         else:
             # Such a sampler may follow the loop, so it is read no further ahead than torch would read it.
             fetcher.is_pure = False
-        started = workers.start(fetcher, seed, start, self._distribution.part, self._distribution.runtime.rank)
+        distribution = self._distribution
+        started = workers.start(fetcher, seed, self._held_seed, start, distribution.part, distribution.runtime.rank)
         return self._fetched(steps, start, started)
 
     def report_other_order(self, own: str, other: str) -> None:

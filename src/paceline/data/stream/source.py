@@ -58,7 +58,7 @@ class StreamSource(BatchSource):
             holders = [*samplers, SimpleNamespace(generator=custom.generator)]
         else:
             holders = [] if has_state(dataset) else [dataset]  # A stream is its own sampler.
-        return UserObjects(self._loader, holders, samplers or [dataset], self._given)
+        return UserObjects(self._loader, holders, samplers or [dataset], self._given, stream=dataset)
 
     def length(self) -> None:
         return None
@@ -141,9 +141,10 @@ class StreamSource(BatchSource):
                 "With seed_samples=False, a stream's random draws are not those of the uninterrupted run.", DataWarning
             )
         batching = Batching(plan.batch_size, plan.drop_last, plan.ranks if plan.split_batches else 1, options.slice_fn)
-        reader = WorkerStream(dataset, collate, options.config.seed_samples, batching)
         part = self._distribution.part  # Ranks that read one stream must see one seed in their workers.
-        return InterleavedWorkers(start, workers.start(reader, seed, start, part, seed_rank=part))
+        parts = self._distribution.runtime.size if self._distribution.has_own_data else 1
+        reader = WorkerStream(dataset, collate, options.config.seed_samples, batching, (part, parts))
+        return InterleavedWorkers(start, workers.start(reader, seed, options.held_seed, start, part, seed_rank=part))
 
 
 class _BatchesAsSamples:

@@ -18,8 +18,10 @@ from torch.utils.data import get_worker_info
 from paceline.core import nested, rng, torch_private
 from paceline.core.errors import ConfigurationError, ResumeError
 from paceline.core.fingerprint import fingerprint
-from paceline.data import huggingface, partition
+from paceline.data import held, huggingface, partition
 from paceline.data.state import RESTART, PickledState, WorkerPosition
+from paceline.data.stream import opening
+from paceline.data.stream.worker_seeds import WorkerSeeds
 from paceline.data.workers.task import BatchReader, StartTask, T, located
 
 SEEK = "seek"
@@ -65,9 +67,23 @@ class WorkerStream(BatchReader):
     would override a stream that seeds them itself, to split its rows for instance.
     """
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], seeded: bool, batching: Batching) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        seeded: bool,
+        batching: Batching,
+        part: tuple[int, int] = (0, 1),
+    ) -> None:
         super().__init__(dataset, collate, seeded)
         self._batching = batching
+        self._part = part
+        """Which part of the data this rank has, and of how many."""
+        self._seeds = WorkerSeeds()
+        self._task: StartTask | None = None
+        self._held: list[Any] = []
+        """The generators in the stream."""
+        self._held_at_start: list[Any] = []
         self.copies = self.collation_draws or batching.size is None
         self._count = 0
         self._samples: Iterator[Any] = iter(())
@@ -78,7 +94,18 @@ class WorkerStream(BatchReader):
         self._rngs: rng.RngSnapshot | None = None
         self._has_rngs = False
 
+    def start_worker(self, users_function: Callable[[], None] | None, persists: bool) -> None:
+        self._seeds.persists = persists
+        if users_function is not None:
+            self._seeds.initialise(users_function)
+
     def start(self, task: StartTask) -> None:
+        self._task = task
+        self._held = list(held.find(self.dataset).values()) if self.seeded else []
+        if task.seeds_as_torch and not self.state.carries:
+            self._seeds.apply_to_held(self._held, task.epoch)
+            self._seeds.count_epochs(self.dataset, task.epoch)
+        self._held_at_start = list(map(held.state_of, self._held))
         worker = get_worker_info()
         self.key = rng.derive(task.key, worker.id if worker else 0)
         if worker and self.seeded:
@@ -117,7 +144,7 @@ class WorkerStream(BatchReader):
             self._count = saved.count
             self._ahead = _END
             return
-        if saved.state is not None and self._arrives_by_state(saved):
+        if saved.state is not None and self.state.seeks and self._arrives_by_state(saved):
             return
         self._open(task.origin, WorkerPosition())
         while self._count < saved.count and self._ahead is not _END:
@@ -153,9 +180,13 @@ class WorkerStream(BatchReader):
         return saved.upcoming is None or not self.seeded or fingerprint(self._ahead) == saved.upcoming
 
     def _drawn(self) -> int | None:
-        return fingerprint(rng.pack(rng.host_state())) if self.seeded else None
+        if not self.seeded:
+            return None
+        return fingerprint([rng.pack(rng.host_state()), *map(held.state_of, self._held)])
 
     def _open(self, state: PickledState, saved: WorkerPosition) -> None:
+        for generator, its_state in zip(self._held, self._held_at_start, strict=True):
+            held.set_state(generator, its_state)
         self.state.put(state)
         self._count = saved.count
         self._iterate(saved)
@@ -165,11 +196,20 @@ class WorkerStream(BatchReader):
             self._iterate(saved)  # It was given the state of a finished epoch, and has now run out that epoch.
 
     def _iterate(self, saved: WorkerPosition) -> None:
+        task = self._task
+        assert task is not None
         self.seed("open", 0)
+        if self._seeds_as_torch and (worker := get_worker_info()):
+            self._seeds.apply(worker.seed, task.epoch)
+        opening.prepare(self.dataset, task.shared_key, self.key, *self._part)
         self._samples = iter(self.dataset)
         if saved.generators is not None and self.seeded:
             rng.set_host_state(rng.unpack(saved.generators))
         self._look_ahead()
+
+    @property
+    def _seeds_as_torch(self) -> bool:
+        return self.seeded and self._task is not None and self._task.seeds_as_torch and get_worker_info() is not None
 
     def _look_ahead(self) -> None:
         try:
@@ -215,12 +255,14 @@ class WorkerStream(BatchReader):
 
     def _position(self, state: PickledState, rngs: rng.RngSnapshot | None) -> WorkerPosition:
         """The arguments are from before the look at the next sample."""
+        as_torch = self._seeds_as_torch
         if self._ahead is _END:
-            return WorkerPosition(self._count, self.state.get() if self.state.carries else None, ended=True)
+            state = self.state.get() if self.state.carries else None
+            return WorkerPosition(self._count, state, ended=True, seeds_as_torch=as_torch)
         if state is None or rngs is None:
-            return WorkerPosition(self._count, state, fingerprint(self._ahead))
+            return WorkerPosition(self._count, state, fingerprint(self._ahead), seeds_as_torch=as_torch)
         packed = rng.pack(rngs.state())
-        return WorkerPosition(self._count, state, fingerprint(self._ahead), False, packed, self._drawn())
+        return WorkerPosition(self._count, state, fingerprint(self._ahead), False, packed, self._drawn(), as_torch)
 
     def _pieces(self, samples: list[Any], first: int) -> list[tuple[Any, int]]:
         def collated(part: Any, at: int) -> Any:

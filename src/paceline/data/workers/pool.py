@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.core import rng, torch_private
+from paceline.core import rng, system, torch_private
 from paceline.core.errors import DataError
 from paceline.data.state import PickledState, Position, Step, WorkerPosition
 from paceline.data.workers import queues
@@ -35,7 +36,7 @@ from paceline.data.workers.task import BatchReader, Bundle, StartTask
 
 _BUNDLE = 8
 _BUNDLE_BYTES = 1 << 20
-_SHIELDED = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+_SHIELDED = system.signals("SIGTERM", "SIGINT", "SIGUSR1")
 
 
 class StartedWorkers(NamedTuple):
@@ -62,7 +63,9 @@ class Workers:
         self._pins = pins
         self._running: InProcess | Pool | None = None
 
-    def start(self, reader: BatchReader, seed: int, start: Position, part: int, seed_rank: int) -> StartedWorkers:
+    def start(
+        self, reader: BatchReader, seed: int, held_seed: int | None, start: Position, part: int, seed_rank: int
+    ) -> StartedWorkers:
         """`part` keys the samples' randomness, and `seed_rank` the seed that a `worker_init_fn` sees."""
         loader = self._loader
         persistent = loader.persistent_workers and self.count == loader.num_workers
@@ -78,9 +81,17 @@ class Workers:
         else:
             self._running = self._pool
         assert self._running is not None
-        key = rng.derive(seed, start.epoch, part)
+        task = StartTask(
+            start.epoch,
+            rng.derive(seed, start.epoch, part),
+            None,
+            WorkerPosition(),
+            shared_key=rng.derive(seed, start.epoch),
+            held_key=rng.derive(seed if held_seed is None else held_seed, "held", start.epoch, part),
+            seeds_as_torch=not start.started or any(worker.seeds_as_torch for worker in start.worker_positions),
+        )
         needs_origins = reader.state.carries and (is_new or start.started)
-        return StartedWorkers(self._start_tasks(start, key, needs_origins), self._running.run)
+        return StartedWorkers(self._start_tasks(start, task, needs_origins), self._running.run)
 
     def step_by_step(self, steps: Iterator[Step]) -> Iterator[Step]:
         """The same steps. If this process reads, it swaps RNGs once for all the batches of a step."""
@@ -97,15 +108,14 @@ class Workers:
                 self._pool = None
         return self._pool
 
-    def _start_tasks(self, start: Position, key: int, needs_origins: bool) -> list[StartTask]:
+    def _start_tasks(self, start: Position, task: StartTask, needs_origins: bool) -> list[StartTask]:
         positions = start.worker_positions or (WorkerPosition(),) * (self.count or 1)
         origins: tuple[PickledState, ...] = (None,) * len(positions)
         if start.worker_positions and needs_origins:
             dataset = start.origin.dataset if start.started else None
             origins = start.origin.worker_datasets or (dataset,) * len(positions)
-        return [
-            StartTask(start.epoch, key, origin, position) for origin, position in zip(origins, positions, strict=True)
-        ]
+        pairs = zip(origins, positions, strict=True)
+        return [replace(task, origin=origin, position=position) for origin, position in pairs]
 
 
 class InProcess:
@@ -113,7 +123,7 @@ class InProcess:
 
     def __init__(self, reader: BatchReader, pin: bool) -> None:
         self._reader = reader
-        self._pin = pin and torch.accelerator.is_available()
+        self._pin = pin and _can_pin()
 
     def run(self, tasks: Iterator[Any]) -> Iterator[Any]:
         """Each task's result, when it is asked for."""
@@ -127,6 +137,12 @@ class InProcess:
 
     def close(self) -> None:
         """There is nothing to end."""
+
+
+def _can_pin() -> bool:
+    """As torch's loader has it. Pinning raises on MPS."""
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return accelerator is not None and accelerator.type != "mps"
 
 
 class ClosedWhenDropped:
@@ -175,7 +191,7 @@ class Pool(ClosedWhenDropped):
             collate_fn=unchanged,
             pin_memory=loader.pin_memory or (pin and self._receiver is not None),
             timeout=loader.timeout,
-            worker_init_fn=_WorkerStart(reader, loader.worker_init_fn, self._released),
+            worker_init_fn=_WorkerStart(reader, loader.worker_init_fn, self._released, persistent),
             multiprocessing_context=queues.context_for(loader.multiprocessing_context),
             generator=torch.Generator().manual_seed(key),
             prefetch_factor=loader.prefetch_factor,
@@ -196,18 +212,17 @@ class Pool(ClosedWhenDropped):
         if receiver and self._bundles:
             tasks = self._bundler.bundled(tasks)
         self._feed.tasks = receiver.orders(tasks) if receiver else tasks
-        # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
         token = inherited_loans.set(self._inherited)
         collects = gc.isenabled()
         gc.disable()  # Until a worker has frozen what it inherits.
         try:
-            self._results = iter(self._loader)
+            # Workers inherit the mask, so a signal cannot kill one before it has its handlers.
+            with system.blocked(_SHIELDED):
+                self._results = iter(self._loader)
         finally:
             if collects:
                 gc.enable()
             inherited_loans.reset(token)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         results = _received(self._results)
         return self._bundler.unbundled(results, receiver) if receiver else results
 
@@ -272,7 +287,10 @@ class _Feed:
 
 
 class _WorkerStart:
-    def __init__(self, reader: BatchReader, users_function: Callable[[int], None] | None, released: Any) -> None:
+    def __init__(
+        self, reader: BatchReader, users_function: Callable[[int], None] | None, released: Any, persists: bool
+    ) -> None:
+        self._persists = persists
         self._reader = reader
         self._users_function = users_function
         self._released = released
@@ -287,11 +305,10 @@ class _WorkerStart:
         # A handler, unlike SIG_IGN, is not passed on to the programs that a dataset starts.
         for number in _SHIELDED:
             signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHIELDED)
+        system.unblock(_SHIELDED)
         threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
         torch_private.show_to_worker(dataset=self._reader.dataset)
-        if self._users_function is not None:
-            self._users_function(worker)
+        self._reader.start_worker(self._users_function and partial(self._users_function, worker), self._persists)
 
     def _watch(self, parent: int) -> None:
         owner = multiprocessing.parent_process()

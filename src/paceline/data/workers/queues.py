@@ -16,13 +16,13 @@ from typing import Any
 import torch.multiprocessing
 from torch.utils.data import get_worker_info
 
-_AT_ONCE = select.PIPE_BUF - 4
+_AT_ONCE = getattr(select, "PIPE_BUF", 512) - 4
 """A pipe that is writable takes this many bytes, and their length, without waiting."""
 
 
-def context_for(chosen: BaseContext | None) -> BaseContext:
-    """A loader's `multiprocessing_context` with these queues, unless it has a kind of its own."""
-    if chosen is not None and type(chosen).Queue is not BaseContext.Queue:
+def context_for(chosen: BaseContext | None) -> BaseContext | None:
+    """A loader's `multiprocessing_context` with these queues, unless it has a kind of its own, or on Windows."""
+    if not hasattr(select, "poll") or (chosen is not None and type(chosen).Queue is not BaseContext.Queue):
         return chosen
     return _Context(chosen or torch.multiprocessing)
 

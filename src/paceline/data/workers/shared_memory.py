@@ -24,7 +24,6 @@ import mmap
 import multiprocessing.reduction
 import os
 import pickle
-import resource
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -38,14 +37,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.core import raw_memory, torch_private
+from paceline.core import raw_memory, system, torch_private
 
 SLOT_BYTES = 1 << 30
 """Address space only: a slot takes the memory that has been written to it."""
 SPARE_SLOTS = 4
 """For the batches that the loop still refers to."""
 _ALIGNMENT = 64
-_LIBC = ctypes.CDLL(None, use_errno=True)
 _CLOSE_ON_EXEC = 1
 _dtype_shape_and_grad = attrgetter("dtype", "shape", "requires_grad")
 _WORTH_LENDING = 1 << 16
@@ -82,8 +80,7 @@ class Arena:
     @staticmethod
     def is_possible() -> bool:
         """Whether the system has memory files, and no limit that the slots' address space could exceed."""
-        limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
-        return hasattr(_LIBC, "memfd_create") and all(limit == resource.RLIM_INFINITY for limit in limits)
+        return system.has_memory_files()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Arena, (self.slots, multiprocessing.reduction.DupFd(self._file), self.number)
@@ -303,12 +300,13 @@ def _before_fork() -> None:
             held += receiver.loans()
 
 
-os.register_at_fork(before=_before_fork)
+if not system.IS_WINDOWS:
+    os.register_at_fork(before=_before_fork)
 
 
 def _memory_file() -> int:
     """conda builds Python without `os.memfd_create`, although the system has the call."""
-    if (descriptor := _LIBC.memfd_create(b"paceline", _CLOSE_ON_EXEC)) < 0:
+    if (descriptor := system.c_library().memfd_create(b"paceline", _CLOSE_ON_EXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return int(descriptor)
 

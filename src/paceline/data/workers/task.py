@@ -17,10 +17,10 @@ from torch.utils.data import get_worker_info
 
 from paceline.core import rng, torch_private
 from paceline.core.errors import DataError
-from paceline.data import huggingface
+from paceline.data import held, huggingface
 from paceline.data.batch_copy import with_own_memory
 from paceline.data.state import PickledState, WorkerPosition
-from paceline.data.user_state import DatasetState
+from paceline.data.user_state import DatasetState, tell_epoch
 
 T = TypeVar("T")
 
@@ -35,6 +35,12 @@ class StartTask:
     origin: PickledState
     """The dataset's state at the start of the epoch, if the worker's copy is not in it."""
     position: WorkerPosition
+    shared_key: int = 0
+    """Like `key`, and the same on all ranks even if each has its own data."""
+    held_key: int = 0
+    """Keys the generators that the user's objects hold."""
+    seeds_as_torch: bool = True
+    """As in `WorkerPosition`."""
 
 
 @dataclass(slots=True)
@@ -65,6 +71,8 @@ class BatchReader:
         self.collation_draws = not (torch_private.is_stock_collation(collate) or huggingface.only_pads(collate))
         self.key = 0
         self.epoch: int | None = None
+        self.held_key = 0
+        self._collators_rngs: list[Any] = []
 
     def __getitem__(self, task: Any) -> Any:
         self.look_again()
@@ -79,6 +87,11 @@ class BatchReader:
         """Call `work`, and leave the global RNGs as they were."""
         with rng.RngSnapshot():
             return work(*arguments)
+
+    def start_worker(self, users_function: Callable[[], None] | None, persists: bool) -> None:
+        """In a new worker: run the `worker_init_fn`."""
+        if users_function is not None:
+            users_function()
 
     def start(self, task: StartTask) -> None:
         """Go to the task's place."""
@@ -105,10 +118,15 @@ class BatchReader:
         if self.collation_draws:
             self.seed("collate", place)
         try:
-            batch = self.collate(samples)
+            batch = self._collate_with_own_rngs(samples, place) if self._collators_rngs else self.collate(samples)
         except Exception as error:
             raise located(error, f"collating {what()}")  # noqa: B904
         return with_own_memory(batch) if self.copies else batch
+
+    def _collate_with_own_rngs(self, samples: Any, place: int) -> Any:
+        with held.kept(self._collators_rngs):  # The loop or a stream may draw from them too.
+            held.seed_each(self._collators_rngs, rng.derive(self.held_key, "collate", place))
+            return self.collate(samples)
 
     def _run(self, task: Any) -> Any:
         if task is None:
@@ -119,9 +137,12 @@ class BatchReader:
             return self.read(task)
         # A worker that persists has a copy of the dataset that the loader's own set_epoch did not reach.
         if self.epoch is not None and get_worker_info() is not None and hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(task.epoch)
+            tell_epoch(self.dataset, task.epoch)
         self.epoch = task.epoch
         self.key = task.key
+        self.held_key = task.held_key
+        if self.seeded and self.collation_draws:
+            self._collators_rngs = list(held.find(self.collate).values())
         self.start(task)
         return None
 

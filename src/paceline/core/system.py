@@ -1,0 +1,74 @@
+"""What differs between Linux, macOS and Windows."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from paceline.core.errors import UnsupportedError
+
+IS_WINDOWS = sys.platform == "win32"
+
+
+@cache
+def c_library() -> ctypes.CDLL:
+    """The system's calls that Python lacks."""
+    if IS_WINDOWS:
+        raise UnsupportedError("Mapping a model's files needs Linux or macOS. Run this under WSL.")
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def signals(*names: str) -> list[signal.Signals]:
+    """Those of these signals that the system has."""
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+@contextmanager
+def blocked(numbers: Collection[int]) -> Iterator[None]:
+    """Hold signals back in this thread, and in the processes that it starts. Windows cannot."""
+    mask = None if IS_WINDOWS else signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        if mask is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def unblock(numbers: Collection[int]) -> None:
+    """In a process that was started under `blocked`."""
+    if not IS_WINDOWS:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a directory's list of names, is on the disk. Windows does only files, open for writing."""
+    if IS_WINDOWS and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if IS_WINDOWS else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def disk_reads() -> int:
+    """A count that grows whenever this process has to read from a disk."""
+    import resource  # Windows has none, and maps no files.
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_majflt + usage.ru_inblock
+
+
+def has_memory_files() -> bool:
+    """Whether the system has `memfd_create`, and no limit that a large sparse file in memory could exceed."""
+    if IS_WINDOWS or not hasattr(c_library(), "memfd_create"):
+        return False
+    import resource
+
+    return all(
+        resource.getrlimit(kind)[0] == resource.RLIM_INFINITY for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE)
+    )
