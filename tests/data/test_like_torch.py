@@ -2,6 +2,7 @@
 
 import gc
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -136,6 +137,22 @@ def test_pipe_gives_each_sample_to_one_rank(reused_ranks):
 
     for presharded in (False, True):
         assert sorted(sample for part in reused_ranks.run(3, work, presharded) for sample in part) == list(range(36))
+
+
+class OwnIterator(IterableDataset):
+    def __iter__(self):
+        self.left = [1, 2, 3, 4, 5]
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop()
+
+
+def test_stream_that_is_its_own_iterator_is_opened_once():
+    batches = islice(Accelerator().prepare(DataLoader(OwnIterator(), 2, collate_fn=list)), 9)
+    assert list(batches) == [[5, 4], [3, 2], [1]]
 
 
 class Resumable:

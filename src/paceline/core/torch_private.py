@@ -118,6 +118,11 @@ def stop_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
+def drop_persistent_workers(loader: Any) -> None:
+    """The loader's next iteration starts new ones."""
+    loader._iterator = None
+
+
 def pin(batch: Any) -> Any:
     """Pin a batch as torch's loader does."""
     return torch.utils.data._utils.pin_memory.pin_memory(batch)

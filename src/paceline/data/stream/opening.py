@@ -12,6 +12,7 @@ from paceline.data.stream import web_shards
 def prepare(dataset: Any, shared_key: int, own_key: int, part: int, parts: int) -> None:
     """This rank reads `part` of `parts`. All their workers have `shared_key` alike."""
     web_shards.make_repeatable(dataset, shared_key, own_key)
+    web_shards.renew_workers(dataset)
     if parts == 1:
         web_shards.allow_several_ranks(dataset)
     if not isinstance(dataset, IterDataPipe):

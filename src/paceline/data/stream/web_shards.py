@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from paceline.core import rng
+from paceline.core import rng, torch_private
 
 _SEEDED_HERE = "_paceline_seeds_this"
 
@@ -53,6 +53,14 @@ def make_repeatable(dataset: Any, shared_key: int, own_key: int) -> None:
         elif _is_shuffle(stage) and (is_ours or not (stage.kw.get("rng") or stage.kw.get("seed") is not None)):
             stage.kw = stage.kw | {"rng": random.Random(key)}
             vars(stage)[_SEEDED_HERE] = True
+
+
+def renew_workers(dataset: Any) -> None:
+    """Have a `WebLoader` start its persistent workers again, from its pipeline as that is now."""
+    if is_loader(dataset) and dataset.pipeline[0].persistent_workers:
+        torch_private.drop_persistent_workers(dataset.pipeline[0])
+        for values, key in settings(dataset).values():
+            values[key] += key == "epoch"  # As the old workers' copies had counted on.
 
 
 def allow_several_ranks(dataset: Any) -> None:

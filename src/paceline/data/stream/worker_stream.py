@@ -10,7 +10,7 @@ To reach a saved position, it tries these in order:
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -202,7 +202,8 @@ class WorkerStream(BatchReader):
         if self._seeds_as_torch and (worker := get_worker_info()):
             self._seeds.apply(worker.seed, task.epoch)
         opening.prepare(self.dataset, task.shared_key, self.key, *self._part)
-        self._samples = iter(self.dataset)
+        # Only `next` may be called on it: a stream that is its own iterator starts again at each `iter`.
+        self._samples = map(next, repeat(iter(self.dataset)))
         if saved.generators is not None and self.seeded:
             rng.set_host_state(rng.unpack(saved.generators))
         self._look_ahead()

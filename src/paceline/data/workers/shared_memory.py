@@ -80,7 +80,7 @@ class Arena:
     @staticmethod
     def is_possible() -> bool:
         """Whether the system has memory files, and no limit that the slots' address space could exceed."""
-        return system.has_memory_files()
+        return system.has_memory_files() and hasattr(mmap, "MADV_REMOVE")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Arena, (self.slots, multiprocessing.reduction.DupFd(self._file), self.number)
