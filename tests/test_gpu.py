@@ -316,3 +316,15 @@ def test_draws_on_the_device_before_the_interrupted_loop_come_again(tmp_path):
 
     (whole,) = on_gpus(lambda: train(6), size=1)
     assert on_gpus(train, size=1) == [whole[6:]]
+
+
+def test_generators_of_all_gpus_are_restored(tmp_path):
+    def draws():
+        return [torch.rand(3, device=f"cuda:{index}").tolist() for index in range(torch.cuda.device_count())]
+
+    accelerator = Accelerator(device_placement=False)
+    draws()
+    accelerator.save_state(tmp_path)
+    want = draws()
+    accelerator.load_state(tmp_path)
+    assert draws() == want

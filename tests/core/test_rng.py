@@ -5,6 +5,7 @@ import typing
 
 import numpy as np
 import pytest
+import torch
 import xxhash
 from hypothesis import given, strategies as st
 
@@ -76,3 +77,19 @@ def test_check_leaves_the_scripts_generator_as_it_was(kind):
         assert [first, *np.random.standard_normal(4)] == list(np.random.RandomState(kind(5)).standard_normal(5))
     finally:
         np.random.set_bit_generator(usual)
+
+
+def test_each_gpus_generator_is_captured(monkeypatch):
+    states = {index: torch.tensor([index + 1], dtype=torch.uint8) for index in range(3)}
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(states))
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: states[device.index])
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: states.update({device.index: state}))
+    frozen = rng.freeze(rng.capture(torch.device("cuda", 1)))
+    states = dict.fromkeys(range(3))
+    rng.restore(rng.thaw(frozen), torch.device("cuda", 1))
+    assert [state.item() for state in states.values()] == [1, 2, 3]
+    # On a machine with fewer, where this rank has another.
+    states = {0: None}
+    rng.restore(rng.thaw(frozen), torch.device("cuda", 0))
+    assert [state.item() for state in states.values()] == [2]

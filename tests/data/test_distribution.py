@@ -118,3 +118,15 @@ def test_map_style_dataset_that_is_split_by_node_is_not_split_again():
         return seen
 
     assert ranks.run(3, work) == [[list(range(N)), list(range(N)), list(range(24))]] * 3
+
+
+def test_pair_of_lists_is_gathered_as_two_fields_of_objects():
+    def labels(images):
+        return [[image] * (image + 1) for image in images], [str(image) for image in images]
+
+    def work():
+        accelerator = Accelerator()
+        loader = accelerator.prepare(DataLoader(range(7), batch_size=2, collate_fn=labels))
+        return [accelerator.gather_for_metrics(pair, use_gather_object=True) for pair in loader]
+
+    assert ranks.run(3, work) == [[labels(range(6)), labels([6])]] * 3

@@ -110,3 +110,24 @@ def test_litdata_has_the_order_of_its_own_loader(folder):
     loader = Accelerator().prepare(lit("own loader", folder))
     for _ in range(2):
         assert torch.equal(torch.cat(list(loader)), torch.cat(list(plain)))
+
+
+@pytest.mark.parametrize(("version", "is_replayed"), [("3.6.0", True), ("5.1.0", True), ("5.2.0", False)])
+def test_interleaved_stream_of_an_older_datasets_is_read_again(monkeypatch, version, is_replayed):
+    import datasets
+
+    read = []
+
+    def build():
+        parts = [datasets.Dataset.from_dict({"x": range(at, at + 12)}).to_iterable_dataset(2) for at in (0, 100)]
+        stream = datasets.interleave_datasets(parts).map(lambda row: read.append(row["x"]))
+        return Accelerator().prepare(DataLoader(stream, 4))
+
+    monkeypatch.setattr(datasets, "__version__", version)
+    loader = build()
+    batches, states = zip(*((batch["x"].tolist(), loader.state_dict()) for batch in loader), strict=True)
+    resumed = build()
+    resumed.load_state_dict(states[2])
+    read.clear()
+    assert [batch["x"].tolist() for batch in resumed] == list(batches[3:])
+    assert (0 in read) == is_replayed

@@ -351,6 +351,55 @@ def test_mlflow_run_that_is_gone_is_reported():
     assert [run["loss"] for run in read("mlflow")] == [WHOLE["loss"][3:]]
 
 
+def test_mlflow_experiment_that_is_deleted_gets_a_successor():
+    import mlflow
+
+    job("mlflow", 4)
+    mlflow.delete_experiment(mlflow_runs()[0].info.experiment_id)
+    with pytest.warns(PacelineWarning, match="a new one begins|is deleted"):
+        job("mlflow")
+    assert len(mlflow.search_runs(search_all_experiments=True, output_format="list")) == 1
+
+
+def test_mlflow_run_goes_on_while_the_script_has_chosen_another_experiment(monkeypatch):
+    import mlflow
+
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")
+    mlflow.set_experiment("mine")
+    job("mlflow", 4)
+    job("mlflow")
+    assert [run["loss"] for run in read("mlflow")] == [WHOLE["loss"]]
+
+
+def test_wandb_run_that_cannot_be_opened_gets_a_successor(monkeypatch):
+    import wandb
+
+    def init(open_run=wandb.init, **options):
+        if "id" in options:
+            raise wandb.errors.CommError("previously created and deleted")
+        return open_run(**options)
+
+    job("wandb", 4)
+    monkeypatch.setattr(wandb, "init", init)
+    with pytest.warns(PacelineWarning, match="a new one begins") as caught:
+        job("wandb")
+    assert sum("a new one begins" in str(warning.message) for warning in caught) == 1
+    assert WHOLE["loss"][3:] in [run["loss"] for run in read("wandb")]
+
+
+def test_trackers_may_be_started_on_the_main_rank_alone(folder):
+    def work():
+        accelerator = Accelerator(project_dir=folder, log_with="jsonl")
+        if accelerator.is_main_process:
+            accelerator.init_trackers("demo")
+        accelerator.log({"loss": 1.0}, step=1)
+        accelerator.end_training()
+
+    ranks.run(2, work)
+    assert [json.loads(file.read_text())["loss"] for file in folder.rglob("*.jsonl")] == [1.0]
+
+
 def test_tensors_arrays_text_and_nested_values_are_stored():
     accelerator = Accelerator(project_dir="run", log_with="all")
     start(accelerator, config={"path": Path("data"), "layers": [1, 2], "adam": {"beta": np.float64(0.5)}, "no": None})
