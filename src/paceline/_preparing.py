@@ -24,7 +24,7 @@ from paceline.training.prepared import Prepared
 from paceline.training.scheduler import PreparedScheduler
 
 
-class Kind(Enum):
+class ObjectKind(Enum):
     """In the order of preparation: each kind must find those before it prepared."""
 
     MODEL = auto()
@@ -39,16 +39,16 @@ class Kind(Enum):
 Preparer = Callable[[Any, bool | None], Any]
 """Takes an object and its `device_placement`, and returns the prepared object."""
 
-_TORCH_KINDS: list[tuple[Any, Kind]] = [
-    (Module, Kind.MODEL),
-    (Optimizer, Kind.OPTIMIZER),
-    (LRScheduler | PreparedScheduler, Kind.SCHEDULER),
-    (DataLoader, Kind.LOADER),
+_TORCH_KINDS: list[tuple[Any, ObjectKind]] = [
+    (Module, ObjectKind.MODEL),
+    (Optimizer, ObjectKind.OPTIMIZER),
+    (LRScheduler | PreparedScheduler, ObjectKind.SCHEDULER),
+    (DataLoader, ObjectKind.LOADER),
 ]
 
 
 def prepare_all(
-    arguments: Sequence[Any], places: Sequence[bool | None], preparers: Mapping[Kind, Preparer]
+    arguments: Sequence[Any], places: Sequence[bool | None], preparers: Mapping[ObjectKind, Preparer]
 ) -> list[Any]:
     """The arguments, with each object in them prepared. A container that has none comes back as it is."""
     found = [
@@ -78,7 +78,7 @@ def noting_what_once_passed_through(arguments: Sequence[Any], prepared: Prepared
 
 
 def with_prepared_loaders(prepare_loader: Preparer, wrapper: Any, place: bool | None) -> Any:
-    """A shallow copy of a `Kind.LOADER_WRAPPER` that holds prepared loaders."""
+    """A shallow copy of a `ObjectKind.LOADER_WRAPPER` that holds prepared loaders."""
     clone = copy.copy(wrapper)
     vars(clone).update({name: prepare_loader(loader, place) for name, loader in _loaders_in(wrapper).items()})
     return clone
@@ -87,7 +87,7 @@ def with_prepared_loaders(prepare_loader: Preparer, wrapper: Any, place: bool | 
 def warn_of_unprepared(arguments: Sequence[Any], processes: int) -> None:
     """Say which objects look like an optimizer or a loader, and cannot be prepared as one."""
     for value in (leaf for argument in arguments for leaf in _leaves(argument)):
-        if _kind_of(value) not in (None, Kind.STATEFUL):
+        if _kind_of(value) not in (None, ObjectKind.STATEFUL):
             continue
         name = type(value).__name__
         if _can(value, "step", "zero_grad"):
@@ -105,22 +105,26 @@ def warn_of_unprepared(arguments: Sequence[Any], processes: int) -> None:
             )
 
 
-def _kind_of(value: Any) -> Kind | None:
+def _kind_of(value: Any) -> ObjectKind | None:
     if type(value) in nested.SCALAR_TYPES or isinstance(value, type):
         return None
     for base, kind in _TORCH_KINDS:
         if isinstance(value, base):
             return kind
     if web_shards.is_loader(value):
-        return Kind.LOADER
+        return ObjectKind.LOADER
     if is_optimizer(value):
-        return Kind.OPTIMIZER
+        return ObjectKind.OPTIMIZER
     if _can(value, "__iter__") and not isinstance(value, Dataset | Sampler) and _loaders_in(value):
-        return Kind.LOADER_WRAPPER
+        return ObjectKind.LOADER_WRAPPER
     if not has_state(value):
         return None
     has_optimizer = is_optimizer(getattr(value, "optimizer", None))
-    return Kind.SCHEDULER if has_optimizer and _can(value, "step") and not _can(value, "zero_grad") else Kind.STATEFUL
+    return (
+        ObjectKind.SCHEDULER
+        if has_optimizer and _can(value, "step") and not _can(value, "zero_grad")
+        else ObjectKind.STATEFUL
+    )
 
 
 def _unwrapped(value: Any) -> Any:
@@ -131,7 +135,7 @@ def _unwrapped(value: Any) -> Any:
     return wrappers.bare(value) if isinstance(value, Module) else value
 
 
-def _members(argument: Any) -> list[tuple[Any, Kind]]:
+def _members(argument: Any) -> list[tuple[Any, ObjectKind]]:
     return [(leaf, kind) for leaf in _leaves(argument) if (kind := _kind_of(leaf))]
 
 

@@ -28,7 +28,7 @@ from torch.utils.hooks import RemovableHandle
 from tqdm.auto import tqdm
 
 from paceline import _preparing, _setup
-from paceline._preparing import Kind
+from paceline._preparing import ObjectKind
 from paceline.bigmodel.dispatch import why_not_wrappable
 from paceline.checkpoint import load, model_state, reshard
 from paceline.checkpoint.components.base import LoadOptions
@@ -379,13 +379,13 @@ class Accelerator(ProcessControl):
             loaders.append(self.prepare_data_loader(loader, place))
             return loaders[-1]
 
-        preparers: dict[Kind, _preparing.Preparer] = {
-            Kind.MODEL: self.prepare_model,
-            Kind.OPTIMIZER: self.prepare_optimizer,
-            Kind.SCHEDULER: lambda scheduler, _: self._prepare_any_scheduler(scheduler),
-            Kind.LOADER: prepare_loader,
-            Kind.LOADER_WRAPPER: partial(_preparing.with_prepared_loaders, prepare_loader),
-            Kind.STATEFUL: lambda holder, _: self._run.carry(holder),
+        preparers: dict[ObjectKind, _preparing.Preparer] = {
+            ObjectKind.MODEL: self.prepare_model,
+            ObjectKind.OPTIMIZER: self.prepare_optimizer,
+            ObjectKind.SCHEDULER: lambda scheduler, _: self._prepare_any_scheduler(scheduler),
+            ObjectKind.LOADER: prepare_loader,
+            ObjectKind.LOADER_WRAPPER: partial(_preparing.with_prepared_loaders, prepare_loader),
+            ObjectKind.STATEFUL: lambda holder, _: self._run.carry(holder),
         }
         with _preparing.noting_what_once_passed_through(args, self._engine.prepared):
             prepared = _preparing.prepare_all(args, places, preparers)

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from paceline.checkpoint.components.base import Restore, Undo
 from paceline.core import differences, nested
-from paceline.core.differences import Difference
+from paceline.core.differences import Mismatch
 from paceline.core.errors import CheckpointError
 
 
@@ -40,7 +40,7 @@ def load(name: str, holder: Any, state: Any) -> list[str]:
     return report(name, differences.between(state, holder.state_dict()))
 
 
-def report(name: str, found: Iterable[Difference]) -> list[str]:
+def report(name: str, found: Iterable[Mismatch]) -> list[str]:
     """A message on these differences, if there are any."""
     listed = list(found)
     if not listed:

@@ -60,15 +60,7 @@ def saved_places(parameters: list[Any], record: Record, named: dict[str, Paramet
 
 def changed_options(number: int, optimizer: PreparedOptimizer, record: Record | None, saved_groups: Any) -> list[str]:
     """The warning that the script now asks for another learning rate or the like, and that a load overrides it."""
-    asked = [dict(options) for options in optimizer._origin.options]
-    before: list[Options] = [dict(options) for options in record["options"]] if record else [{} for _ in asked]
-    # A scheduler that was built after `prepare` has left its mark since, and so has one in an older checkpoint.
-    for now, then, group, saved in zip(asked, before, optimizer.param_groups, saved_groups, strict=False):
-        if "initial_lr" in group and "initial_lr" in saved and then.get("lr", now.get("lr")) == now.get("lr"):
-            is_as_built = options_of(group)["lr"] == now.get("lr") and record
-            if not is_as_built:
-                now["lr"] = options_of(group)["lr"]
-                then["lr"] = options_of(saved)["lr"]
+    asked, before = _asked_now_and_then(optimizer, record, saved_groups)
     changes = [
         f"{name}={now[name]} in group {place}, where the saved run had {then[name]}"
         for place, (now, then) in enumerate(zip(asked, before, strict=False))
@@ -81,6 +73,21 @@ def changed_options(number: int, optimizer: PreparedOptimizer, record: Record | 
         f"The script builds optimizer {number} with {'; '.join(changes[:3])}. The checkpoint's value is used, as in "
         "PyTorch. To change it, set it after the load: in param_groups, and a rate also in a scheduler's base_lrs."
     ]
+
+
+def _asked_now_and_then(
+    optimizer: PreparedOptimizer, record: Record | None, saved_groups: Any
+) -> tuple[list[Options], list[Options]]:
+    asked = [dict(options) for options in optimizer._origin.options]
+    before: list[Options] = [dict(options) for options in record["options"]] if record else [{} for _ in asked]
+    # A scheduler that was built after `prepare` has left its mark since, and so has one in an older checkpoint.
+    for now, then, group, saved in zip(asked, before, optimizer.param_groups, saved_groups, strict=False):
+        if "initial_lr" in group and "initial_lr" in saved and then.get("lr", now.get("lr")) == now.get("lr"):
+            is_as_built = options_of(group)["lr"] == now.get("lr") and record
+            if not is_as_built:
+                now["lr"] = options_of(group)["lr"]
+                then["lr"] = options_of(saved)["lr"]
+    return asked, before
 
 
 def _names(groups: list[dict[str, Any]], named: dict[str, Parameter]) -> list[list[str | None]]:

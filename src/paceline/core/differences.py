@@ -15,7 +15,7 @@ _ABSENT = object()
 
 
 @dataclass(frozen=True)
-class Difference:
+class Mismatch:
     """One entry that differs."""
 
     path: tuple[Any, ...]
@@ -32,7 +32,7 @@ class Difference:
         return f"{name} has other values" if saved == live else f"{name} was saved as {saved}, but is {live}"
 
 
-def between(saved: Any, live: Any, path: tuple[Any, ...] = ()) -> Iterator[Difference]:
+def between(saved: Any, live: Any, path: tuple[Any, ...] = ()) -> Iterator[Mismatch]:
     """The differences, in the order of `saved`. Keys that only `live` has are none."""
     if isinstance(saved, Mapping) and isinstance(live, Mapping):
         for key, item in saved.items():
@@ -41,7 +41,7 @@ def between(saved: Any, live: Any, path: tuple[Any, ...] = ()) -> Iterator[Diffe
         for index, item in enumerate(saved):
             yield from between(item, live[index], (*path, index))
     elif not _is_alike(saved, live):
-        yield Difference(path, saved, live)
+        yield Mismatch(path, saved, live)
 
 
 def _is_alike(saved: Any, live: Any) -> bool:
@@ -50,14 +50,18 @@ def _is_alike(saved: Any, live: Any) -> bool:
     if isinstance(saved, torch.Tensor) and isinstance(live, torch.Tensor):
         return saved.dtype == live.dtype and saved.shape == live.shape and _has_same_bits(saved, live)
     if isinstance(saved, np.ndarray) and isinstance(live, np.ndarray):
-        has_same_form = saved.dtype == live.dtype and saved.shape == live.shape
-        return has_same_form and (saved.dtype.hasobject or saved.tobytes() == live.tobytes())
+        return _is_same_array(saved, live)
     if _is_number(saved) and _is_number(live):  # torch turns an old state's count of steps into a tensor.
         return bool(saved == live) or (math.isnan(saved) and math.isnan(live))
     if type(saved) is not type(live) or isinstance(saved, list | tuple):
         return False
     # Only pickle can have stored any other object, and its own comparison may mean anything.
     return type(saved) not in {*nested.SCALAR_TYPES, set, frozenset} or bool(saved == live)
+
+
+def _is_same_array(saved: Any, live: Any) -> bool:
+    has_same_form = saved.dtype == live.dtype and saved.shape == live.shape
+    return bool(has_same_form and (saved.dtype.hasobject or saved.tobytes() == live.tobytes()))
 
 
 def _has_same_bits(saved: torch.Tensor, live: torch.Tensor) -> bool:

@@ -51,10 +51,8 @@ def _is_inert(value: Any, attributes: frozenset[str], seen: set[Any]) -> bool:
 def _is_pure_function(function: types.FunctionType, seen: set[Any], given: Any = ()) -> bool:
     code = function.__code__
     instructions = list(_instructions(code))
-    for instruction in instructions:
-        writes_outside = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars
-        if writes_outside or instruction.opname in (*_WRITES, "IMPORT_NAME"):
-            return False
+    if any(_has_an_effect(instruction, code) for instruction in instructions):
+        return False
     attributes = frozenset(one.argval for one in instructions if one.opname in ("LOAD_ATTR", "LOAD_METHOD"))
     names = {one.argval for one in instructions if one.opname == "LOAD_GLOBAL"}
     reachable = [function.__globals__.get(name, getattr(builtins, name, None)) for name in names]
@@ -64,6 +62,12 @@ def _is_pure_function(function: types.FunctionType, seen: set[Any], given: Any =
     except ValueError:  # A variable that has no value yet.
         return False
     return all(_is_inert(value, attributes, seen) for value in reachable)
+
+
+def _has_an_effect(instruction: dis.Instruction, code: types.CodeType) -> bool:
+    if instruction.opname == "STORE_DEREF":
+        return instruction.argval in code.co_freevars
+    return instruction.opname in (*_WRITES, "IMPORT_NAME")
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

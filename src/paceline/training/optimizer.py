@@ -201,9 +201,7 @@ class PreparedOptimizer(Optimizer):
         if loop.scaling is None:
             result = self.optimizer.step(*leading, *args, **kwargs)
         else:
-            if closure is not None and isinstance(self.optimizer, torch.optim.LBFGS):
-                raise ConfigurationError("LBFGS cannot run with fp16 loss scaling. Use mixed_precision='bf16'.")
-            result = _evaluate(closure)
+            result = self._evaluate_under_scaling(closure)
             if closure is not None:
                 leading = (None,) if args else ()
             self.step_was_skipped = loop.scaling.step(self.optimizer, *leading, *args, **kwargs)
@@ -212,6 +210,11 @@ class PreparedOptimizer(Optimizer):
         vars(self).update(_round=loop.note_optimizer_step(self, last_round), _backwards=loop.backwards)
         loop.observer.on_step()
         return result
+
+    def _evaluate_under_scaling(self, closure: Callable[[], Any] | None) -> Any:
+        if closure is not None and isinstance(self.optimizer, torch.optim.LBFGS):
+            raise ConfigurationError("LBFGS cannot run with fp16 loss scaling. Use mixed_precision='bf16'.")
+        return _evaluate(closure)
 
     def _call_own_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Such a method is a step, or a phase of one, if it changes the weights after a backward pass."""

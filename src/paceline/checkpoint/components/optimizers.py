@@ -244,7 +244,7 @@ def _whole_state(number: int, prepared: PreparedOptimizer) -> dict[str, Any]:
     return dict(optimizer_state.with_numbered_keys(state, parameters_of(optimizer)))
 
 
-def _load_whole_state(optimizer: Any, state: dict[str, Any], keeps_dtypes: bool) -> list[differences.Difference]:
+def _load_whole_state(optimizer: Any, state: dict[str, Any], keeps_dtypes: bool) -> list[differences.Mismatch]:
     state = optimizer_state.with_live_keys(state, parameters_of(optimizer))
     if zero_redundancy.is_one(optimizer):
         own = zero_redundancy.own_part(optimizer, state["outer"])
@@ -262,7 +262,7 @@ def _load_whole_state(optimizer: Any, state: dict[str, Any], keeps_dtypes: bool)
     return found + _mended(state["outer"], optimizer.state_dict, keeps_dtypes)
 
 
-def _mended(saved: Any, live_state: Any, keeps_dtypes: bool) -> list[differences.Difference]:
+def _mended(saved: Any, live_state: Any, keeps_dtypes: bool) -> list[differences.Mismatch]:
     """torch's load gives every state its parameter's dtype. Undo that, and return the differences that are left."""
     live = live_state()
     found = list(differences.between(saved, live))

@@ -118,17 +118,21 @@ class DDPStrategy(SingleProcessStrategy):
         layout = [*map(id, prepared.models), *(len(optimizer.param_groups) for optimizer in prepared.optimizers)]
         if layout != self._layout:
             self._layout = layout
-            known = {id(gaps.wrapper): gaps for gaps in self._gaps}
-            own = [wrapper for wrapper in map(wrappers.ddp_of, prepared.models) if isinstance(wrapper, Replicated)]
-            self._gaps = [known.get(id(wrapper)) or Gaps(wrapper) for wrapper in own]
-            for gaps in self._gaps:
-                gaps.look_again()
-            self._without_ddp = [list(one.parameters()) for one in _without_ddp(prepared.models) if _is_marked(one)]
-            self._frozen = [one for model in prepared.models for one in model.parameters() if not one.requires_grad]
+            self._look_again()
             self._replica_check.restart()
         elif any(parameter.requires_grad for parameter in self._frozen):
             self._frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
             self._replica_check.restart()
+
+    def _look_again(self) -> None:
+        prepared = self._prepared
+        known = {id(gaps.wrapper): gaps for gaps in self._gaps}
+        own = [wrapper for wrapper in map(wrappers.ddp_of, prepared.models) if isinstance(wrapper, Replicated)]
+        self._gaps = [known.get(id(wrapper)) or Gaps(wrapper) for wrapper in own]
+        for gaps in self._gaps:
+            gaps.look_again()
+        self._without_ddp = [list(one.parameters()) for one in _without_ddp(prepared.models) if _is_marked(one)]
+        self._frozen = [one for model in prepared.models for one in model.parameters() if not one.requires_grad]
 
     def _average_what_ddp_has_not(self) -> bool:
         """Returns whether there was anything."""
