@@ -58,11 +58,14 @@ def handlers(given: Sequence[KwargsHandler] | None) -> dict[type, Any]:
     return {kind: found.get(kind) or kind() for kind in _HANDLERS}
 
 
-def global_batch(size: int | None, reproducible: bool) -> int | None:
-    """The checked `global_batch_size`."""
-    if checks.flag("reproducible", reproducible) and size is None:
+def global_batch(size: int | None, reproducible: bool) -> tuple[int | None, bool]:
+    """The checked `global_batch_size` and `reproducible`: the arguments, or else the launcher's settings."""
+    reproducible = checks.flag("reproducible", reproducible) or environment.switch(environment.REPRODUCIBLE)
+    if size is None and environment.text(environment.GLOBAL_BATCH_SIZE):
+        size = checks.integer(environment.GLOBAL_BATCH_SIZE, environment.number(environment.GLOBAL_BATCH_SIZE, 0), 1)
+    if reproducible and size is None:
         raise ConfigurationError("reproducible=True needs global_batch_size, which fixes the samples of an update.")
-    return None if size is None else checks.integer("global_batch_size", size, 1)
+    return None if size is None else checks.integer("global_batch_size", size, 1), reproducible
 
 
 def loader_config(given: DataLoaderConfiguration | None, split_batches: bool | None) -> DataLoaderConfiguration:

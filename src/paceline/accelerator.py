@@ -184,7 +184,7 @@ class Accelerator(ProcessControl):
             megatron_lm_plugin=megatron_lm_plugin,
         )
         environment.refuse_other_back_ends()
-        global_batch_size = _setup.global_batch(global_batch_size, reproducible)
+        global_batch_size, reproducible = _setup.global_batch(global_batch_size, reproducible)
         self.dataloader_config = _setup.loader_config(dataloader_config, split_batches)
         self.device_placement = checks.flag("device_placement", device_placement)
         self.step_scheduler_with_optimizer = checks.flag("step_scheduler_with_optimizer", step_scheduler_with_optimizer)

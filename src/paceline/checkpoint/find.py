@@ -32,7 +32,7 @@ def at(location: str, ranks: Runtime | None) -> Found:
         inside = catalog.newest_first(location)
         remedy = f"Did you mean {inside[0]}?" if inside else "Pass a directory that save_state wrote."
         raise CheckpointError(f"{catalog.why_none(location)} {remedy}")
-    return Found(location, None if catalog.is_from_accelerate(location) else _verified(location, ranks))
+    return Found(location, None if catalog.is_from_accelerate(location) else verified(location, ranks))
 
 
 def newest_intact(project: str, ranks: Runtime | None, numbered_only: bool, damaged: set[str]) -> Found | None:
@@ -45,7 +45,7 @@ def newest_intact(project: str, ranks: Runtime | None, numbered_only: bool, dama
     for name, is_from_accelerate in dict.fromkeys(entry for entries in of_all_ranks for entry in entries):
         location = storage.join(project, name)
         try:
-            manifest = None if is_from_accelerate else _verified(location, ranks)
+            manifest = None if is_from_accelerate else verified(location, ranks)
         except DamagedCheckpointError as error:
             faults.append(str(error))
             damaged.add(storage.absolute(location))
@@ -69,7 +69,8 @@ def share_of(files: Mapping[str, Entry], readers: Sequence[int], rank: int) -> d
     return {name: entry for name, entry in files.items() if owners[name] == rank}
 
 
-def _verified(location: str, ranks: Runtime | None) -> Manifest:
+def verified(location: str, ranks: Runtime | None) -> Manifest:
+    """A checkpoint's manifest, once its files have been checked."""
     if ranks is None or ranks.size == 1:
         return reader.verified_manifest(location)
     storage = storage_for(location)

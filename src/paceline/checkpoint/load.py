@@ -91,6 +91,8 @@ def _load(checkpointer: Checkpointer, found: Found, options: LoadOptions, ranks:
 
 
 def _restore(run: RunState, location: str, manifest: Manifest, options: LoadOptions, ranks: Runtime | None) -> None:
+    if manifest.info.get("series") == "trainer":
+        raise ResumeError(f"{location} was saved by transformers' Trainer. Pass it to that one's train().")
     topology = run.engine.topology
     reader = CheckpointReader(location, manifest, options.weights_only, topology.world.rank)
     saved = SavedCheckpoint(reader, topology, run.engine.strategy.has_shards)

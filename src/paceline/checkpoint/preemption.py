@@ -86,6 +86,11 @@ class SignalTrap:
         """Whether a signal has come."""
         return bool(self._caught)
 
+    def forget(self) -> None:
+        """A save has answered the signals so far, and the process is on its way out. It must not die of another."""
+        self._caught = []
+        self._release.detach()
+
     def release(self) -> None:
         """Put the earlier handlers back, and give them a signal that no save has answered."""
         self._release()

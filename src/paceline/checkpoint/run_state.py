@@ -10,7 +10,7 @@ from paceline.checkpoint.components.models import Hooks, Models
 from paceline.checkpoint.components.objects import Carried, Registered, Schedulers
 from paceline.checkpoint.components.optimizers import Optimizers
 from paceline.checkpoint.components.position import Accumulation, DataPosition, RandomGenerators
-from paceline.checkpoint.components.records import RunSettings, TrackerRuns
+from paceline.checkpoint.components.records import EqualReplicas, RunSettings, TrackerRuns
 from paceline.core import pickling
 from paceline.data.registry import Loaders
 from paceline.tracking.session import Trackers
@@ -77,7 +77,18 @@ class RunState:
         objects_and_data = [*objects, data] if has_registered else [data, *objects]
         return Components(
             # Save hooks run with the models. They may draw random numbers, or change what is registered.
-            to_capture=[optimizers, models, data, generators, accumulation, *own_objects, course, schedulers, *records],
+            to_capture=[
+                EqualReplicas(engine),
+                optimizers,
+                models,
+                data,
+                generators,
+                accumulation,
+                *own_objects,
+                course,
+                schedulers,
+                *records,
+            ],
             # Load hooks run with the models, and what they do cannot be undone. So all other checks come first.
             to_plan=[accumulation, *own_objects, optimizers, schedulers, data, generators, course, *records, models],
             # Any `load_state_dict` may draw random numbers.

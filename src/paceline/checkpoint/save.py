@@ -10,13 +10,13 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from paceline._version import __version__
-from paceline.checkpoint.components.base import Capture
+from paceline.checkpoint.components.base import Capture, Component
 from paceline.checkpoint.run_state import RunState
 from paceline.config import environment
 from paceline.core import call_site
@@ -58,7 +58,8 @@ def begin(run: RunState, options: SaveOptions, buffers: HostBuffers | None) -> C
     writer = _writer(run, options)
     try:
         writer.arrive(needs_every_rank=engine.strategy.has_shards)
-        snapshot = _snapshot(run, writer, options)
+        series = options.series.name if options.series else None
+        snapshot = snapshot_of(run, run.components().to_capture, writer, series, options.safe_serialization)
         if buffers is not None:
             buffers.copy(snapshot.parts())
             if writer.may_write:
@@ -117,7 +118,10 @@ def _name_among_ranks(options: SaveOptions) -> str:
     return os.path.basename(options.location) if options.on_each_node else options.location
 
 
-def _snapshot(run: RunState, writer: CheckpointWriter, options: SaveOptions) -> Snapshot:
+def snapshot_of(
+    run: RunState, components: Sequence[Component], writer: CheckpointWriter, series: str | None, safe: bool = True
+) -> Snapshot:
+    """What these components hold now. It refers to the run's own tensors."""
     engine = run.engine
     if engine.loop.scaling:
         engine.loop.scaling.settle()
@@ -125,11 +129,11 @@ def _snapshot(run: RunState, writer: CheckpointWriter, options: SaveOptions) -> 
     capture = Capture(
         writes=writer.may_write,
         stores_shared_state=writer.may_write or engine.strategy.has_shards,
-        safe_serialization=options.safe_serialization,
+        safe_serialization=safe,
         hooks_folder=writer.draft.local_folder,
         of_main_rank=writer.of_main_rank,
     )
-    for component in run.components().to_capture:
+    for component in components:
         component.capture(capture)
 
     snapshot = capture.snapshot
@@ -145,7 +149,7 @@ def _snapshot(run: RunState, writer: CheckpointWriter, options: SaveOptions) -> 
         id=uuid.uuid4().hex,
         created=run.created,
         paceline=__version__,
-        series=options.series.name if options.series else None,
+        series=series,
         processes=engine.topology.world.size,
         grid=engine.topology.grid,
         needs_pickle=_needs_pickle(snapshot),

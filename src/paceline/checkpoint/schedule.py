@@ -13,6 +13,7 @@ Whatever decides is the same on all ranks: the count of updates, and the counted
 
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -59,6 +60,8 @@ class Checkpointer:
         self._in_flight: BackgroundSave | None = None
         self._poll = Poll(run.engine.topology.world)
         self._trap: SignalTrap | None = None
+        self.stand_in: Callable[[str], None] | None = None
+        """Does `save_to` for a loop that has checkpoints of its own kind."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Checkpointer, (self.run, self.project), pickling.pack(self, self._PICKLED)
@@ -123,7 +126,10 @@ class Checkpointer:
     def save_to(self, location: str) -> None:
         """Save to exactly this location, and wait for that."""
         self.wait()
-        self._save(SaveOptions(location, self.project.save_on_each_node), blocking=True)
+        if self.stand_in is not None:
+            self.stand_in(location)
+        else:
+            self._save(SaveOptions(location, self.project.save_on_each_node), blocking=True)
 
     def note_saved(self) -> None:
         """A checkpoint of this update exists. The next interval starts here."""

@@ -51,6 +51,11 @@ GROUPS = {
     "training": (
         Setting("mixed_precision", _PRECISIONS, f"no, fp16 or bf16, {_UNLESS}", environment.MIXED_PRECISION, "TYPE"),
         Setting("gradient_accumulation_steps", at_least(1), _UNLESS, environment.ACCUMULATION_STEPS, "N"),
+        Setting(
+            "global_batch_size", at_least(1), f"samples in an update, {_UNLESS}", environment.GLOBAL_BATCH_SIZE, "G"
+        ),
+        Setting("reproducible", None, "the same bits on any number of processes", environment.REPRODUCIBLE),
+        Setting("stock_trainer", None, "leave transformers' Trainer as it is", environment.STOCK_TRAINER),
         Setting("dynamo_backend", parsers.backend, f"compile models, {_UNLESS}", environment.DYNAMO_BACKEND, "NAME"),
         Setting("dynamo_mode", _MODES, "torch.compile's mode", environment.DYNAMO_MODE, "MODE"),
         Setting("dynamo_use_fullgraph", None, "torch.compile's fullgraph", environment.DYNAMO_FULLGRAPH),

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from paceline import accelerator
 from paceline.compat import loaders, state
 from paceline.compat.refusals import refused
+from paceline.compat.trainer import attach
 from paceline.data.loader import PreparedLoader
 from paceline.training.optimizer import PreparedOptimizer
 from paceline.training.scheduler import PreparedScheduler
@@ -34,6 +35,8 @@ class Accelerator(accelerator.Accelerator):
         state.PartialState._shared_state.setdefault("runtime", self._runtime)
         vars(self).pop("state", None)  # A clone starts from its original's attributes.
         state.publish(self.state, self._loop)
+        if (trainer := attach.trainer_that_is_calling()) is not None:
+            attach.adopt(trainer, self)
 
     @functools.cached_property
     def state(self) -> "state.AcceleratorState":

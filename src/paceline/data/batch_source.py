@@ -32,6 +32,8 @@ class BatchPlan:
     """The micro-batches that it deals for each update, for the training loader under `global_batch_size`."""
     dropped_batches: int = 0
     """The user's batches that are left out at the start of each epoch."""
+    as_on: int | None = None
+    """As in `LoaderOptions`."""
 
     @property
     def size(self) -> int:
@@ -44,6 +46,7 @@ class BatchPlan:
         """This rank's steps in an epoch in which the user's loader has this many batches."""
         batches = max(batches - self.dropped_batches, 0)
         if self.window is not None:
+            batches = partition.count_steps(batches, self.as_on or 1, 1, self.drop_last, True, 0) * (self.as_on or 1)
             return partition.count_window_steps(batches, self.window, self.ranks)
         if self.split_batches:
             return batches

@@ -16,6 +16,7 @@ from paceline.data.user_state import DatasetState
     *("config", "presharded", "owns_sampler", "prepared_on", "dropped_batches", "custom_iter", "slice_fn"),
     *("global_batch_size", "is_training_loader", "reproducible"),
     held_seed=None,
+    as_on=None,
 )
 @dataclass(frozen=True, slots=True)
 class LoaderOptions:
@@ -39,6 +40,8 @@ class LoaderOptions:
     reproducible: bool = False
     held_seed: int | None = None
     """Keys the generators that the dataset and the collator hold. It is the fingerprint that they had at `prepare`."""
+    as_on: int | None = None
+    """Under `global_batch_size`: an epoch's end is filled up or cut as it would be without, on so many ranks."""
 
 
 def micro_batches_in_update(loader: DataLoader[Any], options: LoaderOptions, ranks: int) -> int:

@@ -117,7 +117,15 @@ def _plan(
     if options.is_training_loader and not distribution.has_own_data:
         window = micro_batches_in_update(loader, options, ranks)
     return BatchPlan(
-        sampling.batch_size, sampling.drop_last, even, split_batches, ranks, rank, window, options.dropped_batches
+        sampling.batch_size,
+        sampling.drop_last,
+        even,
+        split_batches,
+        ranks,
+        rank,
+        window,
+        options.dropped_batches,
+        as_on=options.as_on if options.config.even_batches or sampling.drop_last else None,
     )
 
 

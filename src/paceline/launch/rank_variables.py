@@ -1,5 +1,6 @@
 """The environment variables that tell a rank its place in the job. They are the ones that torchrun sets."""
 
+import psutil
 from torch.distributed.elastic.agent.server.api import WorkerGroup
 
 from paceline.config import environment
@@ -19,6 +20,7 @@ def by_local_rank(job: Job, group: WorkerGroup, address: str, port: int, attempt
         "TORCHELASTIC_RESTART_COUNT": attempt,
         "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
         "TORCHELASTIC_RUN_ID": job.rdzv_id,
+        environment.LAUNCHED_AT: int(psutil.Process().create_time() - 1) * 10**9,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         **_defaults(job, group, address),
     }

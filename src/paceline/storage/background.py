@@ -58,6 +58,11 @@ class BackgroundSave:
         """Whether `wait` is going to raise."""
         return self._error is not None
 
+    @property
+    def is_running(self) -> bool:
+        """Whether `wait` would have to."""
+        return self._thread.is_alive()
+
     def wait(self) -> None:
         """Return once the save has ended, or raise its error."""
         self._thread.join()

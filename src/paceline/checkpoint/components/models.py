@@ -16,7 +16,7 @@ from paceline.checkpoint.reshard import Resharder
 from paceline.core import differences
 from paceline.core.errors import CheckpointWarning, ResumeError, warn
 from paceline.storage import codec, export
-from paceline.training import replicas, wrappers
+from paceline.training import wrappers
 from paceline.training.engine import Engine
 
 Hooks = dict[int, Callable[..., None]]
@@ -32,7 +32,6 @@ class Models(Component):
 
     def capture(self, capture: Capture) -> None:
         engine = self.engine
-        self._compare_replicas(capture)
         modules = list(map(wrappers.bare, engine.prepared.models))
         states = []
         if capture.stores_shared_state or self.save_hooks:
@@ -94,13 +93,6 @@ class Models(Component):
         if resized:
             return replace(restore, apply=partial(_try_to_resize, restore, resized), may_refuse=True)
         return restore
-
-    def _compare_replicas(self, capture: Capture) -> None:
-        """The checkpoint has the main rank's weights alone, so all must have those."""
-        if parameters := self.engine.strategy.replicated_parameters():
-            own = replicas.summary(parameters)
-            if name := replicas.first_drifted(own, capture.of_main_rank("replicas", own)):
-                raise replicas.drift_error(name, self.engine.topology.world.rank)
 
     def _run_save_hooks(self, states: list[Any], folder: Path) -> None:
         for hook in list(self.save_hooks.values()):

@@ -7,7 +7,24 @@ import torch
 
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint
 from paceline.tracking.session import Trackers
+from paceline.training import replicas
 from paceline.training.engine import Engine
+
+
+@dataclass
+class EqualReplicas(Component):
+    """A checkpoint has the main rank's weights alone, so a save checks that all ranks have those. It stores nothing."""
+
+    engine: Engine
+
+    def capture(self, capture: Capture) -> None:
+        if parameters := self.engine.strategy.replicated_parameters():
+            own = replicas.summary(parameters)
+            if name := replicas.first_drifted(own, capture.of_main_rank("replicas", own)):
+                raise replicas.drift_error(name, self.engine.topology.world.rank)
+
+    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
+        return Restore(lambda: None)
 
 
 @dataclass

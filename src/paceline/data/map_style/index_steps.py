@@ -4,7 +4,7 @@ Each step is planned one ahead, so that the last one is known to be the last.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 from paceline.data import partition
@@ -77,6 +77,8 @@ def _in_updates(
     def next_update() -> list[MicroBatch]:
         first = indices.samples
         taken = indices.take(window * size)
+        if (plan.as_on or 1) > 1 and len(taken) < window * size:
+            taken = _as_on_other_ranks(plan, indices, taken, size)
         batches = taken if batched else [taken[at : at + size] for at in range(0, len(taken), size)]
         kept = [batch for batch in batches if batched or len(batch) == size or not plan.drop_last]
         slots = partition.deal_batches(kept, first, len(kept), ())
@@ -94,6 +96,14 @@ def _in_updates(
         yield from steps_of_update(update, plan.ranks, before, end)
         before = end
         update = following
+
+
+def _as_on_other_ranks(plan: BatchPlan, indices: IndexOrder, taken: Sequence[Any], size: int) -> Sequence[Any]:
+    """An epoch's last units, filled up or cut to whole steps of `plan.as_on` ranks."""
+    step = (plan.as_on or 1) * size
+    if plan.drop_last:
+        return taken[: len(taken) - len(taken) % step]
+    return [*taken, *islice(cycle(indices.head(step)), -len(taken) % step)]
 
 
 def _units_in_step(plan: BatchPlan, order: Order) -> int:

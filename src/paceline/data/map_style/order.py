@@ -205,7 +205,7 @@ def open_order(
         if position.started:
             state.put(position.origin.sampler)
         batched = sampling.order is Order.BATCH_SAMPLER
-        order = ReplayedOrder(sampler, batched, plan.ranks * plan.size, state, key, first_draw)
+        order = ReplayedOrder(sampler, batched, max(plan.ranks, plan.as_on or 1) * plan.size, state, key, first_draw)
     if position.samples:
         order.seek(position)
     return order

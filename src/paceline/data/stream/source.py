@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import cycle, islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -109,7 +109,7 @@ class StreamSource(BatchSource):
         batches = islice(stream.batches(), 0 if start.samples else self._plan.dropped_batches, None)
         if self._plan.window is None:
             return workers.step_by_step(_in_turn(self._plan, stream, batches))
-        return workers.step_by_step(_in_updates(self._plan.ranks, self._plan.window, stream, batches))
+        return workers.step_by_step(_in_updates(self._plan, self._plan.window, stream, batches))
 
     def report_other_order(self, own: str, other: str) -> None:
         warn(
@@ -204,17 +204,24 @@ def _in_turn(plan: BatchPlan, stream: InterleavedWorkers, batches: Iterator[list
 
 
 def _in_updates(
-    ranks: int, window: int, stream: InterleavedWorkers, batches: Iterator[list[MicroBatch]]
+    plan: BatchPlan, window: int, stream: InterleavedWorkers, batches: Iterator[list[MicroBatch]]
 ) -> Iterator[Step]:
     """Each update covers `window` micro-batches, whatever the number of ranks."""
     before = stream.position
     micro_batches = (pieces[0] for pieces in batches)
-    following = list(islice(micro_batches, 1))
+    group = plan.as_on or 1
+
+    def next_group() -> list[MicroBatch]:
+        """As `_in_turn` would make a step on so many ranks."""
+        taken = list(islice(micro_batches, group))
+        return [] if plan.drop_last and len(taken) < group else list(islice(cycle(taken), group))
+
+    following = next_group()
     while following:
-        update = [*following, *islice(micro_batches, window - 1)]
+        update = [*following, *(batch for _ in range(window // group - 1) for batch in next_group())]
         end = stream.position
-        following = list(islice(micro_batches, 1))
+        following = next_group()
         end = (end if following else stream.position).moved(finished=not following, offset=0, late=False)
-        for contents, info, position in steps_of_update(update, ranks, before, end):
+        for contents, info, position in steps_of_update(update, plan.ranks, before, end):
             yield Step(dict(enumerate(contents)), info, position)
         before = end

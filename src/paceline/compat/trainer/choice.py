@@ -1,0 +1,94 @@
+"""Which checkpoint a call of `Trainer.train` resumes from."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paceline.compat.trainer import folders
+from paceline.config import environment
+from paceline.core.errors import DamagedCheckpointError, ResumeWarning, warn
+from paceline.distributed import objects
+from paceline.distributed.process import Runtime
+from paceline.storage.manifest import MANIFEST, Manifest
+
+
+class Chosen(NamedTuple):
+    """An intact checkpoint."""
+
+    folder: Path
+    manifest: Manifest | None
+    """None if a stock `Trainer` wrote it."""
+
+
+def job_facts(call: int) -> dict[str, Any]:
+    """For the manifest: what tells a restarted job its own checkpoints. `call` counts the calls of `train`."""
+    return {"call": call, "slurm_job": environment.text("SLURM_JOB_ID")}
+
+
+def choose(asked: Any, run: Path, world: Runtime, writes: bool, call: int) -> Chosen | None:
+    """`asked` is `resume_from_checkpoint`. A rank that `writes` also tidies the folder. Every rank calls this."""
+    if writes:
+        folders.clear_leftovers(run)
+    restarts = environment.number("TORCHELASTIC_RESTART_COUNT", 0) + environment.number("SLURM_RESTART_COUNT", 0)
+    reports = objects.exchange(world, (restarts, environment.number(environment.LAUNCHED_AT, 0)))
+    is_restart = any(count for count, _ in reports)
+    candidates = folders.newest_first(run) if world.rank == 0 else []
+    if asked is not True:
+        since = min(launched for _, launched in reports)
+        candidates = [folder for folder in candidates if is_restart and _is_this_jobs(folder, since, call)]
+    if candidates := objects.share(world, candidates):
+        return _newest_intact(candidates, world, writes)
+    if isinstance(asked, str | os.PathLike):
+        return _named(Path(asked), world)
+    if asked and not is_restart:
+        raise ValueError(f"No valid checkpoint found in output directory ({run})")  # Scripts match `Trainer`'s words.
+    return None
+
+
+def _named(folder: Path, world: Runtime) -> Chosen:
+    if not ((folder / MANIFEST).exists() or (folder / folders.STATE_FILE).exists()):
+        return Chosen(folder, None)  # `Trainer` says what it lacks.
+    try:
+        return Chosen(folder, folders.verified(folder, world))
+    except DamagedCheckpointError as error:
+        raise DamagedCheckpointError(f"{error} {_IF_EDITED}") from None
+
+
+_IF_EDITED = "If you have edited a checkpoint on purpose, delete its paceline.json and its folder paceline."
+
+
+def _newest_intact(candidates: list[Path], world: Runtime, writes: bool) -> Chosen:
+    faults: dict[Path, str] = {}
+    for folder in candidates:
+        try:
+            manifest = folders.verified(folder, world)
+        except DamagedCheckpointError as error:
+            faults[folder] = str(error)
+            continue
+        if faults:
+            warn(
+                f"{' '.join(faults.values())} Loading the older checkpoint {folder}, and renaming the others to "
+                "damaged-checkpoint-N.",
+                ResumeWarning,
+            )
+            objects.barrier(world)
+            for damaged in faults if writes else ():
+                folders.set_aside(damaged)
+        return Chosen(folder, manifest)
+    raise DamagedCheckpointError(
+        f"No checkpoint under {candidates[0].parent} is whole. {' '.join(faults.values())} Restore the files, or move "
+        f"the checkpoints away to start afresh. {_IF_EDITED}"
+    )
+
+
+def _is_this_jobs(folder: Path, since: int, call: int) -> bool:
+    """An earlier experiment may have left checkpoints in the same folder."""
+    if not (folder / MANIFEST).exists():
+        return False
+    try:
+        info = Manifest.read(folder / MANIFEST).info
+    except DamagedCheckpointError:
+        return True  # It is then passed over, with a warning.
+    is_requeued = environment.number("SLURM_RESTART_COUNT", 0) > 0
+    is_recent = info["slurm_job"] == environment.text("SLURM_JOB_ID") if is_requeued else info["created"] >= since
+    return bool(is_recent and info["call"] == call)

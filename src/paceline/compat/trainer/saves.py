@@ -1,0 +1,145 @@
+"""A `Trainer`'s saves.
+
+1. `Trainer` writes its files, as ever, but into a staging folder. Its large writes are only copied to host memory.
+2. The components add Paceline's parts.
+3. In the background the files are written and checksummed, the folder is renamed into place, and old ones are deleted.
+4. Then, on the training's thread, the folder is pushed to the Hub and the integrations' `on_save` are called.
+
+Code of the user's own may read the folder, or save the model as it is now. Before any such runs, the save is finished.
+"""
+
+import copy
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from paceline.checkpoint import save
+from paceline.checkpoint.components.base import Component
+from paceline.compat.trainer import folders, private
+from paceline.compat.trainer.deferred import DeferredWrites
+from paceline.distributed import objects
+from paceline.storage.background import BackgroundSave, HostBuffers
+from paceline.storage.coordination import SaveCoordinator
+from paceline.storage.writer import CheckpointWriter
+
+SERIES = "trainer"
+
+
+class Saves:
+    """At most one is in flight."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._run = trainer.accelerator._run
+        self._world = self._run.engine.topology.world
+        self._deferred = DeferredWrites()
+        self._buffers = HostBuffers()
+        self._in_flight: BackgroundSave | None = None
+        self._afterwards: list[Callable[[], Any]] = []
+        self._state: Any = None
+        """The trainer's, as it was at the save in flight."""
+        self.folder: Path | None = None
+        """That of the last save."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a save is still being written."""
+        return self._in_flight is not None and self._in_flight.is_running
+
+    def begin(self, stock: Callable[[], Any], run: Path, components: Sequence[Component], info: dict[str, Any]) -> None:
+        """Save the present step. `stock` is `Trainer`'s own method. Every rank calls this."""
+        self.finish()
+        trainer = self._trainer
+        self.folder = run.absolute() / f"checkpoint-{trainer.state.global_step}"
+        draft = folders.FolderDraft(self.folder, self._deferred.run)
+        if trainer.args.should_save:
+            folders.clear_leftovers(self.folder.parent)
+        objects.barrier(self._world)
+        writer = self._writer(self.folder, draft)
+        is_blocking = private.may_touch_saved_files(trainer)
+        try:
+            writer.arrive(needs_every_rank=False)
+            self._stage(stock, run, draft.staging, defers=trainer.args.should_save and not is_blocking)
+            snapshot = save.snapshot_of(self._run, components, writer, SERIES)
+            snapshot.info.update(info)
+            self._buffers.copy(snapshot.parts())
+        except BaseException as error:
+            writer.abandon(error)
+            raise
+        self._state = copy.copy(trainer.state)
+        self._state.log_history = list(trainer.state.log_history)
+
+        def write() -> None:
+            writer.write(snapshot)
+
+        self._in_flight = BackgroundSave(write)
+        if is_blocking:
+            self.finish()
+
+    def on_save(self, stock: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
+        """Stands in for the callback handler's method."""
+        callbacks = self._trainer.callback_handler.callbacks
+        if self._in_flight is not None and all(
+            type(one).on_save.__module__.startswith("transformers.") for one in callbacks
+        ):
+            self._afterwards.append(partial(stock, args, self._state, copy.copy(control)))
+            control.should_save = False
+            return control
+        self.finish()
+        before = folders.stamps(self.folder) if self.folder else {}
+        objects.barrier(self._world)
+        control = stock(args, state, control)
+        objects.barrier(self._world)
+        if self.folder and args.should_save and (self._world.rank == 0 or args.save_on_each_node):
+            folders.accept_changes(self.folder, before)
+        return control
+
+    def finish(self) -> None:
+        """Wait for the save in flight, or raise its error, and do what has waited for it."""
+        in_flight = self._in_flight
+        afterwards = self._afterwards
+        self._in_flight = None
+        self._afterwards = []
+        if in_flight is not None:
+            in_flight.wait()
+        for action in afterwards:
+            with private.replaced(self._trainer, "state", self._state):
+                action()
+
+    def _writer(self, folder: Path, draft: folders.FolderDraft) -> CheckpointWriter:
+        trainer = self._trainer
+        subject = f"{SERIES} {objects.share(self._world, uuid.uuid4().hex)}"
+
+        def rotate() -> None:
+            folders.rotate(folder, trainer.args.save_total_limit, self._state.best_model_checkpoint)
+
+        return CheckpointWriter(
+            str(folder),
+            draft,
+            SaveCoordinator(self._world, subject) if self._world.size > 1 else None,
+            may_write=trainer.args.should_save,
+            wait=10,
+            deadline=None,
+            after_commit=rotate,
+        )
+
+    def _stage(self, stock: Callable[[], Any], run: Path, staging: Path, defers: bool) -> None:
+        trainer = self._trainer
+        state = trainer.state
+        push = partial(getattr(trainer, private.PUSH), str(run / staging.name))
+        staging.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            stack.enter_context(private.replaced(trainer, private.RUN_FOLDER, lambda trial: str(staging.parent)))
+            stack.enter_context(private.replaced(trainer, private.PUSH, lambda _: self._afterwards.append(push)))
+            if defers:
+                stack.enter_context(self._deferred.into(staging))
+            stock()
+        # `Trainer` has looked for the best checkpoint in the staging folder.
+        best = run / f"checkpoint-{state.best_global_step}"
+        if state.best_global_step and (best.name == staging.name or best.exists()):
+            state.best_model_checkpoint = str(best)
+            if trainer.args.should_save:
+                state.save_to_json(str(staging / folders.STATE_FILE))

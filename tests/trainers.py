@@ -1,0 +1,155 @@
+"""Tiny jobs for transformers' and trl's trainers, and faults for them. They import those late, as `clients` does."""
+
+import os
+import signal
+import warnings
+from types import SimpleNamespace
+
+import torch
+from torch.utils.data import IterableDataset
+
+import paceline.compat
+
+FSDP = {"fsdp": True, "fsdp_config": {"state_dict_type": "FULL_STATE_DICT"}}
+SHARDS = {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
+ROWS = 43
+
+
+def tokens(row):
+    """A row's first token is its number, plus 2."""
+    return [row + 2, *(2 + (7 * row + 3 * place) % 60 for place in range(2 + row % 4))]
+
+
+class Stream(IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        order = torch.randperm(ROWS, generator=torch.Generator().manual_seed(self.epoch))
+        return ({"input_ids": tokens(row)} for row in order.tolist())
+
+
+def collate(samples):
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(sample["input_ids"]) for sample in samples], batch_first=True)
+    return {"input_ids": ids, "attention_mask": ids > 0, "labels": ids.where(ids > 0, -100)}
+
+
+def network(dropout):
+    import transformers
+
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, attention_dropout=dropout, **sizes))
+
+
+def tokenizer():
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(64)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+
+
+def text(numbers):
+    return "".join(f"{number} " for number in numbers)
+
+
+def build(folder, kind="rows", dropout=0.1, subclass=None, **arguments):
+    paceline.compat.activate()
+    import datasets
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    model = network(dropout)
+    defaults = {"max_steps": 9, "save_steps": 100, "logging_steps": 3, "learning_rate": 1e-2, "warmup_steps": 2}
+    defaults |= {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "use_cpu": True, "bf16": False}
+    arguments = {"output_dir": str(folder), "report_to": [], "disable_tqdm": True} | defaults | arguments
+    rows = [{"input_ids": tokens(row)} for row in range(ROWS)]
+    if kind == "sft":
+        import trl
+
+        data = datasets.Dataset.from_list([{"text": text(tokens(row))} for row in range(ROWS)])
+        return trl.SFTTrainer(model, trl.SFTConfig(**arguments), train_dataset=data, processing_class=tokenizer())
+    if kind == "dpo":
+        import trl
+
+        pairs = [{"prompt": text(tokens(row)), "chosen": "5 6 ", "rejected": text([row + 9])} for row in range(ROWS)]
+        settings = trl.DPOConfig(**arguments)
+        data = datasets.Dataset.from_list(pairs)
+        return trl.DPOTrainer(model, network(0), settings, train_dataset=data, processing_class=tokenizer())
+    if kind == "lora":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=dropout))
+    data = {"stream": Stream(), "table stream": datasets.Dataset.from_list(rows).to_iterable_dataset(2)}.get(kind, rows)
+    settings = transformers.TrainingArguments(**arguments)
+    kind = subclass(transformers.Trainer) if subclass else transformers.Trainer
+    return kind(model, settings, collate, data, rows[:7])
+
+
+def at_step(step, action):
+    import transformers
+
+    class AtStep(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == step:
+                action(args)
+
+    return AtStep()
+
+
+def signal_last_rank(args):
+    if args.process_index == args.world_size - 1:
+        signal.raise_signal(signal.SIGUSR1)
+
+
+def die_in_the_next_save(args):
+    from paceline.compat.trainer import folders
+
+    folders.seal = lambda path: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run(folder, resume=None, fault=None, env=None, **settings):
+    """Train, and return what came of it. `fault` is a step and what to do at its end."""
+    os.environ.update(env or {})
+    try:
+        trainer = build(folder, **settings)
+        return _train(trainer, resume, fault)
+    finally:
+        for name in env or ():
+            del os.environ[name]
+
+
+def _train(trainer, resume, fault):
+    if fault:
+        trainer.add_callback(at_step(*fault))
+    seen = {}
+    stock_step = trainer.training_step
+
+    def training_step(model, inputs, *args):
+        seen.setdefault(trainer.state.global_step, []).extend((inputs["input_ids"][:, 0] - 2).tolist())
+        return stock_step(model, inputs, *args)
+
+    trainer.training_step = training_step
+    code = 0
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", paceline.PacelineWarning)
+        try:
+            trainer.train(resume)
+        except SystemExit as ending:
+            code = ending.code
+    parameters = [one.full_tensor() if hasattr(one, "full_tensor") else one for one in trainer.model.parameters()]
+    return SimpleNamespace(
+        code=code,
+        step=trainer.state.global_step,
+        weights=torch.cat([parameter.detach().flatten() for parameter in parameters]).cpu(),
+        seen=seen,
+        logs=[entry for entry in trainer.state.log_history if "loss" in entry],
+        best=trainer.state.best_model_checkpoint,
+        warnings=[str(one.message) for one in caught if issubclass(one.category, paceline.PacelineWarning)],
+    )
