@@ -16,12 +16,13 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from paceline.core import nested
 from paceline.core.errors import ConfigurationWarning, warn
+from paceline.data.loader import cursor_of
 from paceline.data.stream import web_shards
 from paceline.data.user_state import has_state
 from paceline.training import wrappers
 from paceline.training.optimizer import PreparedOptimizer, is_optimizer
 from paceline.training.prepared import Prepared
-from paceline.training.scheduler import PreparedScheduler
+from paceline.training.scheduler import PreparedScheduler, is_scheduler
 
 
 class ObjectKind(Enum):
@@ -80,7 +81,13 @@ def noting_what_once_passed_through(arguments: Sequence[Any], prepared: Prepared
 def with_prepared_loaders(prepare_loader: Preparer, wrapper: Any, place: bool | None) -> Any:
     """A shallow copy of a `ObjectKind.LOADER_WRAPPER` that holds prepared loaders."""
     clone = copy.copy(wrapper)
-    vars(clone).update({name: prepare_loader(loader, place) for name, loader in _loaders_in(wrapper).items()})
+
+    def prepared(value: Any) -> Any:
+        return prepare_loader(value, place) if isinstance(value, DataLoader) else nested.map_children(prepared, value)
+
+    vars(clone).update({name: prepared(attribute) for name, attribute in _loaders_in(wrapper).items()})
+    for loader in nested.leaves(_loaders_in(clone)):
+        cursor_of(loader).is_wrapped = True
     return clone
 
 
@@ -117,14 +124,9 @@ def _kind_of(value: Any) -> ObjectKind | None:
         return ObjectKind.OPTIMIZER
     if _can(value, "__iter__") and not isinstance(value, Dataset | Sampler) and _loaders_in(value):
         return ObjectKind.LOADER_WRAPPER
-    if not has_state(value):
-        return None
-    has_optimizer = is_optimizer(getattr(value, "optimizer", None))
-    return (
-        ObjectKind.SCHEDULER
-        if has_optimizer and _can(value, "step") and not _can(value, "zero_grad")
-        else ObjectKind.STATEFUL
-    )
+    if is_scheduler(value):
+        return ObjectKind.SCHEDULER
+    return ObjectKind.STATEFUL if has_state(value) else None
 
 
 def _unwrapped(value: Any) -> Any:
@@ -157,9 +159,17 @@ def _is_container(value: Any) -> bool:
     return isinstance(value, list | tuple | dict) and not has_state(value)
 
 
-def _loaders_in(value: Any) -> dict[str, DataLoader[Any]]:
-    attributes = getattr(value, "__dict__", {})
-    return {name: attribute for name, attribute in attributes.items() if isinstance(attribute, DataLoader)}
+def _loaders_in(value: Any) -> dict[str, Any]:
+    """The attributes that are loaders, or lists or dicts of nothing else."""
+
+    def has_only_loaders(attribute: Any) -> bool:
+        if not isinstance(attribute, list | tuple | dict):
+            return isinstance(attribute, DataLoader)
+        return bool(attribute) and all(isinstance(item, DataLoader) for item in nested.children(attribute))
+
+    return {
+        name: attribute for name, attribute in getattr(value, "__dict__", {}).items() if has_only_loaders(attribute)
+    }
 
 
 def _looks_like_a_loader(value: Any) -> bool:

@@ -69,5 +69,5 @@ def offloaded(model):
 def hide_disk_reads(monkeypatch):
     """Which path a call takes depends on the process's disk reads. With none, every call but the first is quick."""
     usage = SimpleNamespace(ru_majflt=0, ru_inblock=0)
-    monkeypatch.setattr("paceline.bigmodel.prefetch.resource.getrusage", lambda who: usage)
+    monkeypatch.setattr("resource.getrusage", lambda who: usage)
     return usage

@@ -110,7 +110,7 @@ if os.environ["RANK"] == "0":
 
 
 @pytest.mark.parametrize("damage", [saving.flip, saving.cut, Path.unlink])
-def test_damaged_checkpoint_is_passed_over_or_refused(on, tmp_path, damage):
+def test_damaged_checkpoint_is_passed_over_or_refused(on, reused_ranks, tmp_path, damage):
     whole = on(1, tmp_path, save_steps=3)[0]
     damage(tmp_path / "checkpoint-9/optimizer.pt")
     damage(tmp_path / "checkpoint-6/model.safetensors")
@@ -119,13 +119,19 @@ def test_damaged_checkpoint_is_passed_over_or_refused(on, tmp_path, damage):
         with pytest.raises(DamagedCheckpointError, match=r"checkpoint-9/optimizer\.pt is"):
             trainers.run(tmp_path, str(tmp_path / "checkpoint-9"))
 
-    on(1, tmp_path / "other", fault=(1, lambda _: named()), max_steps=1)
-    resumed = on(1, tmp_path, True)[0]
+    reused_ranks.run(1, named)
+    resumed = on(1, tmp_path, True, save_steps=3)[0]
     assert_same(resumed, whole)
     assert min(resumed.seen) == 3
     (warning,) = resumed.warnings
     assert "checkpoint-9/optimizer.pt" in warning and "checkpoint-6/model.safetensors" in warning
-    assert names(tmp_path) == ["checkpoint-3", "checkpoint-9", "damaged-checkpoint-6", "damaged-checkpoint-9", "other"]
+    assert names(tmp_path) == [
+        "checkpoint-3",
+        "checkpoint-6",
+        "checkpoint-9",
+        "damaged-checkpoint-6",
+        "damaged-checkpoint-9",
+    ]
 
 
 @pytest.mark.parametrize("name", [name for name in JOBS if name != "evaluated"] + ["drop last", "stream drop last"])
@@ -133,7 +139,7 @@ def test_resized_run_keeps_its_updates(on, tmp_path, name):
     dropping = {"dataloader_drop_last": True, "kind": "stream" if "stream" in name else "rows"}
     settings = JOBS.get(name, dropping) | {"dropout": 0.0, "save_steps": 2, "optim": "sgd", "learning_rate": 0.3}
     whole = on(2, tmp_path / "whole", **settings)
-    for size in (1, 3):
+    for size in (3,) if "fsdp" in settings else (1, 3):  # `Trainer` refuses FSDP on one process.
         resumed = on(size, tmp_path / str(size), str(tmp_path / "whole/checkpoint-2"), **settings)
         torch.testing.assert_close(resumed[0].weights, whole[0].weights, atol=1e-5, rtol=1e-4)
         assert resumed[0].step == 9 and not resumed[0].warnings

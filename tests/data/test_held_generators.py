@@ -138,6 +138,14 @@ def test_draws_follow_the_generators_own_seed_on_any_number_of_ranks(reused_rank
     assert sorted(sample for part in reused_ranks.run(3, samples, 1) for sample in part) == samples(1) != samples(2)
 
 
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_generators_that_were_seeded_alike_draw_alike(options):
+    image, mask, other = Jitter(1), Jitter(1), Jitter(2)
+    dataset = Transformed(lambda value: (image(value), other(value), mask(value)))
+    loader = Accelerator().prepare(DataLoader(dataset, 2, collate_fn=list, **options))
+    assert all(first == last != middle for batch in [*loader, *loader] for first, middle, last in batch)
+
+
 def test_loop_that_shares_a_generator_draws_as_if_alone():
     jitter = Jitter(3)
     loader = Accelerator().prepare(DataLoader(Transformed(jitter), 2, collate_fn=list))

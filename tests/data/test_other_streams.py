@@ -120,7 +120,7 @@ def test_interleaved_stream_of_an_older_datasets_is_read_again(monkeypatch, vers
 
     def build():
         parts = [datasets.Dataset.from_dict({"x": range(at, at + 12)}).to_iterable_dataset(2) for at in (0, 100)]
-        stream = datasets.interleave_datasets(parts).map(lambda row: read.append(row["x"]))
+        stream = datasets.interleave_datasets(parts).map(lambda row: read.append(row["x"]) or row)
         return Accelerator().prepare(DataLoader(stream, 4))
 
     monkeypatch.setattr(datasets, "__version__", version)

@@ -102,7 +102,11 @@ def includes(now, then):
 def test_loader_state_resumes_as_it_did_and_is_still_written_alike(kind):
     stored = pickle.loads((STORED / "loader-states.pickle").read_bytes())[kind]
     assert released.resume_loader(kind, stored) == recorded("loader-states")[kind]
-    assert includes(released.loader_state(kind), stored)
+    written = released.loader_state(kind)
+    if kind == "stateful sampler":  # Inside an epoch its state is now found by replay, and not kept for each batch.
+        assert written["position"]["sampler"] is None
+        written["position"]["sampler"] = stored["position"]["sampler"]
+    assert includes(written, stored)
 
 
 def losses(now, then, name):

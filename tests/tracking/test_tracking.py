@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 import random
+import shutil
 import signal
 import sys
 import time
@@ -386,6 +387,23 @@ def test_wandb_run_that_cannot_be_opened_gets_a_successor(monkeypatch):
         job("wandb")
     assert sum("a new one begins" in str(warning.message) for warning in caught) == 1
     assert WHOLE["loss"][3:] in [run["loss"] for run in read("wandb")]
+
+
+@pytest.mark.parametrize("name", ["jsonl", "tensorboard", "mlflow"])
+def test_run_that_is_deleted_during_training_gets_a_successor(folder, name):
+    accelerator = Accelerator(project_dir=folder / "project", log_with=name)
+    accelerator.init_trackers("demo")
+    accelerator.log({"loss": 1.0}, step=1)
+    if name == "mlflow":
+        import mlflow
+
+        mlflow.delete_run(mlflow.active_run().info.run_id)
+    else:
+        shutil.rmtree(folder / "project/demo")
+    with pytest.warns(PacelineWarning, match="a new one begins"):
+        accelerator.log({"loss": 2.0}, step=2)
+    accelerator.checkpoint()
+    accelerator.end_training()
 
 
 def test_trackers_may_be_started_on_the_main_rank_alone(folder):

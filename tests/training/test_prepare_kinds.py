@@ -2,9 +2,11 @@
 
 import pickle
 from collections import namedtuple
+from itertools import pairwise
 
 import libraries
 import pytest
+import pytorch_optimizer
 import ranks
 import schedulefree
 import torch
@@ -12,7 +14,7 @@ from saving import Holder
 from torch import nn
 from torch.utils.data import DataLoader
 
-from paceline import Accelerator, CheckpointError, ConfigurationWarning, ResumeWarning
+from paceline import Accelerator, CheckpointError, ConfigurationWarning, DataWarning, ResumeWarning
 
 X = torch.randn(8, 4, 3, generator=torch.Generator().manual_seed(5))
 
@@ -158,6 +160,37 @@ def test_scheduler_of_another_library_steps_once_in_each_update(reused_ranks):
         return scheduler.steps
 
     assert reused_ranks.run(3, work) == [3, 3, 3]
+
+
+def test_scheduler_without_a_state_dict_resumes(tmp_path):
+    def build():
+        optimizer = sgd(linear())
+        return optimizer, pytorch_optimizer.CosineScheduler(optimizer, t_max=9, max_lr=0.1, warmup_steps=2)
+
+    def rates(optimizer, scheduler, steps):
+        return [(optimizer.step(), scheduler.step(), optimizer.param_groups[0]["lr"])[2] for _ in range(steps)]
+
+    accelerator = Accelerator()
+    first = rates(*accelerator.prepare(*build()), 4)
+    accelerator.save_state(tmp_path)
+    accelerator = Accelerator()
+    parts = accelerator.prepare(*build())
+    accelerator.load_state(tmp_path)
+    assert first + rates(*parts, 4) == rates(*build(), 8)
+
+
+class DrawingPrefetcher:
+    def __init__(self, loaders):
+        self.loaders = loaders
+
+    def __iter__(self):
+        return (batch for batch, _ in pairwise(batch + torch.rand(()) for batch in self.loaders["train"]))
+
+
+def test_wrapper_that_draws_as_it_reads_ahead_is_named():
+    _, batches = Accelerator().prepare(sgd(linear()), DrawingPrefetcher({"train": DataLoader(X)}))
+    with pytest.warns(DataWarning, match="reads ahead and draws"):
+        next(iter(batches))
 
 
 class Doubling:

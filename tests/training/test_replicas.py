@@ -131,6 +131,25 @@ def test_drifted_replicas_are_not_saved(reused_ranks, tmp_path):
     assert not list(tmp_path.glob("saved/*"))
 
 
+def test_perturbation_that_each_rank_undoes_is_no_drift(reused_ranks):
+    def work():
+        import pytorch_optimizer
+
+        accelerator = Accelerator()
+        net = Net()
+        model, optimizer = accelerator.prepare(net, pytorch_optimizer.SAM(net.parameters(), torch.optim.SGD, lr=0.1))
+        for x in X[:, 0, accelerator.process_index :: 3]:
+            with accelerator.no_sync(model):
+                accelerator.backward(model(x))
+            optimizer.first_step(zero_grad=True)
+            accelerator.backward(model(x))
+            optimizer.second_step(zero_grad=True)
+        return flat(net)
+
+    first, _, last = reused_ranks.run(3, work)
+    assert torch.equal(first, last)
+
+
 def test_replicas_may_be_meant_to_differ():
     weights = ranks.run(3, lambda: flat(drifting("skipped")[1]), env={"PACELINE_CHECK_REPLICAS": "0"})
     assert not torch.equal(weights[0], weights[2])

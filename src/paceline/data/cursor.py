@@ -83,6 +83,8 @@ class Cursor:
         self.latest: Claim | None = None
         """Until it is put behind."""
         self.last_iteration: Iteration | None = None
+        self.is_wrapped = False
+        """`prepare` has found the loader inside an iterable of the user's."""
         self._pool: Pool | None = None
         self._sought: Any = None
         """What the source's `seek` gave for `upcoming`."""

@@ -9,7 +9,7 @@ import logging
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from paceline.core import nested, rng
+from paceline.core.fingerprint import fingerprint
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _OPAQUE = (torch.Tensor, np.ndarray, np.generic, type, types.ModuleType, logging.Logger, DataLoader)
@@ -84,10 +85,30 @@ def seed(generator: Any, key: int) -> None:
         generator.seed(key if isinstance(generator, random.Random) else key & 0xFFFFFFFF)
 
 
-def seed_each(generators: Sequence[Any], key: int) -> None:
-    """Give each its own sequence."""
-    for number, generator in enumerate(generators):
-        seed(generator, rng.derive(key, number))
+class Seeder:
+    """Seeds generators so that those which were equal at first stay equal, as an image's and its mask's must."""
+
+    def __init__(self) -> None:
+        self.generators: list[Any] = []
+        self._first_states: list[int] = []
+        """The fingerprint that each had when it was first seen."""
+        self._places: list[int] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Seeder, ()  # A spawned worker has generators of its own.
+
+    def follow(self, generators: Iterable[Any]) -> None:
+        """Seed these from now on."""
+        given = list(generators)
+        known = dict(zip(map(id, self.generators), self._first_states, strict=True))
+        self._first_states = [known.get(id(one)) or fingerprint(state_of(one)) for one in given]
+        self._places = list(map(self._first_states.index, self._first_states))
+        self.generators = given
+
+    def seed(self, key: int) -> None:
+        """Give each a sequence that follows from `key`."""
+        for generator, place in zip(self.generators, self._places, strict=True):
+            seed(generator, rng.derive(key, place))
 
 
 @contextmanager

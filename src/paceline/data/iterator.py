@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from paceline.core import nested, rng
 from paceline.core.errors import ConfigurationError, DataError, DataWarning, warn
+from paceline.core.fingerprint import fingerprint
 from paceline.data import device_transfer
 from paceline.data.claim import Claim, Loader, Place
 from paceline.data.cursor import Cursor
@@ -72,6 +73,8 @@ class Batches(ClosedWhenDropped):
         self._index_of_first = 0
         self._steps_skipped = 0
         self._failed = False
+        self._at_first_batch: tuple[int, int] | None = None
+        """For a loader in a wrapper: the loop's work, and the fingerprint of its generators."""
         self._process = os.getpid()
 
     def __iter__(self) -> "Batches":
@@ -111,9 +114,23 @@ class Batches(ClosedWhenDropped):
         if iteration.backlog is not None:
             claim = cast(_Reading, self._reading).claim
             iteration.backlog.note_batch(iteration.ordinal, Place(claim, claim.previous), batch)
+        if self._cursor.is_wrapped and iteration.delivered <= 2:
+            self._watch_wrapper()
         if iteration.delivered == 1:
             self._loop.cycles.note_first_batch(iteration, self, batch)
         return batch
+
+    def _watch_wrapper(self) -> None:
+        """A resume gives a prefetcher the batch that it had read ahead once more, but not the draws that it made."""
+        now = self._loop.work, fingerprint(rng.capture(self._runtime.device))
+        before = self._at_first_batch
+        self._at_first_batch = now if self._loop.course.replay is None else None
+        if before is not None and before[0] == now[0] and before[1] != now[1] and self._loop.has_optimizer:
+            warn(
+                "The wrapper around this loader reads ahead and draws random numbers, so a resume inside an epoch "
+                "gets other draws. Move those into the dataset or the collate_fn: in timm, use_prefetcher=False.",
+                DataWarning,
+            )
 
     def pause(self) -> None:
         """End this iteration, and have the loader's next one go on from here."""

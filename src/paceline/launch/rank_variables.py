@@ -1,11 +1,20 @@
 """The environment variables that tell a rank its place in the job. They are the ones that torchrun sets."""
 
-import psutil
+import os
+import time
+from functools import cache
+
 from torch.distributed.elastic.agent.server.api import WorkerGroup
 
 from paceline.config import environment
 from paceline.launch import rendezvous
 from paceline.launch.job import Job
+
+
+@cache
+def _first_launch(launcher: int) -> int:
+    """The time of a launcher's first attempt, by which a restarted job tells its checkpoints from older ones."""
+    return time.time_ns()
 
 
 def by_local_rank(job: Job, group: WorkerGroup, address: str, port: int, attempt: int) -> dict[int, dict[str, str]]:
@@ -20,7 +29,7 @@ def by_local_rank(job: Job, group: WorkerGroup, address: str, port: int, attempt
         "TORCHELASTIC_RESTART_COUNT": attempt,
         "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
         "TORCHELASTIC_RUN_ID": job.rdzv_id,
-        environment.LAUNCHED_AT: int(psutil.Process().create_time() - 1) * 10**9,
+        environment.LAUNCHED_AT: _first_launch(os.getpid()),
         "TORCHELASTIC_USE_AGENT_STORE": True,
         **_defaults(job, group, address),
     }

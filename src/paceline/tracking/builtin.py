@@ -14,6 +14,8 @@ five. They have the underscore because users hold and subclass the trackers.
 import importlib.util
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +78,19 @@ class BuiltInTracker(GeneralTracker):
     def log(self, values: dict[str, Any], step: int | None = None, **kwargs: Any) -> None:
         self.start()
         self._has_logged = True
-        self._write(checked_values("values", values), checked_step(step), kwargs)
+        write = partial(self._write, checked_values("values", values), checked_step(step), kwargs)
+        try:
+            write()
+        except Exception:  # Each library has errors of its own.
+            if not self._is_gone():
+                raise
+            warn(f"The {self.name} run has been deleted or moved, so a new one begins.", TrackingWarning)
+            with suppress(Exception):
+                self._close(discard=False)
+            self._handle = self._run_id = self._ahead = None
+            self._begin_anew()
+            self.start()
+            write()
 
     def finish(self) -> None:
         if self._handle is not None:
@@ -107,6 +121,13 @@ class BuiltInTracker(GeneralTracker):
         self._since = position["since"]
         if self._since or not self._is_new():
             self._look_ahead(position)
+
+    def _is_gone(self) -> bool:
+        """Whether the open run no longer exists."""
+        return False
+
+    def _begin_anew(self) -> None:
+        """Forget what else belongs to a run that is gone."""
 
     def _give_up_run(self, cause: str) -> None:
         """The checkpoint's run cannot be opened, and the training must not depend on it."""

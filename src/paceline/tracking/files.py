@@ -59,6 +59,12 @@ class FileTracker(BuiltInTracker):
         """Those later than `_since`, in the order in which they were logged."""
         raise NotImplementedError
 
+    def _is_gone(self) -> bool:
+        return not self._folder.exists()
+
+    def _begin_anew(self) -> None:
+        self._keys_ahead = frozenset()
+
     def _configure(self, values: dict[str, Any]) -> None:
         path = self._folder / "config.json"
         text = to_json(values, indent=1) + "\n"

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import time
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -156,6 +157,12 @@ class MLflowTracker(BuiltInTracker):
                 raise
             return False
 
+    def _is_gone(self) -> bool:
+        return not self._exists()
+
+    def _begin_anew(self) -> None:
+        self._pinned = False
+
     def _experiment_id(self) -> Any:
         name = self.experiment_name
         while (found := _mlflow().get_experiment_by_name(name)) is not None and found.lifecycle_stage != "active":
@@ -213,6 +220,11 @@ class MLflowTracker(BuiltInTracker):
 
     def _close(self, discard: bool) -> None:
         mlflow = _mlflow()
+        if self._is_gone():
+            if self._is_active():
+                with suppress(mlflow.MlflowException):  # It has let go of the run by then.
+                    mlflow.end_run()
+            return
         if self._is_active():
             mlflow.end_run()
         elif mlflow.get_run(self._run_id).info.status == "RUNNING":

@@ -21,7 +21,7 @@ from paceline.loop.state import Loop
 from paceline.training import global_batch, hidden_state, loss_weighting, wrappers
 from paceline.training.optimizer import PreparedOptimizer, accumulating, has_shards, is_optimizer
 from paceline.training.prepared import Prepared
-from paceline.training.scheduler import PreparedScheduler
+from paceline.training.scheduler import PreparedScheduler, is_scheduler
 from paceline.training.strategies import choose
 from paceline.training.strategies.base import ModelSettings
 
@@ -154,7 +154,9 @@ class Engine:
         if isinstance(scheduler, PreparedScheduler):
             wrapped = scheduler
             wrapped._loop = self.loop
-        elif all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
+        elif is_scheduler(scheduler) or all(
+            hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")
+        ):
             optimizers = self._optimizers_of(scheduler)
             per_process = per_process and not self.global_batch_size
             wrapped = PreparedScheduler(

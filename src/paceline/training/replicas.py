@@ -68,22 +68,33 @@ class ReplicaCheck:
     def __init__(self, group: Runtime) -> None:
         self._group = group
         self._passes = 0
+        self._own: Summary | None = None
 
     def restart(self) -> None:
         """Count from the start, because other parameters are trained now."""
         self._passes = 0
 
-    def note_joint_pass(self, parameters: Callable[[], dict[str, Parameter]]) -> None:
+    def note_pass(self, parameters: Callable[[], dict[str, Parameter]]) -> None:
+        """A backward pass begins. An update's first has the weights to compare: SAM moves them apart for its second."""
+        if self._own is None and self._is_due():
+            self._own = summary(parameters())
+
+    def note_joint_pass(self) -> None:
         """Every rank calls this. If the replicas have drifted, it raises on all."""
+        is_due = self._is_due()
+        own = self._own or {}
+        self._own = None
         self._passes += 1
-        is_due = self._passes <= 4 or self._passes.bit_count() == 1
-        if not (is_due and self._group.size > 1 and is_checked()):
+        if not is_due:
             return
-        own = summary(parameters())
         drifted = objects.exchange(self._group, first_drifted(own, objects.share(self._group, own)))
         for rank, name in enumerate(drifted):
             if name is not None:
                 raise drift_error(name, rank)
+
+    def _is_due(self) -> bool:
+        number = self._passes + 1
+        return (number <= 4 or number.bit_count() == 1) and self._group.size > 1 and is_checked()
 
 
 def drift_error(name: str, rank: int) -> ReplicaError:

@@ -20,11 +20,20 @@ from paceline.distributed.process import Runtime
 from paceline.loop.state import Loop
 from paceline.training import hidden_state, lr_curve
 from paceline.training.lr_curve import Agreement
-from paceline.training.optimizer import PreparedOptimizer
+from paceline.training.optimizer import PreparedOptimizer, is_optimizer
 
 _PICKLED = ("scheduler", "optimizers", "_loop", "_runtime", "_follows_optimizer", "_per_process", "_pace", "_owed")
 _OWN = frozenset({*_PICKLED, "_is_copy", "_numbers_at_first"})
 """The wrapper's attributes. All others are the user's scheduler's."""
+
+
+def is_scheduler(value: Any) -> bool:
+    """Whether it steps for an optimizer that it holds. Of one without a state, a checkpoint has only `hidden_state`."""
+    if not (is_optimizer(getattr(value, "optimizer", None)) and hasattr(value, "step")) or hasattr(value, "zero_grad"):
+        return False
+    return (
+        hasattr(value, "load_state_dict") or hasattr(value, "get_lr") or "schedul" in str(type(value).__mro__).lower()
+    )
 
 
 class PreparedScheduler:
@@ -120,7 +129,7 @@ class PreparedScheduler:
         Returns:
             What your scheduler's `state_dict` gives.
         """
-        return dict(self.scheduler.state_dict())
+        return dict(getattr(self.scheduler, "state_dict", dict)())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state into your scheduler. Every rank calls this, or their rates differ.
@@ -128,7 +137,8 @@ class PreparedScheduler:
         Args:
             state_dict: What `state_dict` gave.
         """
-        self.scheduler.load_state_dict(state_dict)
+        if state_dict or hasattr(self.scheduler, "load_state_dict"):
+            self.scheduler.load_state_dict(state_dict)
 
     def saved_state(self) -> dict[str, Any]:
         """Get what a checkpoint holds of this scheduler. It needs no other rank.

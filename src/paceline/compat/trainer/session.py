@@ -259,7 +259,7 @@ class Session:
         return samples, items
 
     def _count_filling_as_real(self) -> None:
-        """`Trainer` trains on it, so it belongs in what a subclass gathers to log. And this is the last batch's info."""
+        """`Trainer` trains on it, so it belongs in what a subclass gathers to log."""
         iteration = self._engine.loop.current_iteration()
         if iteration is not None and (info := iteration.batch_info) is not None and info.padded:
             counts = tuple(one and RowCounts(one.rows, one.rows) for one in info.row_counts)

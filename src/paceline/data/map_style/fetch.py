@@ -32,7 +32,7 @@ class Fetcher(BatchReader):
         self._proof = self._rows or self._table or (Proof.of(dataset) if seeded and stock else None)
         """That reading draws no random number, and so needs no seed."""
         self.is_pure = self._proof is not None and not (self.collation_draws or reports_state)
-        self._held: list[Any] = []
+        self._held = held.Seeder()
         """The generators in the dataset, but for those of a part that has a `state_dict`."""
         self._has_read = False
 
@@ -51,26 +51,27 @@ class Fetcher(BatchReader):
 
     def seed(self, purpose: rng.Label, place: int) -> None:
         super().seed(purpose, place)
-        if self._held and purpose == "read":
-            held.seed_each(self._held, rng.derive(self.held_key, purpose, place))
+        if self._held.generators and purpose == "read":
+            self._held.seed(rng.derive(self.held_key, purpose, place))
 
     def read(self, task: dict[int, Slot]) -> tuple[dict[int, Any], PickledState]:
         batches = self._fetch_all(task)
         if not self._has_read:
             self._has_read = True
-            known = len(self._held)
+            known = len(self._held.generators)
             self._find_held()
-            if len(self._held) > known and not self.state.carries:
+            if len(self._held.generators) > known and not self.state.carries:
                 batches = self._fetch_all(task)  # The dataset has made a generator on first use, and drawn unseeded.
         return batches, self.state.get() if self._reports_state else None
 
     def _find_held(self) -> None:
-        self._held = list(held.find(self.dataset, has_state).values()) if self.seeded and self._proof is None else []
+        is_needed = self.seeded and self._proof is None
+        self._held.follow(held.find(self.dataset, has_state).values() if is_needed else ())
 
     def _fetch_all(self, task: dict[int, Slot]) -> dict[int, Any]:
-        if not self._held or get_worker_info() is not None:
+        if not self._held.generators or get_worker_info() is not None:
             return {rank: self._fetch(slot) for rank, slot in task.items()}
-        with held.kept(self._held):  # The loop or the sampler may draw from them too.
+        with held.kept(self._held.generators):  # The loop or the sampler may draw from them too.
             return {rank: self._fetch(slot) for rank, slot in task.items()}
 
     def _fetch(self, slot: Slot) -> Any:

@@ -29,6 +29,8 @@ def as_stock_loader(loader: Any) -> Any:
     """For a `StreamingDataLoader`, torch's loader of the same batches. That class adds only a position of its own."""
     if type(loader) is not getattr(sys.modules.get("litdata"), "StreamingDataLoader", None):
         return loader
+    if getattr(loader.dataset, "is_cycling", bool)() and loader.dataset.resume:
+        return loader  # Each epoch goes on where the last has ended, and only that class knows where.
     same = ("batch_size", "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
     options = {name: getattr(loader, name) for name in (*same, "generator", "prefetch_factor", "persistent_workers")}
     return DataLoader(loader.dataset, collate_fn=loader.collate_fn.collate_fn, drop_last=loader.drop_last, **options)

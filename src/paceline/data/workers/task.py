@@ -72,7 +72,7 @@ class BatchReader:
         self.key = 0
         self.epoch: int | None = None
         self.held_key = 0
-        self._collators_rngs: list[Any] = []
+        self._collators_rngs = held.Seeder()
 
     def __getitem__(self, task: Any) -> Any:
         self.look_again()
@@ -118,14 +118,18 @@ class BatchReader:
         if self.collation_draws:
             self.seed("collate", place)
         try:
-            batch = self._collate_with_own_rngs(samples, place) if self._collators_rngs else self.collate(samples)
+            batch = (
+                self._collate_with_own_rngs(samples, place)
+                if self._collators_rngs.generators
+                else self.collate(samples)
+            )
         except Exception as error:
             raise located(error, f"collating {what()}")  # noqa: B904
         return with_own_memory(batch) if self.copies else batch
 
     def _collate_with_own_rngs(self, samples: Any, place: int) -> Any:
-        with held.kept(self._collators_rngs):  # The loop or a stream may draw from them too.
-            held.seed_each(self._collators_rngs, rng.derive(self.held_key, "collate", place))
+        with held.kept(self._collators_rngs.generators):  # The loop or a stream may draw from them too.
+            self._collators_rngs.seed(rng.derive(self.held_key, "collate", place))
             return self.collate(samples)
 
     def _run(self, task: Any) -> Any:
@@ -142,7 +146,7 @@ class BatchReader:
         self.key = task.key
         self.held_key = task.held_key
         if self.seeded and self.collation_draws:
-            self._collators_rngs = list(held.find(self.collate).values())
+            self._collators_rngs.follow(held.find(self.collate).values())
         self.start(task)
         return None
 

@@ -73,6 +73,8 @@ class DDPStrategy(SingleProcessStrategy):
                 TrainingWarning,
             )
         self._follow_changes()
+        if not self._is_joining:
+            self._replica_check.note_pass(self.replicated_parameters)
         for gaps in self._gaps:
             gaps.before_backward(is_only_model=len(self._gaps) == 1)
         super().backward(loss, weight, options)
@@ -80,7 +82,7 @@ class DDPStrategy(SingleProcessStrategy):
         if not self._has_looked_for_strays:
             self._warn_of_strays()
         if not self._is_joining and (has_averaged or any(gaps.has_synced for gaps in self._gaps)):
-            self._replica_check.note_joint_pass(self.replicated_parameters)
+            self._replica_check.note_joint_pass()
 
     @contextmanager
     def join_uneven_inputs(self, joinables: Sequence[Any]) -> Iterator[None]:

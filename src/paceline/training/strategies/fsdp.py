@@ -30,7 +30,7 @@ from paceline.distributed.topology import Topology
 from paceline.loop.batch_info import BatchInfo
 from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
-from paceline.training import loss_weighting, wrappers
+from paceline.training import hidden_state, loss_weighting, wrappers
 from paceline.training.optimizer import has_shards, parameters_of
 from paceline.training.prepared import Prepared
 from paceline.training.strategies.base import TRAINED_MARK, ModelSettings, Strategy, with_precision_and_compiler
@@ -109,8 +109,10 @@ class FSDPStrategy(Strategy):
             if len({getattr(parameter, "device_mesh", None) for parameter in group["params"]}) > 1:
                 # torch's kernels for lists of tensors want all of them on one mesh.
                 group.update({name: False for name in ("foreach", "fused") if name in group})
-        if has_shards(optimizer):
-            optimizer.register_step_pre_hook(lambda *_: self._settle())
+        for part in (optimizer, *hidden_state.inner_optimizers(optimizer).values()):
+            if isinstance(part, Optimizer) and has_shards(part):
+                part.register_step_pre_hook(lambda *_: self._settle())
+                break
 
     def can_pickle(self, model: Module) -> bool:
         return wrappers.bare(model) not in self._models

@@ -216,7 +216,8 @@ class ReproducibleStrategy(SingleProcessStrategy):
             own_slice = ordered_sum.reduce_scatter(group, own, list(nodes), window.size, like, length)
             means[name] = ordered_sum.all_gather(group, own_slice).mul_(update.estimate / total)
         rows.give(means, set().union(*used))
-        self._replica_check.note_joint_pass(self.replicated_parameters)
+        self._replica_check.note_pass(self.replicated_parameters)
+        self._replica_check.note_joint_pass()
         if update.buffers_before:
             after = objects.share(group, update.buffers_after)
             self._set_buffers(self._blocks.merged_buffers(update.buffers_before, after))
