@@ -486,7 +486,7 @@ def described(value):
     if inspect.isclass(value):
         own = [kind for kind in value.__mro__ if kind.__module__.startswith("paceline")]
         names = {name for kind in own for name in vars(kind) if not name.startswith("_")}
-        members = {name: getattr(value, name) for name in sorted(names)}
+        members = {name: getattr(value, name, None) for name in sorted(names)}
         description["members"] = {
             name: described(one) if inspect.isroutine(one) else {} for name, one in members.items()
         }
@@ -511,16 +511,15 @@ def public_names():
     modules = [name.removesuffix(".__init__") for name in modules]
     modules += ["paceline", *(f"paceline.{name}" for name in ("big_modeling", "compat", "hooks", "launchers"))]
     modules += [f"paceline.{name}" for name in ("logging", "tracking", "utils")]
-    found, known = {}, {}
+    found = {}
     for module in map(importlib.import_module, modules):
         names = getattr(module, "__all__", None) or [name for name in vars(module) if not name.startswith("_")]
         if module.__name__ == "paceline.launchers":
             names = ["debug_launcher", "notebook_launcher"]
         for name in sorted(names):
             value = getattr(module, name)
-            is_new = known.setdefault(id(value), (module, name)) == (module, name)
             if not inspect.ismodule(value):
-                found[f"{module.__name__}:{name}"] = described(value) if is_new else {}
+                found[f"{module.__name__}:{name}"] = described(value)
     return found
 
 

@@ -116,18 +116,14 @@ def dynamo(backend: str | None, plugin: TorchDynamoPlugin | None) -> TorchDynamo
     plugin = checks.instance(
         "dynamo_plugin", TorchDynamoPlugin(backend) if plugin is None else plugin, TorchDynamoPlugin
     )
-    backend = plugin.backend or environment.text(environment.DYNAMO_BACKEND) or "no"
-    if str(getattr(backend, "value", backend)).lower() == "no":
+    plugin = replace(plugin)  # A copy, which reads the variables as they are now.
+    if str(getattr(plugin.backend, "value", plugin.backend or "no")).lower() == "no":
         return replace(plugin, backend="no")
-    if not callable(backend):
-        backend = checks.choice("dynamo_backend", backend, ["no", *_compiler_backends()])
-    mode = plugin.mode or environment.text(environment.DYNAMO_MODE)
-    mode = mode and checks.choice("The dynamo mode", mode, _COMPILE_MODES)
-    if plugin.fullgraph is None and environment.switch(environment.DYNAMO_FULLGRAPH):
-        plugin = replace(plugin, fullgraph=True)
-    if plugin.dynamic is None and environment.switch(environment.DYNAMO_DYNAMIC):
-        plugin = replace(plugin, dynamic=True)
-    return replace(plugin, backend=backend, mode=None if mode == "default" else mode)
+    if not callable(plugin.backend):
+        plugin.backend = checks.choice("dynamo_backend", plugin.backend, ["no", *_compiler_backends()])
+    mode = plugin.mode and checks.choice("The dynamo mode", plugin.mode, _COMPILE_MODES)
+    plugin.mode = None if mode == "default" else mode
+    return plugin
 
 
 def _compiler_backends() -> list[str]:

@@ -63,6 +63,7 @@ from paceline.data.user_state import has_state
 from paceline.distributed import collectives, debug, functions, objects
 from paceline.distributed.partial_state import AcceleratorState, ProcessControl
 from paceline.distributed.process import Runtime
+from paceline.loop.gradient_state import GradientState
 from paceline.loop.state import Loop
 from paceline.storage import export
 from paceline.tracking.general import GeneralTracker
@@ -71,7 +72,6 @@ from paceline.tracking.registry import LoggerType, LogWith, filter_trackers
 from paceline.tracking.session import Options as TrackerOptions, Trackers
 from paceline.training import wrappers
 from paceline.training.engine import AccumulateBlock, Engine
-from paceline.training.gradient_state import GradientState
 from paceline.training.optimizer import PreparedOptimizer, is_optimizer
 from paceline.training.precision import Precision
 from paceline.training.scheduler import PreparedScheduler
@@ -598,8 +598,12 @@ class Accelerator(ProcessControl):
 
     @property
     def step(self) -> int:
-        """Micro-batches in the open accumulation window."""
+        """Micro-batches in the open accumulation window. Setting it to 0 begins the count again."""
         return self._loop.micro_step
+
+    @step.setter
+    def step(self, micro_batches: int) -> None:
+        self._loop.restore_micro_step(checks.integer("step", micro_batches, 0))
 
     @property
     def updates(self) -> int:

@@ -23,6 +23,9 @@ class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
         extra: It is kept as the attribute `extra`, and is not added to the records.
     """
 
+    _CALLER = 1
+    """The `stacklevel` that means the line which logs."""
+
     def __init__(self, logger: logging.Logger, extra: dict[str, object] | None = None) -> None:
         super().__init__(logger, extra)
         self._said: set[str] = set()
@@ -41,7 +44,7 @@ class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
         """
         main_process_only = kwargs.pop("main_process_only", True)
         in_order = kwargs.pop("in_order", False)
-        kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+        kwargs["stacklevel"] = kwargs.get("stacklevel", self._CALLER) + 2 - self._CALLER
         place = placement()
         if not in_order:
             if place.rank == 0 or not main_process_only:
@@ -63,7 +66,8 @@ class MultiProcessAdapter(logging.LoggerAdapter[logging.Logger]):
         """
         if (text := repr((msg, args))) not in self._said:
             self._said.add(text)
-            self.warning(msg, *args, stacklevel=2, **kwargs)
+            kwargs["stacklevel"] = kwargs.get("stacklevel", self._CALLER) + 1
+            self.warning(msg, *args, **kwargs)
 
 
 def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:

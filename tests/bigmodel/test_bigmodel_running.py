@@ -231,10 +231,34 @@ def test_moving_a_dispatched_model_without_offloaded_weights_warns():
         model.to("cpu")
 
 
-def test_dispatched_model_cannot_be_loaded_again(loaded, tmp_path):
-    model, _ = loaded
-    with pytest.raises(ConfigurationError, match="already has offloaded weights"):
-        paceline.load_checkpoint_in_model(model, tmp_path)
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+@pytest.mark.parametrize("how", ["in place", "partly", "to the cpu", "to the disk", "in two steps"])
+def test_offloaded_model_loads_another_checkpoint(loaded, tmp_path, suffix, how):
+    model, reference = loaded
+    assert_runs_like(model, reference)
+    was_offloaded = offloaded(model)
+    tied = {name for names in paceline.utils.find_tied_parameters(reference) for name in names}
+    kept = [name for name in was_offloaded if name not in tied][:1] if how == "partly" else []
+    with torch.no_grad():
+        for name, parameter in reference.named_parameters():
+            parameter.mul_(1 if name in kept else 1.5)
+    state = {name: value.clone() for name, value in reference.state_dict().items() if name not in kept}
+    file = tmp_path / f"other.{suffix}"
+    (torch.save if suffix == "bin" else safetensors.torch.save_file)(state, file)
+    if how == "in place":
+        paceline.load_checkpoint_and_dispatch(model, file)
+    elif how == "partly":
+        with pytest.warns(paceline.CheckpointWarning, match="lacks"):
+            paceline.load_checkpoint_in_model(model, file)
+    elif how == "in two steps":
+        paceline.load_checkpoint_in_model(model, file, {"": "disk"}, tmp_path / "again")
+        dispatch_model(model, {"": "disk"}, offload_dir=tmp_path / "again")
+    else:
+        paceline.load_checkpoint_and_dispatch(model, file, {"": how.split()[-1]}, offload_folder=tmp_path / "again")
+    assert_runs_like(model, reference)
+    assert_runs_like(pickle.loads(pickle.dumps(model)), reference)
+    if how in ("in place", "partly"):
+        assert offloaded(model) == was_offloaded != []
 
 
 def test_dispatched_model_can_be_dispatched_again(loaded):

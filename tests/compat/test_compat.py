@@ -89,10 +89,12 @@ def test_every_name_that_clients_import_is_there_with_accelerates_signature():
         return surface()
 
     modules, ours = ranks.run(1, work)[0]
+    modules.remove("accelerate.utils.rich")  # The peer's needs that package.
     theirs = surface(modules)[1]
     shared = {key: theirs[key] for key, value in ours.items() if key in theirs and value not in ([], ["self"])}
     assert len(shared) > 200
-    assert {key: ours[key][: len(want)] for key, want in shared.items()} == shared
+    leading = {key: ours[key] if key[1].isupper() else ours[key][: len(want)] for key, want in shared.items()}
+    assert leading == shared
 
 
 def test_real_accelerate_is_left_alone_and_cannot_be_replaced_late():

@@ -109,7 +109,7 @@ UPGRADES: Upgrades = {
     "paceline.loop.epochs.Epochs": _epochs,
     "paceline.loop.state.Loop": lambda state: {"is_private": False, **state},
     "paceline.training.engine.Engine": _engine,
-    "paceline.training.gradient_state.GradientState": renaming(_step="_loop"),
+    "paceline.loop.gradient_state.GradientState": renaming(_step="_loop"),
     "paceline.training.optimizer.PreparedOptimizer": renaming(_step_state="_loop"),
     "paceline.training.precision.Precision": naming("mode", "options"),
     "paceline.training.scheduler.PreparedScheduler": renaming(_step_state="_loop"),

@@ -5,6 +5,8 @@
 3. `run` writes what has to be copied to the offload folder, and only then fills the slots.
 
 So a checkpoint that is refused, or a disk that is full, leaves the model as it was.
+
+A tensor that is offloaded already stays so, unless a device map places it. Its hook gets the new value.
 """
 
 import os
@@ -17,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from paceline.bigmodel import device_map as maps, formats, mapped, offload
+from paceline.bigmodel import device_map as maps, formats, mapped, offload, reloading
 from paceline.bigmodel.align import offloaded_sources
 from paceline.bigmodel.device_map import DISK, DeviceMap, Place
 from paceline.bigmodel.dotted_names import abridged, parent
@@ -69,6 +71,7 @@ class LoadPlan:
         self._dtype = None if dtype is None else torch_dtype(dtype)
         self._offload_buffers = offload_buffers
         self._keep_in_fp32 = keep_in_fp32
+        self._offloaded = offloaded_sources(model)
         self._contents, self._files = formats.read_checkpoint(checkpoint)
         tied = aliases(model)
         self._unexpected = [key for key in self._contents if key not in tied]
@@ -92,6 +95,8 @@ class LoadPlan:
 
     def _place_for(self, slot: TensorSlot) -> Place | None:
         place = maps.place_of(self._device_map, slot.name)
+        if place is None and slot.tensor.is_meta and slot.name in self._offloaded:
+            return META
         if (place == DISK and not slot.can_offload(self._offload_buffers)) or (place is None and slot.tensor.is_meta):
             return CPU
         return place
@@ -188,12 +193,27 @@ class LoadPlan:
             if load.place == DISK:
                 entry = self._leave_on_disk(load)
                 index.update({slot.name: dict(entry) for slot in load.slots})
+        if self._offloaded:
+            self._hand_to_hooks(index)
         for load in self._loads:
             self._fill(load)
         for key in self._unexpected:
             if isinstance(key, str) and key.endswith("_extra_state") and key in self._model.state_dict():
                 self._model.get_submodule(parent(key)).set_extra_state(_value(self._contents[key]))
         return index
+
+    def _hand_to_hooks(self, index: offload.Index) -> None:
+        in_memory = reloading.values_that_stay(self._model, {slot.name for load in self._loads for slot in load.slots})
+        on_disk = dict(index)
+        for load in self._loads:
+            names = [slot.name for slot in load.slots if slot.name in self._offloaded]
+            if not names or load.place != META:
+                continue
+            if self._is_read_in_place(load) and reloading.lies_on_disk(*self._offloaded[names[0]]):
+                on_disk |= dict.fromkeys(names, self._leave_on_disk(load))
+            else:
+                in_memory |= dict.fromkeys(names, mapped.read(self._contents[load.key], CPU, load.dtype))
+        reloading.serve(self._model, in_memory, on_disk, self._folder)
 
     def _leave_on_disk(self, load: _TensorLoad) -> dict[str, Any]:
         """The tensor's entry for the index, after copying it to the folder if need be."""
@@ -228,10 +248,7 @@ class LoadPlan:
 
 
 def _check_model(model: Module, device_map: DeviceMap | None) -> None:
-    if offloaded_sources(checks.instance("model", model, Module)):
-        raise ConfigurationError(
-            "This model already has offloaded weights. Call remove_hook_from_submodules(model), or build it anew."
-        )
+    checks.instance("model", model, Module)
     if device_map is not None:
         maps.check_devices(device_map)
         maps.check_device_map(model, device_map)
@@ -275,7 +292,8 @@ def load_checkpoint_in_model(
         model: The model, which is changed in place.
         checkpoint: A safetensors or `.bin` file, the index of a sharded checkpoint, or a folder with either.
         device_map: From names of modules or tensors to a GPU's number, a device or `"disk"`. By default, real tensors
-            stay where they are, and empty ones go to the CPU.
+            stay where they are, empty ones go to the CPU, and offloaded ones stay offloaded. Those on disk are then
+            read from the checkpoint if it is safetensors, and are otherwise held in the CPU's memory.
         offload_folder: Needed if the map uses the disk. It gets an index for `dispatch_model`, and copies of the
             weights that are not in safetensors files.
         dtype: The dtype for floating-point tensors. By default they keep the model's.
@@ -289,7 +307,7 @@ def load_checkpoint_in_model(
             there can be no `device_map` and no `dtype`.
 
     Raises:
-        ConfigurationError: An argument is not valid, `offload_folder` is needed, or the model has offloaded weights.
+        ConfigurationError: An argument is not valid, or `offload_folder` is needed.
         CheckpointError: A file is missing or damaged. `ResumeError` if the checkpoint does not fit the model.
     """
     checks.unsupported(offload_8bit_bnb=offload_8bit_bnb)
@@ -297,6 +315,8 @@ def load_checkpoint_in_model(
     if broadcast_from_rank0 or any(map(dtensor.is_sharded, model.parameters())):
         if device_map is not None or dtype is not None:
             raise ConfigurationError("A broadcast or sharded load takes no device_map and no dtype. Leave them out.")
+        if offloaded_sources(model):
+            raise ConfigurationError("This model has offloaded weights. Load it without broadcast_from_rank0.")
         _load_on_all_ranks(model, checkpoint, strict, full_state_dict, broadcast_from_rank0)
         return
     plan = LoadPlan(model, checkpoint, device_map, offload_folder, dtype, offload_buffers, keep_in_fp32_modules or ())

@@ -66,6 +66,11 @@ class Accelerator(accelerator.Accelerator):
         return self._run.registered
 
     @property
+    def native_amp(self) -> bool:
+        """Whether the models run under autocast."""
+        return self.mixed_precision != "no"
+
+    @property
     def is_composable_parallelism_enabled(self) -> bool:
         """The same as `is_fsdp2`."""
         return self.is_fsdp2
@@ -89,6 +94,13 @@ class Accelerator(accelerator.Accelerator):
             A context that does nothing.
         """
         return nullcontext()
+
+    def prepare_model(
+        self, model: Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Module:
+        prepared = super().prepare_model(model, device_placement, evaluation_mode)
+        vars(prepared).update(_is_accelerate_prepared=True, _is_accelerator_prepared=True)
+        return prepared
 
     def prepare_data_loader(
         self,

@@ -1,9 +1,18 @@
 """Accelerate's names for values that Paceline takes as text."""
 
-from enum import StrEnum
+from enum import EnumType, StrEnum
 
 
-class _Listed(StrEnum):
+class EnumWithContains(EnumType):
+    """With it, `in` takes values as well as members."""
+
+    def __contains__(cls, value: object) -> bool:
+        return any(value == member.value for member in cls.__members__.values())  # type: ignore[var-annotated]
+
+
+class BaseEnum(StrEnum, metaclass=EnumWithContains):
+    """Choices that are text."""
+
     @classmethod
     def list(cls) -> list[str]:
         """List the choices.
@@ -14,7 +23,7 @@ class _Listed(StrEnum):
         return [member.value for member in cls]
 
 
-class PrecisionType(_Listed):
+class PrecisionType(BaseEnum):
     """The names for `mixed_precision`. Paceline refuses `FP8`."""
 
     NO = "no"
@@ -23,7 +32,7 @@ class PrecisionType(_Listed):
     BF16 = "bf16"
 
 
-class RNGType(_Listed):
+class RNGType(BaseEnum):
     """The RNGs that `synchronize_rng_state` can be asked for. Paceline refuses `XLA`."""
 
     TORCH = "torch"
@@ -33,7 +42,7 @@ class RNGType(_Listed):
     GENERATOR = "generator"
 
 
-class DynamoBackend(_Listed):
+class DynamoBackend(BaseEnum):
     """The names for `dynamo_backend`: a back end of `torch.compile`, or `NO`."""
 
     NO = "NO"
@@ -45,9 +54,13 @@ class DynamoBackend(_Listed):
     TENSORRT = "TENSORRT"
     IPEX = "IPEX"
     TVM = "TVM"
+    AOT_TS_NVFUSER = "AOT_TS_NVFUSER"
+    NVPRIMS_NVFUSER = "NVPRIMS_NVFUSER"
+    OFI = "OFI"
+    FX2TRT = "FX2TRT"
 
 
-class ComputeEnvironment(_Listed):
+class ComputeEnvironment(BaseEnum):
     """The names for `compute_environment` in a config file. Paceline runs on `LOCAL_MACHINE` only."""
 
     LOCAL_MACHINE = "LOCAL_MACHINE"

@@ -29,7 +29,10 @@ class StandsFor(type):
 
     def __instancecheck__(cls, value: Any) -> bool:
         includes = vars(cls).get("_includes")
-        return super().__instancecheck__(value) or (includes is not None and includes(value))
+        return issubclass(type(value), cls) or (includes is not None and includes(value))
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return super().__subclasscheck__(kind) or issubclass(kind, vars(cls).get("_includes_classes", ()))
 
 
 class _Placed(Runtime):
@@ -51,11 +54,30 @@ class _Built(PreparedLoader, metaclass=StandsFor):
     """With `use_stateful_dataloader=True`, an instance is of a subclass that is a `StatefulDataLoader` too."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        position = {DataLoaderShard: 5, DataLoaderDispatcher: 3, SkipDataLoader: 2}.get(cls)
+        position = {DataLoaderAdapter: 1, DataLoaderShard: 5, DataLoaderDispatcher: 3, SkipDataLoader: 2}.get(cls)
         if position is None or not kwargs.get("use_stateful_dataloader", args[position:][:1] == (True,)):
             return object.__new__(cls)
         # By name, because that module needs torchdata, and subclasses these classes.
         return object.__new__(importlib.import_module("paceline.compat.stateful").VARIANTS[cls])
+
+
+class DataLoaderAdapter(_Built):
+    """A loader of this process alone, and the base of the others. Every prepared loader is an instance.
+
+    Args:
+        dataset: As for `DataLoader`.
+        use_stateful_dataloader: Be an instance of torchdata's `StatefulDataLoader`. `state_dict` works either way.
+        batch_sampler: As for `DataLoader`.
+        **kwargs: As for `DataLoader`.
+    """
+
+    _includes_classes = PreparedLoader
+
+    def __init__(
+        self, dataset: Any, use_stateful_dataloader: bool = False, batch_sampler: Any = None, **kwargs: Any
+    ) -> None:
+        loader = DataLoader(dataset, batch_sampler=batch_sampler, **kwargs)
+        self._become(_prepared(loader, DataLoaderConfiguration(), None, True), 0)
 
     def _become(self, prepared: PreparedLoader, skip_batches: int, iteration: int = 0) -> None:
         vars(self).update(vars(prepared), _skip=checks.integer("skip_batches", skip_batches, 0))
@@ -67,21 +89,8 @@ class _Built(PreparedLoader, metaclass=StandsFor):
         """The batches that each iteration leaves out at the start of its epoch."""
         return self._skip
 
-    @property
-    def base_dataloader(self) -> Any:
-        """The plain `DataLoader` with the same arguments."""
-        return self._original
 
-    def get_sampler(self) -> Any:
-        """Look through the batch samplers.
-
-        Returns:
-            The sampler of single indices.
-        """
-        return get_sampler(self)
-
-
-class DataLoaderShard(_Built):
+class DataLoaderShard(DataLoaderAdapter):
     """Gives the batches of its own sampler, on `device`. A `BatchSamplerShard` divides them among processes.
 
     Args:
@@ -127,10 +136,10 @@ class DataLoaderShard(_Built):
 
     @staticmethod
     def _includes(value: Any) -> bool:
-        return isinstance(value, PreparedLoader) and not isinstance(value, _Built) and not _dispatches(value)
+        return _is_from_prepare(value) and not _dispatches(value)
 
 
-class DataLoaderDispatcher(_Built):
+class DataLoaderDispatcher(DataLoaderAdapter):
     """The main process reads, and sends each process its batch. Every rank must make one.
 
     Args:
@@ -167,10 +176,10 @@ class DataLoaderDispatcher(_Built):
 
     @staticmethod
     def _includes(value: Any) -> bool:
-        return isinstance(value, PreparedLoader) and not isinstance(value, _Built) and _dispatches(value)
+        return _is_from_prepare(value) and _dispatches(value)
 
 
-class SkipDataLoader(_Built):
+class SkipDataLoader(DataLoaderAdapter):
     """A loader of this process alone, without the first batches of each epoch.
 
     Args:
@@ -256,10 +265,8 @@ def get_sampler(dataloader: DataLoader[Any]) -> Any:
     Returns:
         Its sampler of single indices.
     """
-    sampler: Any = dataloader.sampler if dataloader.batch_sampler is None else dataloader.batch_sampler
-    while (inner := getattr(sampler, "batch_sampler", None)) is not None:
-        sampler = inner
-    return getattr(sampler, "sampler", sampler)
+    holder = sampling.sampler_holder(dataloader)
+    return getattr(holder, "sampler", holder)
 
 
 class _ShownShard(BatchSamplerShard, sampling.ShownBatchSampler):
@@ -297,6 +304,10 @@ def with_shown_shard(loader: PreparedLoader) -> PreparedLoader:
     if divides and shown is not None and not isinstance(shown, _ShownShard) and not _dispatches(loader):
         vars(loader)["batch_sampler"] = _ShownShard(shown, cursor)
     return loader
+
+
+def _is_from_prepare(value: Any) -> bool:
+    return isinstance(value, PreparedLoader) and not isinstance(value, _Built)
 
 
 def _dispatches(loader: PreparedLoader) -> bool:

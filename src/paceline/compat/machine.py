@@ -16,7 +16,7 @@ import torch
 from paceline.core import checks
 from paceline.training import wrappers
 
-_COMPARISONS = {
+COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
     "==": operator.eq,
@@ -108,7 +108,7 @@ def compare_versions(library_or_version: Any, operation: str, requirement_versio
     version = library_or_version
     if isinstance(library_or_version, str):
         version = Version(importlib.metadata.version(library_or_version))
-    compare = _COMPARISONS[checks.choice("operation", operation, _COMPARISONS)]
+    compare = COMPARISONS[checks.choice("operation", operation, COMPARISONS)]
     return bool(compare(version, Version(requirement_version)))
 
 
@@ -238,17 +238,80 @@ def purge_accelerate_environment(func_or_cls: Any) -> Any:
     """Decorate a test so that its changes to the `ACCELERATE_` environment variables are undone after it.
 
     Args:
-        func_or_cls: A function, or a class whose `setUp`, `tearDown` and `test...` methods are each decorated.
+        func_or_cls: A function, or a class. Its `setUp`, `tearDown` and `test...` methods are each decorated, and so
+            are those of its subclasses.
 
     Returns:
         The decorated function, or the class itself.
     """
     if not inspect.isclass(func_or_cls):
         return _restoring(lambda name: name.startswith("ACCELERATE_"))(func_or_cls)
-    for name, method in inspect.getmembers(func_or_cls, inspect.isfunction):
-        if name.startswith("test") or name in ("setUp", "tearDown"):
-            setattr(func_or_cls, name, purge_accelerate_environment(method))
+    own_hook = vars(func_or_cls).get("__init_subclass__")
+
+    def decorate_subclass(subclass: Any, /, **options: Any) -> None:
+        hook = own_hook.__get__(None, subclass) if own_hook else super(func_or_cls, subclass).__init_subclass__
+        hook(**options)
+        _purge_in_tests(subclass)
+
+    func_or_cls.__init_subclass__ = classmethod(decorate_subclass)  # type: ignore[method-assign, assignment]
+    _purge_in_tests(func_or_cls)
     return func_or_cls
+
+
+def _purge_in_tests(kind: type) -> None:
+    for name in dir(kind):
+        method = inspect.getattr_static(kind, name)
+        if inspect.isfunction(method) and (name.startswith("test") or name in ("setUp", "tearDown")):
+            setattr(kind, name, purge_accelerate_environment(method))
+
+
+def are_libraries_initialized(*library_names: str) -> list[str]:
+    """Find which packages have been imported.
+
+    Args:
+        *library_names: Their names.
+
+    Returns:
+        Those that have.
+    """
+    return [name for name in library_names if name in sys.modules]
+
+
+def get_torch_accelerator_backend(check_available: bool = True) -> tuple[str | None, Any]:
+    """Find which kind of GPU or the like torch has.
+
+    Args:
+        check_available: Ask for one that can be used, and not only for what torch was built with.
+
+    Returns:
+        Its type and its module, such as `"cuda"` and `torch.cuda`, or twice None.
+    """
+    device = torch.accelerator.current_accelerator(check_available)
+    return (None, None) if device is None else (device.type, torch.get_device_module(device))
+
+
+def get_distributed_backend(device_type: str | None) -> str | None:
+    """Find torch's library of collectives for a device.
+
+    Args:
+        device_type: Such as `"cuda"`.
+
+    Returns:
+        Its name, or None if torch knows none.
+    """
+    return torch.distributed.Backend.default_device_backend_map.get(device_type or "")
+
+
+def get_backend() -> tuple[str, int, Callable[[], int]]:
+    """Find what this machine computes on.
+
+    Returns:
+        The type of device, how many there are, and a function that gives the bytes allocated on the current one.
+    """
+    kind, _ = get_torch_accelerator_backend()
+    if kind is None:
+        return "cpu", 1, lambda: 0
+    return kind, torch.accelerator.device_count(), torch.accelerator.memory_allocated
 
 
 def is_port_in_use(port: int | None = None) -> bool:

@@ -11,9 +11,8 @@ from paceline.core import pickling
 from paceline.core.errors import ConfigurationError, UnsupportedError
 from paceline.distributed import partial_state
 from paceline.distributed.process import Runtime
-from paceline.loop import iteration
+from paceline.loop import gradient_state, iteration
 from paceline.loop.state import Loop
-from paceline.training import gradient_state
 
 _DECIDED = ("mixed_precision", "fsdp_plugin", "deepspeed_plugin", "dynamo_plugin", "parallelism_config")
 
@@ -47,8 +46,14 @@ class PartialState(partial_state.PartialState):
 
     @property
     def debug(self) -> bool:
-        """Whether the job was launched with `--debug`."""
-        return environment.switch("ACCELERATE_DEBUG_MODE")
+        """Whether the ranks compare their collective calls, as under `--debug`. Every rank must set it alike."""
+        return environment.switch(environment.DEBUG_MODE)
+
+    @debug.setter
+    def debug(self, compares: bool) -> None:
+        partial_state.set_debug(self._runtime, compares)
+        if (newest := AcceleratorState._shared_state.get("_runtime")) is not None:
+            partial_state.set_debug(newest, compares)
 
     def set_device(self) -> None:
         """Make this rank's device torch's current one. It needs no other rank."""
@@ -150,6 +155,15 @@ class GradientState(gradient_state.GradientState):
     @staticmethod
     def _reset_state() -> None:
         GradientState._shared_state.clear()
+
+
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    """Do nothing.
+
+    Args:
+        *args: Ignored.
+        **kwargs: Ignored.
+    """
 
 
 def publish(state: partial_state.AcceleratorState, loop: Loop) -> None:

@@ -1,8 +1,12 @@
-"""The three loaders as `StatefulDataLoader`s, for `isinstance` alone. This module needs torchdata."""
+"""The loaders as `StatefulDataLoader`s, for `isinstance` alone. This module needs torchdata."""
 
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from paceline.compat.loaders import DataLoaderDispatcher, DataLoaderShard, SkipDataLoader
+from paceline.compat.loaders import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard, SkipDataLoader
+
+
+class StatefulAdapter(DataLoaderAdapter, StatefulDataLoader):  # type: ignore[misc]
+    """`DataLoaderAdapter(use_stateful_dataloader=True)`."""
 
 
 class StatefulShard(DataLoaderShard, StatefulDataLoader):  # type: ignore[misc]
@@ -18,6 +22,7 @@ class StatefulSkipper(SkipDataLoader, StatefulDataLoader):  # type: ignore[misc]
 
 
 VARIANTS: dict[type, type] = {
+    DataLoaderAdapter: StatefulAdapter,
     DataLoaderShard: StatefulShard,
     DataLoaderDispatcher: StatefulDispatcher,
     SkipDataLoader: StatefulSkipper,

@@ -6,6 +6,7 @@ from datetime import timedelta
 from enum import StrEnum
 from typing import Any
 
+from paceline.config import environment
 from paceline.core import checks
 from paceline.core.pickling import pickled_with_added
 
@@ -322,8 +323,8 @@ class AutocastKwargs(KwargsHandler):
 class TorchDynamoPlugin(KwargsHandler):
     """Arguments of `torch.compile`, for each prepared model. Pass it as the `dynamo_plugin` of an `Accelerator`.
 
-    The accelerator fills those of the first four fields that are `None` from the `ACCELERATE_DYNAMO_*` variables,
-    which the launcher's `--dynamo_*` options set.
+    Those of the first four fields that are `None` are read from the `ACCELERATE_DYNAMO_*` variables, which the
+    launcher's `--dynamo_*` options set.
 
     Args:
         backend: The compiler, such as `"inductor"`. With `"no"`, or without one, models are not compiled.
@@ -349,3 +350,17 @@ class TorchDynamoPlugin(KwargsHandler):
 
     def __post_init__(self) -> None:
         checks.unsupported(use_regional_compilation=self.use_regional_compilation)
+        self.backend = self.backend or environment.text(environment.DYNAMO_BACKEND)
+        self.mode = self.mode or environment.text(environment.DYNAMO_MODE)
+        if self.fullgraph is None and environment.switch(environment.DYNAMO_FULLGRAPH):
+            self.fullgraph = True
+        if self.dynamic is None and environment.switch(environment.DYNAMO_DYNAMIC):
+            self.dynamic = True
+
+    def to_kwargs(self) -> dict[str, Any]:
+        """List the settings that an argument or a variable has changed.
+
+        Returns:
+            The entries of `to_dict` that differ from the class's defaults.
+        """
+        return {name: value for name, value in self.to_dict().items() if value != getattr(type(self), name, None)}

@@ -114,11 +114,15 @@ class Batches(ClosedWhenDropped):
         if iteration.backlog is not None:
             claim = cast(_Reading, self._reading).claim
             iteration.backlog.note_batch(iteration.ordinal, Place(claim, claim.previous), batch)
-        if self._cursor.is_wrapped and iteration.delivered <= 2:
-            self._watch_wrapper()
-        if iteration.delivered == 1:
-            self._loop.cycles.note_first_batch(iteration, self, batch)
+        if iteration.delivered <= 2:
+            self._watch_start(batch)
         return batch
+
+    def _watch_start(self, batch: Any) -> None:
+        if self._cursor.is_wrapped:
+            self._watch_wrapper()
+        if self.iteration.delivered == 1:
+            self._loop.cycles.note_first_batch(self.iteration, self, batch)
 
     def _watch_wrapper(self) -> None:
         """A resume gives a prefetcher the batch that it had read ahead once more, but not the draws that it made."""

@@ -1,17 +1,48 @@
 """The prepared loader."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from paceline.core import checks, pickling, torch_private
+from paceline.core.errors import ConfigurationError
+from paceline.data import sampling
 from paceline.data.cursor import Cursor
 from paceline.data.iterator import Batches
 from paceline.data.saved_loader import SavedLoader
 from paceline.data.state import LoaderState
 from paceline.loop import script
+from paceline.loop.gradient_state import GradientState
+
+
+class _Shown:
+    """An attribute of Accelerate's loaders. One of that name in the user's subclass of `DataLoader` comes first."""
+
+    def __init__(self, compute: Callable[["PreparedLoader"], Any]) -> None:
+        self._compute = compute
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: "PreparedLoader | None", owner: type) -> Any:
+        if loader is None or hasattr(loader._original, self._name) or hasattr(loader, "_is_base"):
+            raise AttributeError(self._name)
+        return self._compute(loader)
+
+
+def _base_of(loader: "PreparedLoader") -> "PreparedLoader":
+    """No loader lies inside this one. So it is the loader again, but without a base at which to go on unwrapping."""
+    base = object.__new__(type(loader))
+    base.__dict__ = vars(skipping(loader, 0) if loader._skip else loader)
+    base._is_base = True
+    return base
+
+
+def is_torchdatas(loader: DataLoader[Any]) -> bool:
+    """Whether this is a `StatefulDataLoader`, without importing that."""
+    return any(kind.__module__.startswith("torchdata.") for kind in type(loader).__mro__)
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -21,7 +52,15 @@ class PreparedLoader(DataLoader[Any]):
     Every rank must go through it alike. Each iteration is the next epoch, unless a load has chosen another place.
     """
 
+    __slots__ = ("_is_base",)  # Apart from `__dict__`, which a `base_dataloader` shares.
+
+    _is_accelerate_prepared = _is_accelerator_prepared = True
     _PICKLED = ("_original", "_cursor", "_places_batches", "_rng_types", "_skip", "_viewed", "_total_batch_size")
+    _cursor: Cursor
+
+    base_dataloader = _Shown(_base_of)
+    gradient_state = _Shown(lambda loader: GradientState(loader._cursor.loop))
+    use_stateful_dataloader = _Shown(is_torchdatas)
 
     def __init__(
         self, loader: DataLoader[Any], progress: Cursor, places_batches: bool, rng_types: Sequence[str]
@@ -109,6 +148,44 @@ class PreparedLoader(DataLoader[Any]):
         if iteration and iteration.batch_info and iteration.batch_info.last:
             return sum(counts.real for counts in iteration.batch_info.row_counts if counts) % size
         return self.total_dataset_length % size if hasattr(self.dataset, "__len__") else -1
+
+    @property
+    def iteration(self) -> Any:
+        """The epoch that is running, or else the next. Setting it is `set_epoch`."""
+        if hasattr(self._original, "iteration"):  # A subclass's own.
+            return self._original.iteration
+        return self._cursor.resumes_at().epoch
+
+    @iteration.setter
+    def iteration(self, epoch: Any) -> None:
+        if hasattr(self._original, "iteration"):
+            self._original.iteration = epoch
+        else:
+            self.set_epoch(epoch)
+
+    def get_sampler(self) -> Any:
+        """Look through the batch samplers. No other rank has to call this.
+
+        Returns:
+            The sampler of single indices.
+        """
+        return getattr(sampling.sampler_holder(self), "sampler", self.batch_sampler)
+
+    def set_sampler(self, sampler: Any) -> None:
+        """Take the indices from another sampler, from the next iteration on. Every rank must call this.
+
+        Args:
+            sampler: It gives single indices, for all ranks together.
+
+        Raises:
+            ConfigurationError: The loader reads a stream, or its batch sampler has no `sampler`.
+        """
+        holder = sampling.sampler_holder(self)
+        if isinstance(self.dataset, IterableDataset) or not hasattr(holder, "sampler"):
+            raise ConfigurationError("This loader takes its samples from no sampler. Build and prepare another loader.")
+        if self.sampler is holder.sampler:
+            vars(self)["sampler"] = vars(self._original)["sampler"] = sampler
+        vars(holder)["sampler"] = sampler
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch, and with it the order. Without this, the epochs count up by themselves.

@@ -24,7 +24,7 @@ from paceline.core.errors import CheckpointWarning, ConfigurationError, DataWarn
 from paceline.core.fingerprint import fingerprint
 from paceline.data.claim import Place, can_go_back
 from paceline.data.cursor import Cursor
-from paceline.data.loader import PreparedLoader, cursor_of, unskipped
+from paceline.data.loader import PreparedLoader, cursor_of, is_torchdatas, unskipped
 from paceline.data.loader_options import LoaderOptions
 from paceline.data.prepare import agree, recognise
 from paceline.data.saved_loader import SavedLoader
@@ -295,8 +295,7 @@ def _dataset_states(stored: Any) -> int:
 
 
 def _loader_class(loader: DataLoader[Any], config: DataLoaderConfiguration) -> type[PreparedLoader]:
-    is_torchdatas = any(kind.__module__.startswith("torchdata.") for kind in type(loader).__mro__)
-    if not (config.use_stateful_dataloader or is_torchdatas) or importlib.util.find_spec("torchdata") is None:
+    if not (config.use_stateful_dataloader or is_torchdatas(loader)) or importlib.util.find_spec("torchdata") is None:
         return PreparedLoader
     from paceline.data.stateful import PreparedStatefulLoader
 

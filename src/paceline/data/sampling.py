@@ -54,6 +54,16 @@ def index_source(loader: DataLoader[Any]) -> tuple[Any, int | None, bool]:
     return batches, None, bool(getattr(batches, "drop_last", False))
 
 
+def sampler_holder(loader: DataLoader[Any]) -> Any:
+    """The innermost batch sampler, or else the loader: that whose `sampler` gives single indices."""
+    holder: Any = loader.batch_sampler
+    if holder is None:
+        holder = loader.sampler if hasattr(loader.sampler, "sampler") else loader
+    while (inner := getattr(holder, "batch_sampler", None)) is not None:
+        holder = inner
+    return holder
+
+
 def all_samplers(loader: DataLoader[Any]) -> list[Any]:
     """The loader's sampler or batch sampler, and those that it wraps."""
     if isinstance(loader.dataset, IterableDataset):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from paceline.config import environment
 from paceline.config.options import DistributedType, InitProcessGroupKwargs
 from paceline.core import checks, pickling
 from paceline.core.errors import ConfigurationError
@@ -260,6 +261,10 @@ class PartialState(ProcessControl):
         """Whether the ranks compare their collective calls, as they do under `paceline launch --debug`."""
         return self._runtime.debug
 
+    @debug.setter
+    def debug(self, compares: bool) -> None:
+        set_debug(self._runtime, compares)
+
     @property
     def backend(self) -> str | None:
         """The back end of the default process group, or `None` if there is no such group."""
@@ -318,6 +323,12 @@ class AcceleratorState(PartialState):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, AcceleratorState) and repr(self) == repr(other)
+
+
+def set_debug(runtime: Runtime, compares: bool) -> None:
+    """Switch the comparison of calls, also for `gather` and the other functions. Every rank must do so alike."""
+    runtime.debug = checks.flag("debug", compares)
+    environment.update({environment.DEBUG_MODE: str(runtime.debug).lower()})
 
 
 def _only_if(runs: bool, function: Function | None) -> Function:

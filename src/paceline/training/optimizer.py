@@ -36,6 +36,8 @@ class PreparedOptimizer(Optimizer):
         step_was_skipped: Whether fp16 gradients overflowed in the last step, which then changed nothing.
     """
 
+    _is_accelerate_prepared = _is_accelerator_prepared = True
+
     def __init__(self, optimizer: Optimizer, step: Loop) -> None:
         self.optimizer = optimizer
         self.step_was_skipped = False

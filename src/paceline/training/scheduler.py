@@ -46,6 +46,8 @@ class PreparedScheduler:
         optimizers: The prepared optimizers that it follows.
     """
 
+    _is_accelerate_prepared = _is_accelerator_prepared = True
+
     def __init__(
         self,
         scheduler: Any,

@@ -15,7 +15,7 @@ from accelerate import (
 )
 from accelerate.accelerator import Accelerator
 from accelerate.state import PartialState
-from accelerate.utils import DeepSpeedPlugin, is_rich_available, synchronize_rng_states
+from accelerate.utils import DeepSpeedPlugin, is_rich_available, rich, synchronize_rng_states
 from paceline import (
     AutocastKwargs,
     DataLoaderConfiguration,
@@ -41,5 +41,8 @@ from paceline import (
     notebook_launcher,
     skip_first_batches,
 )
+from paceline.compat import absent
 
 __version__ = "1.16.0+paceline"
+
+absent.install()

@@ -3,7 +3,9 @@
 from functools import partial
 
 from paceline.compat.operations import get_verbosity, set_verbosity
-from paceline.logging import *
+from paceline.logging import MultiProcessAdapter, get_logger
+
+MultiProcessAdapter._CALLER = 2  # In Accelerate, `log` itself counts as the first frame.
 
 set_verbosity_debug = partial(set_verbosity, "debug")
 set_verbosity_info = partial(set_verbosity, "info")

@@ -1,7 +1,10 @@
 """Paceline's trackers, and the names of those that it refuses."""
 
+from logging import getLogger
+
 from paceline.compat.refusals import Refused, refused
 from paceline.tracking import *
+from paceline.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
 
 register_tracker_class = refused("register_tracker_class")
 
@@ -22,3 +25,18 @@ class SwanLabTracker(Refused): ...
 
 
 class TrackioTracker(Refused): ...
+
+
+logger = getLogger(__name__)
+
+LOGGER_TYPE_TO_CLASS = {
+    "aim": AimTracker,
+    "clearml": ClearMLTracker,
+    "comet_ml": CometMLTracker,
+    "dvclive": DVCLiveTracker,
+    "mlflow": MLflowTracker,
+    "swanlab": SwanLabTracker,
+    "tensorboard": TensorBoardTracker,
+    "trackio": TrackioTracker,
+    "wandb": WandBTracker,
+}

@@ -1,6 +1,6 @@
 """DeepSpeed's names, which Paceline refuses."""
 
-from paceline.compat.refusals import Refused, refused
+from paceline.compat.refusals import Refused, refused, stand_ins
 
 get_active_deepspeed_plugin = refused("get_active_deepspeed_plugin")
 
@@ -21,3 +21,6 @@ class DummyScheduler(Refused): ...
 
 
 class HfDeepSpeedConfig(Refused): ...
+
+
+globals().update(stand_ins("map_pytorch_optim_to_deepspeed"))

@@ -1,6 +1,16 @@
 """Which devices and packages are available."""
 
-from paceline.compat.machine import has_device, has_package, is_bf16_available, never
+import torch
+
+from paceline.compat.machine import (
+    get_distributed_backend,
+    get_torch_accelerator_backend,
+    has_device,
+    has_package,
+    is_bf16_available,
+    never,
+)
+from paceline.compat.refusals import stand_ins
 
 is_cuda_available = has_device("cuda")
 is_hpu_available = has_device("hpu")
@@ -10,6 +20,13 @@ is_musa_available = has_device("musa")
 is_npu_available = has_device("npu")
 is_sdaa_available = has_device("sdaa")
 is_xpu_available = has_device("xpu")
+is_neuron_available = has_device("neuron")
+is_torch_distributed_available = torch.distributed.is_available
+is_xccl_available = torch.distributed.is_xccl_available
+is_amdsmi_available = has_package("amdsmi")
+is_boto3_available = has_package("boto3")
+is_import_timer_available = has_package("import_timer")
+is_pynvml_available = has_package("pynvml")
 is_datasets_available = has_package("datasets")
 is_matplotlib_available = has_package("matplotlib")
 is_mlflow_available = has_package("mlflow")
@@ -48,3 +65,15 @@ is_torch_xla_available = never
 is_torchao_available = never
 is_trackio_available = never
 is_transformer_engine_available = never
+
+is_transformer_engine_mxfp8_available = never
+is_bitsandbytes_multi_backend_available = never
+is_habana_gaudi1 = never
+USE_TORCH_XLA = False
+
+
+def is_rocm_available():
+    return torch.version.hip is not None and torch.cuda.is_available()
+
+
+globals().update(stand_ins("deepspeed_required torchao_required"))

@@ -14,6 +14,17 @@ from paceline.compat.operations import (
     recursively_apply,
     slice_tensors,
 )
+from paceline.compat.refusals import stand_ins
+from paceline.compat.shapes import (
+    TensorInformation,
+    copy_tensor_to_devices,
+    get_data_structure,
+    get_shape,
+    ignorant_find_batch_size,
+    initialize_tensors,
+    is_tensor_information,
+    pad_input_tensors,
+)
 from paceline.training.precision import convert_to_fp32
 from paceline.utils import (
     broadcast,
@@ -27,3 +38,15 @@ from paceline.utils import (
 )
 
 DistributedOperationException = DataError
+
+
+class CannotPadNestedTensorWarning(UserWarning):
+    """For filters. Paceline never gives it."""
+
+
+globals().update(
+    stand_ins(
+        "TENSOR_INT_TO_DTYPE TENSOR_TYPE_TO_INT chained_operation gather_tensor_shape is_torch_xpu_tensor "
+        "verify_operation"
+    )
+)

@@ -1,0 +1,3 @@
+"""The earlier name of `utils.memory`."""
+
+from accelerate.utils.memory import *
