@@ -32,6 +32,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/checkpoint.py
+	$(BIN)/python benchmarks/trainer.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/bigmodel.py
 	$(BIN)/python benchmarks/gpu.py

@@ -132,7 +132,8 @@ def _train(trainer, resume, fault):
     stock_step = trainer.training_step
 
     def training_step(model, inputs, *args):
-        seen.setdefault(trainer.state.global_step, []).extend((inputs["input_ids"][:, 0] - 2).tolist())
+        ids = inputs["input_ids"] if "input_ids" in inputs else inputs["prompt_input_ids"].repeat(2, 1)  # Older trl.
+        seen.setdefault(trainer.state.global_step, []).extend((ids[:, 0] - 2).tolist())
         return stock_step(model, inputs, *args)
 
     trainer.training_step = training_step

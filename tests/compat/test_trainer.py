@@ -7,6 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
+import launches
 import pytest
 import ranks
 import saving
@@ -15,6 +16,7 @@ import trainers
 from trainers import FSDP, SHARDS
 
 from paceline import ConfigurationError, ConfigurationWarning, DamagedCheckpointError
+from paceline.cli.main import main
 
 STOCK = {"PACELINE_STOCK_TRAINER": "1"}
 JOBS = {
@@ -88,8 +90,6 @@ def test_kill_during_a_save_leaves_only_whole_checkpoints(on, tmp_path):
 
 
 def test_launcher_restarts_a_job_that_was_killed_in_a_save_and_it_resumes_by_itself(on, tmp_path):
-    import launches
-
     whole = on(2, tmp_path / "whole")[0]
     shutil.copytree(tmp_path / "whole/checkpoint-9", tmp_path / "run/checkpoint-90")  # Of an earlier experiment.
     script = f"""
@@ -297,3 +297,50 @@ def test_private_names_are_those_of_the_installed_transformers(reused_ranks, tmp
         assert len(private.safetensors_writers()) > 1
 
     reused_ranks.run(1, work)
+
+
+def test_inspect_shows_a_trainers_newest_checkpoint(on, tmp_path, capsys):
+    on(2, tmp_path, save_steps=3, max_steps=6)
+    assert main(["inspect", "--json", str(tmp_path)]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (Path(report["path"]).name, report["updates"], report["processes"]) == ("checkpoint-6", 6, 2)
+    assert (report["loaders"][0]["epoch"], report["loaders"][0]["samples"]) == (1, 24)
+    saving.flip(tmp_path / "checkpoint-6/optimizer.pt")
+    assert main(["inspect", str(tmp_path)]) == 1
+
+
+SCRIPT = f"""
+import sys
+sys.path.insert(0, {str(Path(trainers.__file__).parent)!r})
+import trainers
+
+def subclass(base):
+    class Forgetful(base):
+        scale = 1.0
+
+        def compute_loss(self, *args, **kwargs):
+            self.scale *= 0.9 if "forgetful" in sys.argv else 1
+            return super().compute_loss(*args, **kwargs) * self.scale
+
+    return Forgetful
+
+trainers.build("out", subclass=subclass, save_steps=4, max_steps=6, optim="sgd").train()
+"""
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("sound", "exact: "), ("forgetful", "not exact: ")])
+def test_verify_judges_a_trainers_script_and_leaves_its_folder_alone(tmp_path, kind, verdict):
+    done = launches.run("verify", launches.script(tmp_path, SCRIPT), kind, cwd=tmp_path, forking=True)
+    assert done.stdout.splitlines()[-1].startswith(verdict), done.stdout + done.stderr
+    assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [{}, {"bf16": True}, {"fp16": True}])
+def test_trainer_on_a_gpu_resumes_from_a_signals_save(tmp_path, precision):
+    def on_gpu(*args, **kwargs):
+        return ranks.run(1, lambda: trainers.run(*args, use_cpu=False, full_determinism=True, **precision, **kwargs))[0]
+
+    whole = on_gpu(tmp_path / "whole")
+    assert on_gpu(tmp_path / "run", fault=(3, trainers.signal_last_rank)).code == 75
+    assert_same(on_gpu(tmp_path / "run", True), whole)

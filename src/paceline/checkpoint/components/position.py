@@ -40,7 +40,7 @@ class DataPosition(Component):
         self.point = self.loop.resume_point(self.loaders.untouched_batches(), self.has_registered)
         state = capture.process["loaders"] = self.loaders.state(self.point.given_back)
         capture.snapshot.info["loaders"] = [
-            _summary(ordinal, loader_state) for ordinal, loader_state in sorted(state["states"].items())
+            loader_summary(ordinal, loader_state) for ordinal, loader_state in sorted(state["states"].items())
         ]
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
@@ -50,7 +50,8 @@ class DataPosition(Component):
         return Restore(plan.apply, plan.warnings, plan.may_refuse, plan.back_up)
 
 
-def _summary(ordinal: int, state: dict[str, Any]) -> dict[str, Any]:
+def loader_summary(ordinal: int, state: dict[str, Any]) -> dict[str, Any]:
+    """What `paceline inspect` shows of a loader's state."""
     position = {name: state["position"][name] for name in ("epoch", "samples", "steps", "finished")}
     return {"loader": ordinal, "length": state["shape"]["length"], **position}
 

@@ -114,6 +114,14 @@ def steps_after_short_window() -> bool:
     return version() >= (5, 0)
 
 
+def micro_batches_awaited(trainer: Any, loader: Any, updates: int, asked: int) -> int:
+    """How many it takes until the optimizer steps. In a resumed epoch, version 4 asks for too many at the end."""
+    if version() >= (5, 0) or not sys.modules["transformers.trainer_utils"].has_length(loader):
+        return asked
+    steps: int = trainer.args.gradient_accumulation_steps
+    return max(min(steps, len(loader) - updates * steps), 0)
+
+
 def with_resume_point(values: tuple[Any, ...], epoch: int, updates: int) -> tuple[Any, ...]:
     """The result of `set_initial_training_values`, from which `Trainer` will conclude that it stands here."""
     return values[0], _UpdatesInEpoch(values[1], epoch, updates), *values[2:]

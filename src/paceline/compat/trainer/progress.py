@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint
+from paceline.checkpoint.components.position import loader_summary
 from paceline.compat.trainer import private
 from paceline.compat.trainer.layout import Layout
 from paceline.data.loader import PreparedLoader, batches_behind
@@ -27,7 +28,9 @@ class Progress(Component):
     """This rank's sum since the last log."""
 
     def capture(self, capture: Capture) -> None:
-        capture.snapshot.info.update(epoch=self.epoch, updates=self.trainer.state.global_step, loaders=[])
+        loader = None if self.loader is None else self.loader.state_dict()
+        shown = [] if loader is None else [loader_summary(0, loader)]
+        capture.snapshot.info.update(epoch=self.epoch, updates=self.trainer.state.global_step, loaders=shown)
         capture.state["trainer"] = {
             "layout": asdict(self.layout),
             "epoch": self.epoch,
@@ -36,7 +39,7 @@ class Progress(Component):
             "only_model": self.trainer.args.save_only_model,
         }
         loss = self.loss.item() if isinstance(self.loss, torch.Tensor) else self.loss
-        capture.process["trainer"] = {"loader": None if self.loader is None else self.loader.state_dict(), "loss": loss}
+        capture.process["trainer"] = {"loader": loader, "loss": loss}
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
         point = saved.state["trainer"]

@@ -43,6 +43,7 @@ Stock = Callable[..., Any]
 class Session:
     """As a context, it is in force."""
 
+    _loader: Any
     _progress: Progress
 
     def __init__(self, trainer: Any) -> None:
@@ -144,6 +145,7 @@ class Session:
         if self._has_loader:  # A callback or a subclass wants one of its own.
             return loader
         self._has_loader = True
+        self._loader = loader
         trainer = self._trainer
         ranks = self._engine.topology.data.size
         saved = self._saved_layout()
@@ -247,6 +249,7 @@ class Session:
     def _take_batches(self, stock: Stock, batches: Iterator[Any], count: int, device: Any) -> tuple[list[Any], Any]:
         if self._has_ended():
             return [], None  # The run was resumed from its last step.
+        count = private.micro_batches_awaited(self._trainer, self._loader, self._progress.updates, count)
         if self._windows is not None:
             return self._windows.take(stock, batches, count, device)
         samples, items = stock(batches, count, device)
