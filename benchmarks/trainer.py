@@ -32,7 +32,7 @@ def stalls(is_stock: bool) -> list[float]:
             if state.global_step:
                 found.append(time.perf_counter() - self.ended)
             for thread in threading.enumerate():  # As in a real job, saves lie further apart than a write takes.
-                if thread.name == "paceline-save":
+                if thread.name.startswith("paceline-") and not thread.daemon:
                     thread.join()
             os.sync()
 

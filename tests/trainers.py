@@ -82,6 +82,15 @@ def build(folder, kind="rows", dropout=0.1, subclass=None, **arguments):
         settings = trl.DPOConfig(**arguments)
         data = datasets.Dataset.from_list(pairs)
         return trl.DPOTrainer(model, network(0), settings, train_dataset=data, processing_class=tokenizer())
+    if kind == "grpo":
+        import trl
+
+        def reward(completions, **_):
+            return [float(sum(map(ord, completion)) % 7) for completion in completions]
+
+        settings = trl.GRPOConfig(num_generations=2, num_iterations=2, max_completion_length=3, **arguments)
+        data = datasets.Dataset.from_list([{"prompt": text(tokens(row))} for row in range(ROWS)])
+        return trl.GRPOTrainer(model, reward, settings, train_dataset=data, processing_class=tokenizer())
     if kind == "lora":
         import peft
 
@@ -136,7 +145,8 @@ def _train(trainer, resume, fault):
         seen.setdefault(trainer.state.global_step, []).extend((ids[:, 0] - 2).tolist())
         return stock_step(model, inputs, *args)
 
-    trainer.training_step = training_step
+    if not hasattr(trainer, "reward_funcs"):  # GRPO's batches are prompts, not tokens.
+        trainer.training_step = training_step
     code = 0
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", paceline.PacelineWarning)

@@ -59,8 +59,19 @@ def test_signal_saves_on_all_ranks_and_each_save_resumes_bit_for_bit(on, tmp_pat
         resumed = on(2, tmp_path / "run", resume, **JOBS[name])[0]
         assert_same(resumed, whole)
         assert not resumed.warnings
-        if name not in ("sft", "dpo"):  # trl keeps its own metrics since the last log in memory.
-            assert resumed.logs == whole.logs
+        assert resumed.logs == whole.logs
+
+
+def test_grpo_resumes_among_generations_that_it_trains_on_twice_and_refuses_a_resize(on, reused_ranks, tmp_path):
+    whole = on(2, tmp_path, kind="grpo", save_steps=3, max_steps=5)[0]
+    resumed = on(2, tmp_path / "resumed", str(tmp_path / "checkpoint-3"), kind="grpo", max_steps=5)[0]
+    assert torch.equal(resumed.weights, whole.weights)
+
+    def resized():
+        with pytest.raises(ConfigurationError, match=r"groups its generations.*Resume on 2"):
+            trainers.run(tmp_path, True, kind="grpo")
+
+    reused_ranks.run(1, resized)
 
 
 def test_run_is_that_of_a_stock_trainer_and_each_loads_the_others_checkpoints(on, tmp_path):

@@ -5,7 +5,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -14,10 +15,47 @@ from paceline.core.errors import CheckpointError
 from paceline.storage.codec import Encoded
 
 
+class Spares:
+    """Buffers that a thread makes before the first save. The first touch of memory costs several times a copy."""
+
+    def __init__(self) -> None:
+        self._ready: dict[tuple[torch.Size, torch.dtype, bool], list[torch.Tensor]] = defaultdict(list)
+        self._thread: threading.Thread | None = None
+
+    def make(self, like: Iterable[torch.Tensor]) -> None:
+        """Begin making one for each of these tensors."""
+        kinds = [(tensor.shape, tensor.dtype, tensor.is_cuda) for tensor in like]
+
+        def work() -> None:
+            for shape, dtype, is_pinned in kinds:
+                buffer = torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=is_pinned)
+                self._ready[shape, dtype, is_pinned].append(buffer)
+
+        self._thread = threading.Thread(target=work, name="paceline-buffers")
+        self._thread.start()
+
+    def take(self, like: torch.Tensor) -> torch.Tensor:
+        """A buffer for this tensor, which is a new one if none is left."""
+        self._wait()
+        if ready := self._ready.get((like.shape, like.dtype, like.is_cuda)):
+            return ready.pop()
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+
+    def free(self) -> None:
+        """Drop those that no save has taken."""
+        self._wait()
+        self._ready.clear()
+
+    def _wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+
 class HostBuffers:
     """Host memory for the copies that a background save writes. It is reused from one save to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, spares: Spares | None = None) -> None:
+        self._spares = spares or Spares()
         self._held: dict[tuple[str, str], torch.Tensor] = {}
 
     def copy(self, parts: dict[str, Encoded]) -> None:
@@ -29,7 +67,7 @@ class HostBuffers:
         with torch.inference_mode(False), torch.no_grad():
             for (name, key), tensor in wanted.items():
                 if (buffer := self._held.get((name, key))) is None:
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                    buffer = self._spares.take(tensor)
                     self._held[name, key] = buffer
                 parts[name].tensors[key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
                 if tensor.is_cuda:

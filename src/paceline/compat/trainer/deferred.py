@@ -14,7 +14,7 @@ import torch
 
 from paceline.compat.trainer import private
 from paceline.core import nested, ties
-from paceline.storage.background import HostBuffers
+from paceline.storage.background import HostBuffers, Spares
 from paceline.storage.codec import Encoded
 
 _WORTH_BYTES = 1 << 16
@@ -24,7 +24,8 @@ class DeferredWrites:
     """Its host memory is reused from one save to the next."""
 
     def __init__(self) -> None:
-        self._buffers: dict[str, HostBuffers] = defaultdict(HostBuffers)
+        self.spares = Spares()
+        self._buffers: dict[str, HostBuffers] = defaultdict(partial(HostBuffers, self.spares))
         self._waiting: list[Callable[[], None]] = []
 
     @contextmanager
@@ -36,6 +37,7 @@ class DeferredWrites:
                 write = partial(self._write, folder, threading.get_ident(), getattr(module, name))
                 stack.enter_context(private.replaced(module, name, write))
             yield
+        self.spares.free()
 
     def run(self) -> None:
         """Make the writes. Any thread may call this."""

@@ -1,4 +1,7 @@
-"""All that Paceline relies on in `Trainer` and that transformers does not promise. No other file names any of it."""
+"""All that Paceline relies on in `Trainer` and trl's subclasses, and that they do not promise.
+
+No other file names any of it.
+"""
 
 import ast
 import inspect
@@ -7,6 +10,8 @@ import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from paceline.core import nested
 
 TRAINING_LOOP = "_inner_training_loop"
 AFTER_STEP = "_maybe_log_save_evaluate"
@@ -39,6 +44,7 @@ ATTRIBUTES = (
     "_total_loss_scalar",
     "current_gradient_accumulation_steps",
 )
+_TRL_COUNTS = ("_step", "_total_train_tokens")
 _WRITERS = ("save_model", "_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 _SAFETENSORS_USERS = ("transformers.modeling_utils", "peft.peft_model")
 
@@ -102,6 +108,32 @@ def go_on_summing_loss(trainer: Any, since: int, carried: float) -> None:
     """The next log covers the steps since that one. The final `train_loss` must not have the `carried` sum twice."""
     trainer._globalstep_last_logged = since
     trainer._total_loss_scalar -= carried
+
+
+def generates(trainer: Any) -> bool:
+    """Whether this is one of trl's trainers that generate for several micro-batches at once, such as GRPO's."""
+    return hasattr(trainer, "_buffered_inputs")
+
+
+def trl_state(trainer: Any) -> dict[str, Any]:
+    """What trl's trainers keep in memory alone: the metrics since the last log, and generations still to train on."""
+    state = {name: getattr(trainer, name) for name in _TRL_COUNTS if isinstance(getattr(trainer, name, None), int)}
+    metrics = getattr(trainer, "_metrics", None)
+    if isinstance(metrics, dict) and isinstance(metrics.get("train"), dict):
+        state["_metrics"] = {name: list(values) for name, values in metrics["train"].items()}
+    cycle = (getattr(trainer.args, "steps_per_generation", None) or 1) * getattr(trainer.args, "num_iterations", 1)
+    if generates(trainer) and state.get("_step", 0) % cycle:
+        state["_buffered_inputs"] = trainer._buffered_inputs
+    return state
+
+
+def restore_trl_state(trainer: Any, state: dict[str, Any]) -> None:
+    """Put back what `trl_state` gave."""
+    for name, value in state.items():
+        if name == "_metrics" and hasattr(trainer, name):
+            trainer._metrics["train"].update(value)
+        elif hasattr(trainer, name):
+            setattr(trainer, name, nested.send_to_device(value, trainer.args.device))
 
 
 def set_micro_batches(trainer: Any, count: int) -> None:

@@ -39,7 +39,7 @@ class Progress(Component):
             "only_model": self.trainer.args.save_only_model,
         }
         loss = self.loss.item() if isinstance(self.loss, torch.Tensor) else self.loss
-        capture.process["trainer"] = {"loader": loader, "loss": loss}
+        capture.process["trainer"] = {"loader": loader, "loss": loss, "trl": private.trl_state(self.trainer)}
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
         point = saved.state["trainer"]
@@ -50,6 +50,7 @@ class Progress(Component):
             self.epoch = point["epoch"]
             self.updates = point["updates"]
             self.loss = sum(losses) / len(losses) if saved.is_resized else own["loss"]
+            private.restore_trl_state(self.trainer, own["trl"])
             if options.seek and self.loader is not None and own["loader"] is not None:
                 self._seek(self.loader, own["loader"], Layout(**point["layout"]))
 

@@ -20,6 +20,7 @@ from paceline.checkpoint import save
 from paceline.checkpoint.components.base import Component
 from paceline.compat.trainer import folders, private
 from paceline.compat.trainer.deferred import DeferredWrites
+from paceline.core import nested
 from paceline.distributed import objects
 from paceline.storage.background import BackgroundSave, HostBuffers
 from paceline.storage.coordination import SaveCoordinator
@@ -48,6 +49,17 @@ class Saves:
     def is_busy(self) -> bool:
         """Whether a save is still being written."""
         return self._in_flight is not None and self._in_flight.is_running
+
+    def get_ready(self) -> None:
+        """Have the host memory for the first save made in the background. The optimizer must have its state."""
+        trainer = self._trainer
+        is_sharded = "SHARDED" in str(getattr(trainer.accelerator.state.fsdp_plugin, "state_dict_type", ""))
+        if self.folder or is_sharded or not trainer.args.should_save or trainer.args.save_strategy == "no":
+            return
+        if not private.may_touch_saved_files(trainer):
+            trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+            states = [] if trainer.args.save_only_model else list(trainer.optimizer.state.values())
+            self._deferred.spares.make([*trained, *nested.tensors(states)])
 
     def begin(self, stock: Callable[[], Any], run: Path, components: Sequence[Component], info: dict[str, Any]) -> None:
         """Save the present step. `stock` is `Trainer`'s own method. Every rank calls this."""

@@ -68,6 +68,7 @@ class Session:
         self._rehearsal_folder: str | None = None
         self._has_loader = True
         """False from the start of the training loop until that has got its loader."""
+        self._has_stepped = False
         self._owes_generators = False
         self._carried_loss = 0.0
         """What a resumed run is still to add to `Trainer`'s sum for the next log."""
@@ -281,6 +282,9 @@ class Session:
 
     def _on_step_end(self, stock: Stock, *args: Any) -> Any:
         self._progress.updates += 1
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._saves.get_ready()
         return stock(*args)
 
     def _on_epoch_end(self, stock: Stock, *args: Any) -> Any:

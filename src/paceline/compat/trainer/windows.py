@@ -145,7 +145,7 @@ class Windows:
 def _why_not(trainer: Any, loader: Any, layout: Layout) -> str | None:
     if not isinstance(loader, PreparedLoader):
         return "get_train_dataloader returns a loader that was not prepared"
-    if getattr(trainer.args, "steps_per_generation", None):
+    if private.generates(trainer):
         return f"{type(trainer).__name__} groups its generations by the number of processes"
     options = cursor_of(loader).options
     if options.presharded or options.config.split_batches:
