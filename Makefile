@@ -31,6 +31,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/loaders.py
 	$(BIN)/python benchmarks/collectives.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/trainer.py
 	$(BIN)/python benchmarks/sharding.py

@@ -355,3 +355,23 @@ def test_trainer_on_a_gpu_resumes_from_a_signals_save(tmp_path, precision):
     whole = on_gpu(tmp_path / "whole")
     assert on_gpu(tmp_path / "run", fault=(3, trainers.signal_last_rank)).code == 75
     assert_same(on_gpu(tmp_path / "run", True), whole)
+
+
+def test_launchers_flags_give_a_plain_script_the_same_bits_on_any_number(tmp_path):
+    script = """
+import sys, torch, paceline
+accelerator = paceline.Accelerator()
+paceline.set_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+loader = torch.utils.data.DataLoader(torch.randn(25, 4), 2, shuffle=True)
+model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+for batch in loader:
+    with accelerator.accumulate(model):
+        accelerator.backward(model(batch).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+accelerator.print(accelerator.updates, [parameter.tolist() for parameter in model.parameters()])
+"""
+    flags = "launch", "--cpu", "--global_batch_size", 10, "--reproducible", "--num_processes"
+    one, three = (launches.run(*flags, size, launches.script(tmp_path, script), forking=True) for size in (1, 3))
+    assert one.stdout == three.stdout and one.stdout.startswith("3 "), three.stderr
