@@ -10,14 +10,19 @@ TIMM := 'timm==1.0.32'
 # The packages hold thousands of modules that are never imported. Python compiles the others on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench minio
 
 demo: $(VENV)/.installed
 	$(BIN)/paceline demo
 
 # Some tests wait for timeouts, so a third process keeps two cores busy.
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev minio
 	$(BIN)/pytest -n 3 --dist worksteal
+
+# A real object store for the tests of buckets. Without micromamba they take a `minio` on the PATH, or else skip.
+minio: $(VENV)/.installed
+	test -x $(VENV)/minio/bin/minio || ! command -v micromamba || \
+		micromamba create --yes --quiet --prefix $(abspath $(VENV))/minio --channel conda-forge minio-server || true
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -34,6 +39,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/trainer.py
+	$(BIN)/python benchmarks/protocol.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/bigmodel.py
 	$(BIN)/python benchmarks/gpu.py

@@ -5,6 +5,15 @@ os.environ.update(
     OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", GLOO_SOCKET_IFNAME="lo"
 )
 
+# No client of an object store may look for real credentials, or for a metadata service.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing-secret",
+    AWS_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
 import pytest
 import torch
 from hypothesis import settings
@@ -37,3 +46,18 @@ def reused_ranks():
 
     with ranks.Reused() as reused:
         yield reused
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    import object_store
+
+    with object_store.running(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """A place of its own on a real MinIO, with the endpoint in the environment."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.endpoint)
+    return minio.new_place()

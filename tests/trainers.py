@@ -4,6 +4,7 @@ import os
 import signal
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch.utils.data import IterableDataset
@@ -125,13 +126,8 @@ def die_in_the_next_save(args):
 
 def run(folder, resume=None, fault=None, env=None, **settings):
     """Train, and return what came of it. `fault` is a step and what to do at its end."""
-    os.environ.update(env or {})
-    try:
-        trainer = build(folder, **settings)
-        return _train(trainer, resume, fault)
-    finally:
-        for name in env or ():
-            del os.environ[name]
+    with mock.patch.dict(os.environ, env or {}):
+        return _train(build(folder, **settings), resume, fault)
 
 
 def _train(trainer, resume, fault):

@@ -1,7 +1,6 @@
 """From an `Accelerator`'s arguments and the environment to the objects that do its work."""
 
 import copy
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,7 +30,7 @@ from paceline.distributed.process import Runtime
 from paceline.distributed.topology import Topology, make_newest
 from paceline.loop.observer import NoObserver, Observer
 from paceline.storage import catalog
-from paceline.storage.choose import refuse_url
+from paceline.storage.choose import checked_location, refuse_url, storage_for
 from paceline.tracking.profiler import ProfileKwargs
 from paceline.training.engine import Engine
 from paceline.training.loss_scaling import LossScaling
@@ -133,17 +132,19 @@ def _compiler_backends() -> list[str]:
 
 def project(directory: StrPath | None, config: ProjectConfiguration | None) -> ProjectConfiguration:
     """The user's own config, which goes on counting the checkpoints, or else a new one."""
-    refuse_url("project_dir", directory)
-    if config is None:
-        return ProjectConfiguration(directory)
-    checks.instance("project_config", config, ProjectConfiguration)
-    refuse_url("project_dir", config.project_dir)
+    config = checks.instance(
+        "project_config", ProjectConfiguration() if config is None else config, ProjectConfiguration
+    )
+    locations = [checked_location("project_dir", given) for given in (directory, config.project_dir) if given]
+    refuse_url("logging_dir", config.logging_dir)
     if config.project_dir is None:
         config.set_directories(directory)
     elif directory is not None and str(directory) != str(config.project_dir):
         raise ConfigurationError(
             f"project_dir is {str(directory)!r}, but project_config has {str(config.project_dir)!r}. Give one of them."
         )
+    if locations:
+        storage_for(locations[0]).check(locations[0])
     return config
 
 
@@ -151,7 +152,7 @@ def expected_trackers(directory: StrPath | None) -> str | None:
     """The trackers' state in the newest checkpoint by `checkpoint()`. A script that calls that calls `resume()`."""
     if not directory:
         return None
-    for location in catalog.newest_first(os.path.expanduser(directory), numbered_only=True):
+    for location in catalog.newest_first(checked_location("project_dir", directory), numbered_only=True):
         info = catalog.info(location)
         if info.get("series") == "checkpoint":
             return info.get("trackers")

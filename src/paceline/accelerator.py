@@ -30,7 +30,7 @@ from tqdm.auto import tqdm
 from paceline import _preparing, _setup
 from paceline._preparing import ObjectKind
 from paceline.bigmodel.dispatch import why_not_wrappable
-from paceline.checkpoint import load, model_state, reshard
+from paceline.checkpoint import load, model_state, reshard, schedule
 from paceline.checkpoint.components.base import LoadOptions
 from paceline.checkpoint.components.models import Hooks
 from paceline.checkpoint.run_state import RunState
@@ -119,7 +119,7 @@ class Accelerator(ProcessControl):
         rng_types: The random generators that take the main rank's state at the start of each epoch of a loader:
             `"torch"`, `"generator"`, or the device's type. Shuffles agree among the ranks without this.
         log_with: The trackers for `log`: a name such as `"tensorboard"`, `"all"`, a `GeneralTracker`, or a list.
-        project_dir: The directory for checkpoints and, by default, for trackers' files.
+        project_dir: The directory for checkpoints and, by default, for trackers' files. Or a bucket's URL.
         project_config: The same, with more options. Give the directory in one of the two.
         gradient_accumulation_plugin: `gradient_accumulation_steps` with more options. Give one of the two.
         step_scheduler_with_optimizer: Whether a prepared scheduler steps only when its optimizer has, and then once
@@ -138,7 +138,7 @@ class Accelerator(ProcessControl):
     Raises:
         ConfigurationError: An argument is invalid, or contradicts another.
         UnsupportedError: An argument or the launcher asks for something that Paceline does not implement, such as
-            DeepSpeed, fp8, or a URL as `project_dir`.
+            DeepSpeed, fp8, or a URL of an unknown scheme.
     """
 
     parallelism_config: ParallelismConfig | None = None
@@ -965,7 +965,16 @@ class Accelerator(ProcessControl):
 
     # Checkpoints
 
-    def checkpoint(self, every: int | timedelta | None = None, keep: int | None = 2) -> str | None:
+    def checkpoint(
+        self,
+        every: int | timedelta | None = None,
+        keep: int | None = 2,
+        *,
+        metric: Any = None,
+        keep_best: int | None = None,
+        mode: str = "min",
+        keep_every: int | None = None,
+    ) -> str | None:
         """Save under `project_dir`, in the background, if a save is due.
 
         Every rank must call this, at the end of the loop's body. It saves at most once for each update, and never
@@ -974,23 +983,51 @@ class Accelerator(ProcessControl):
         Args:
             every: The updates, or the time, between saves. By default each call saves.
             keep: How many of the newest checkpoints by this method stay. None keeps all.
+            metric: How good the model is now. If this update is saved already, its checkpoint gets the metric. The main
+                rank's value counts.
+            keep_best: How many of those with the best metrics stay too. It holds for later calls, and later runs.
+            mode: Whether the least metric is the best, `"min"`, or the greatest, `"max"`.
+            keep_every: Each multiple of so many updates is saved, and stays. It holds for later calls too.
 
         Returns:
-            The checkpoint's path if a save has begun, and otherwise None.
+            The checkpoint's path if a save has begun or a metric was attached, and otherwise None.
 
         Raises:
             ConfigurationError: There is no `project_dir`, or an argument is invalid.
-            CheckpointError: The save before this one has failed. Earlier checkpoints are intact.
+            CheckpointError: The save before this one has failed, or another job saves here. Earlier checkpoints are
+                intact.
             SystemExit: With code 75, once the run is saved after a signal.
         """
-        return self._checkpointer.checkpoint(every, keep)
+        is_plain = metric is None and keep_best is None and keep_every is None and mode == "min"
+        asked = None if is_plain else schedule.checked_keeping(metric, keep_best, mode, keep_every)
+        return self._checkpointer.checkpoint(every, keep, asked)
 
-    def resume(self, *, restart_epoch: bool = False, weights_only: bool = True) -> str | None:
+    @property
+    def best_checkpoint(self) -> str | None:
+        """The path of the checkpoint with the best `metric`, or None. It waits for the save in flight."""
+        return self._checkpointer.best()
+
+    def resume(
+        self,
+        path: StrPath | None = None,
+        *,
+        parts: Iterable[str] | None = None,
+        hyperparameters: str = "saved",
+        skip_batches: int = 0,
+        restart_epoch: bool = False,
+        weights_only: bool = True,
+    ) -> str | None:
         """Load the newest intact checkpoint under `project_dir`, and move each loader to the batch where it was saved.
 
         Every rank must call this, after `prepare`. The number of ranks and of loader workers may have changed.
 
         Args:
+            path: The checkpoint to load, in place of the newest.
+            parts: Load only some of `"models"`, `"optimizers"`, `"schedulers"`, `"registered"`, `"generators"` and
+                `"loaders"`. The last is the loop's place: the data, the counts of updates and epochs, and `variables`.
+            hyperparameters: With `"script"`, a learning rate or the like that the script has changed since the save
+                replaces the saved one.
+            skip_batches: Leave out so many of this rank's next training batches, as to get past bad data.
             restart_epoch: Begin the saved epoch again, for data that has changed since the save.
             weights_only: If false, unpickle what the save could store in no other way. That runs code from the files.
 
@@ -1003,8 +1040,8 @@ class Accelerator(ProcessControl):
             ResumeError: The checkpoint does not fit the prepared objects. Nothing has been changed, other than by
                 load hooks. A stream whose samples have changed shows that only as it is read: its first batch raises.
         """
-        options = LoadOptions(seek=True, is_resume=True, restart_epoch=restart_epoch, weights_only=weights_only)
-        return load.resume(self._checkpointer, options)
+        options = load.resume_options(parts, hyperparameters, skip_batches, restart_epoch, weights_only)
+        return load.resume(self._checkpointer, path, options)
 
     def save_state(
         self,
@@ -1050,7 +1087,8 @@ class Accelerator(ProcessControl):
 
         Loaders return to the start of their epoch, unless `use_stateful_dataloader` is set. A script that only
         evaluates may leave out the optimizers and schedulers. Every rank that goes on to train must call this, after
-        `prepare`. It waits for no other rank, except under `save_on_each_node`.
+        `prepare`. It needs no other rank, except under `save_on_each_node`. For a sharded model it waits some seconds
+        for them, to share the checksums.
 
         Args:
             input_dir: The checkpoint. Under `automatic_checkpoint_naming`, by default the newest intact one.

@@ -7,7 +7,7 @@ from hypothesis import given, strategies as st
 from loops import Job
 
 from paceline.checkpoint.find import share_of
-from paceline.storage.local import LocalStorage
+from paceline.storage.local import LocalStored
 from paceline.storage.manifest import Entry
 
 
@@ -15,7 +15,7 @@ from paceline.storage.manifest import Entry
 def test_each_file_has_one_checker_and_a_shard_has_its_reader(sizes, shards, readers):
     files = {f"file_{number}": Entry(size, "") for number, size in enumerate(sizes)}
     files |= {f"shards_{rank}.safetensors": Entry(1, "") for rank in range(shards)}
-    shares = {rank: share_of(files, sorted(readers), rank) for rank in readers}
+    shares = {rank: share_of(files, sorted(readers), rank, {"shards": []}) for rank in readers}
     assert sorted(name for share in shares.values() for name in share) == sorted(files)
     assert all(f"shards_{rank}.safetensors" in shares[rank] for rank in readers if rank < shards)
 
@@ -25,8 +25,8 @@ def test_resume_checksums_each_file_once_in_all(tmp_path):
         job = Job(project_dir=tmp_path)
         job.accelerator.save_state(tmp_path / "saved")
         checked = []
-        faults = LocalStorage.faults
-        LocalStorage.faults = lambda self, place, files: checked.extend(files) or faults(self, place, files)
+        faults = LocalStored.faults
+        LocalStored.faults = lambda self, files, keeps: checked.extend(files) or faults(self, files, keeps)
         job.accelerator.resume()
         return checked
 

@@ -23,7 +23,7 @@ def test_background_save_returns_early_holds_that_moment_and_reuses_its_buffers(
     def held_up(tensors, path):
         go.wait(30)
         addresses.extend(it.data_ptr() for it in tensors.values() if path.name == "model.safetensors")
-        write(tensors, path)
+        return write(tensors, path)
 
     monkeypatch.setattr(parts, "write_tensors", held_up)
     accelerator = Accelerator()
@@ -33,7 +33,7 @@ def test_background_save_returns_early_holds_that_moment_and_reuses_its_buffers(
         nn.init.constant_(model.weight, value)
         accelerator.save_state(tmp_path / str(value), blocking=False)
         nn.init.zeros_(model.weight)
-        assert not (tmp_path / str(value) / "paceline.json").exists()
+        assert not (tmp_path / str(value)).exists()
         go.set()
         accelerator.load_state(tmp_path / str(value))
         assert model.weight.eq(value).all()

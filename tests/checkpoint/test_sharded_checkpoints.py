@@ -20,7 +20,7 @@ from paceline import (
     ResumeError,
 )
 from paceline.cli.main import main
-from paceline.storage import local
+from paceline.storage import local_files
 
 ADAM = {"kind": torch.optim.AdamW, "global_batch_size": 12}
 
@@ -172,11 +172,11 @@ def test_kill_failure_or_damage_on_any_rank_leaves_the_earlier_checkpoint(tmp_pa
         start = accelerator.updates
         training.fit(start // 3 + 1)
 
-        def broken(_):
+        def broken(*_):
             os.kill(os.getpid(), signal.SIGKILL) if fault == "killed" else os.stat("/no/such/disk")
 
         if fault and accelerator.process_index == 1:
-            local.seal = broken
+            local_files.write = broken
         with pytest.raises(CheckpointError, match="no/such/disk") if fault else torch.no_grad():
             accelerator.checkpoint()
             accelerator.end_training()

@@ -375,3 +375,18 @@ accelerator.print(accelerator.updates, [parameter.tolist() for parameter in mode
     flags = "launch", "--cpu", "--global_batch_size", 10, "--reproducible", "--num_processes"
     one, three = (launches.run(*flags, size, launches.script(tmp_path, script), forking=True) for size in (1, 3))
     assert one.stdout == three.stdout and one.stdout.startswith("3 "), three.stderr
+
+
+def test_new_machine_resumes_from_the_bucket_with_the_best_checkpoint(on, minio, bucket, tmp_path):
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "save_total_limit": 2}
+    settings |= {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss"}
+    env = {"PACELINE_CHECKPOINT_URL": bucket, "AWS_ENDPOINT_URL": minio.endpoint}
+    whole = on(2, tmp_path / "whole", **settings)[0]
+    assert on(2, tmp_path / "run", fault=(5, trainers.signal_last_rank), env=env, **settings)[0].code == 75
+    shutil.rmtree(tmp_path / "run")
+    resumed = on(2, tmp_path / "run", True, env=env, **settings)[0]
+    assert_same(resumed, whole)
+    assert min(resumed.seen) >= 5 and not resumed.warnings
+    assert sorted({name.split("/")[0] for name in minio.names(bucket)}) == ["checkpoint-2", "checkpoint-9"]
+    named = on(2, tmp_path / "named", f"{bucket}/checkpoint-2", env={"AWS_ENDPOINT_URL": minio.endpoint}, **settings)
+    assert_same(named[0], whole)

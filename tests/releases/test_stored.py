@@ -18,7 +18,10 @@ STORED = Path(__file__).parents[1] / "stored"
 
 
 class Script:
-    """On 2 processes, this script's first three batches and a `save_state` made stored/v1 and, sharded, stored/v2."""
+    """On 2 processes, this script's first three batches and a `save_state` made stored/v1 and, sharded, stored/v2.
+
+    stored/v3 is a download of the project that it made in a bucket, with a frozen weight and `save_frozen_once`.
+    """
 
     def __init__(self, folder, version):
         config = DataLoaderConfiguration(data_seed=0)
@@ -30,6 +33,9 @@ class Script:
         )
         self.layer = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.zeros_(self.layer.weight)
+        if version == 3:
+            self.layer.bias = torch.nn.Parameter(torch.tensor([0.0 if str(folder).startswith("/") else 7.0]), False)
+            self.accelerator.project_configuration.save_frozen_once = True
         optimizer = torch.optim.SGD(self.layer.parameters(), 1.0, momentum=0.5)
         scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2], 0.5)
         loaders = [

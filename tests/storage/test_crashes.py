@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import ranks
-import safetensors.torch
 import torch
 from saving import Holder, numbered
 
@@ -64,7 +63,6 @@ def before_each_operation(action):
     sys.addaudithook(audit)
     for owner, name in [
         (os, "fsync"),
-        (safetensors.torch, "save_file"),
         (coordination.SaveCoordinator, "post"),
         (coordination.SaveCoordinator, "read"),
     ]:
@@ -166,7 +164,9 @@ def test_data_is_synced_before_the_commit_and_old_files_go_after_it(tmp_path):
         return events
 
     (events,) = ranks.run(1, work)
-    commit = next(at for at, (event, _) in enumerate(events) if event.startswith("os."))
-    assert ".staging" in events[commit][1]
+    commit = events.index(("sync", ".paceline.commit"))
+    assert all(event == "sync" for event, _ in events[: commit + 2])
     assert {name for _, name in events[:commit]} >= set(os.listdir(tmp_path / "checkpoints/checkpoint_1"))
-    assert events[commit + 1] == ("sync", "checkpoint_1")
+    assert events[commit + 1][1].startswith(".paceline.new-")
+    removal = events.index(("os.rename", "paceline.json"))
+    assert events[removal - 2 : removal] == [("sync", "checkpoints"), ("os.remove", ".paceline.commit")]

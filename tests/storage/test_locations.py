@@ -25,9 +25,9 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "GS://bucket/run", Path("s3://bucket/run")])
+@pytest.mark.parametrize("url", ["hdfs://cluster/run", "MEMORY://bucket/run", Path("s3a://bucket/run")])
 @pytest.mark.parametrize("use", USES)
-def test_url_is_refused_and_nothing_is_written(use, url, tmp_path, monkeypatch):
+def test_url_of_an_unknown_scheme_is_refused_and_nothing_is_written(use, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UnsupportedError, match="URL"):
         USES[use](url)

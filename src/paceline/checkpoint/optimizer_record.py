@@ -71,7 +71,8 @@ def changed_options(number: int, optimizer: PreparedOptimizer, record: Record | 
         return []
     return [
         f"The script builds optimizer {number} with {'; '.join(changes[:3])}. The checkpoint's value is used, as in "
-        "PyTorch. To change it, set it after the load: in param_groups, and a rate also in a scheduler's base_lrs."
+        "PyTorch. To change it, call resume(hyperparameters='script'), or set it after the load: in param_groups, and "
+        "a rate also in a scheduler's base_lrs."
     ]
 
 

@@ -4,8 +4,9 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from paceline.checkpoint.components.base import Component
+from paceline.checkpoint.components.base import Component, LoadOptions
 from paceline.checkpoint.components.course import LoopCourse
+from paceline.checkpoint.components.departures import ScriptsHyperparameters, SkippedBatches
 from paceline.checkpoint.components.models import Hooks, Models
 from paceline.checkpoint.components.objects import Carried, Registered, Schedulers
 from paceline.checkpoint.components.optimizers import Optimizers
@@ -55,8 +56,8 @@ class RunState:
         """Those of `carried` that the script has not also registered."""
         return [holder for holder in self.carried if all(holder is not other for other in self.registered)]
 
-    def components(self) -> Components:
-        """New components, for one save or one load. A new kind of state is added here."""
+    def components(self, options: LoadOptions | None = None) -> Components:
+        """New components, for one save or for one load with these options. A new kind of state is added here."""
         engine = self.engine
         has_registered = bool(self.registered or self.carried)
         models = Models(engine, self.save_hooks, self.load_hooks)
@@ -75,7 +76,7 @@ class RunState:
         # Loaders can still refuse as they are applied, so they go first, when there is nothing else to undo. But a
         # sampler may be a registered object, or read one, and a registered object may read the models.
         objects_and_data = [*objects, data] if has_registered else [data, *objects]
-        return Components(
+        whole = Components(
             # Save hooks run with the models. They may draw random numbers, or change what is registered.
             to_capture=[
                 EqualReplicas(engine),
@@ -94,3 +95,19 @@ class RunState:
             # Any `load_state_dict` may draw random numbers.
             to_apply=[*objects_and_data, accumulation, generators, course, *records],
         )
+        if options is None:
+            return whole
+        by_part: dict[str, list[Component]] = {
+            "models": [models],
+            "optimizers": [optimizers],
+            "schedulers": [schedulers],
+            "registered": own_objects,
+            "loaders": [data, accumulation, course, *records],
+            "generators": [generators],
+        }
+        chosen = {id(one) for part, members in by_part.items() if options.restores(part) for one in members}
+        to_plan, to_apply = ([one for one in order if id(one) in chosen] for order in whole[1:])
+        departures: list[Component] = [SkippedBatches(engine, data)] if options.skip_batches else []
+        if options.uses_scripts_hyperparameters and options.restores("optimizers"):
+            departures.append(ScriptsHyperparameters(engine, [*self.registered, *self.carried]))
+        return Components(whole.to_capture, [*to_plan, *departures], [*to_apply, *departures])

@@ -10,35 +10,27 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+
+import torch
 
 from paceline._version import __version__
 from paceline.checkpoint.components.base import Capture, Component
+from paceline.checkpoint.custody import Custody, SaveCustodian, Series
+from paceline.checkpoint.frozen import FrozenWeights
 from paceline.checkpoint.run_state import RunState
 from paceline.config import environment
-from paceline.core import call_site
+from paceline.core import call_site, dtensor, nested
 from paceline.core.errors import CheckpointWarning, warn
-from paceline.storage import catalog, codec, sharded_tensors
+from paceline.storage import codec, sharded_tensors
 from paceline.storage.background import HostBuffers
 from paceline.storage.choose import storage_for
 from paceline.storage.coordination import SaveCoordinator
 from paceline.storage.writer import CheckpointWriter, Snapshot
 
 _log = logging.getLogger("paceline")
-
-
-@dataclass(frozen=True)
-class Series:
-    """The numbered checkpoints of one method. Each series is rotated by itself."""
-
-    name: Literal["checkpoint", "save_state"]
-    project: str
-    keep: int | None
-    damaged: Collection[str]
-    """These are the first to go."""
 
 
 @dataclass(frozen=True)
@@ -49,20 +41,30 @@ class SaveOptions:
     on_each_node: bool
     series: Series | None = None
     safe_serialization: bool = True
+    frozen_in: tuple[str, int] | None = None
+    """With `save_frozen_once`: the project, and how many levels above the location that is."""
 
 
-def begin(run: RunState, options: SaveOptions, buffers: HostBuffers | None) -> Callable[[], None]:
+def begin(
+    run: RunState, options: SaveOptions, buffers: HostBuffers | None, custody: Custody, frozen: FrozenWeights
+) -> Callable[[], None]:
     """Take a snapshot, into `buffers` if there are any. The result writes it, and may run in another thread."""
     started = time.monotonic()
     engine = run.engine
-    writer = _writer(run, options)
+    # The script may change its working directory while the save is in flight.
+    location = storage_for(options.location).absolute(options.location)
+    custodian = SaveCustodian(custody, location, options.series, is_main=engine.topology.world.rank == 0)
+    writer = _writer(run, options, custodian)
     try:
         writer.arrive(needs_every_rank=engine.strategy.has_shards)
         series = options.series.name if options.series else None
-        snapshot = snapshot_of(run, run.components().to_capture, writer, series, options.safe_serialization)
+        components = run.components().to_capture
+        snapshot = snapshot_of(run, components, writer, series, options.safe_serialization, bool(options.frozen_in))
+        if options.frozen_in and writer.may_write:
+            custodian.prepare = frozen.hold_back(snapshot, *options.frozen_in)
         if buffers is not None:
             buffers.copy(snapshot.parts())
-            if writer.may_write:
+            if writer.may_write and series == "checkpoint":  # The script is about to be told of this folder.
                 with suppress(OSError):  # The write fails too, and tells every rank.
                     writer.draft.reserve()
     except BaseException as error:
@@ -80,34 +82,26 @@ def begin(run: RunState, options: SaveOptions, buffers: HostBuffers | None) -> C
     return write
 
 
-def _writer(run: RunState, options: SaveOptions) -> CheckpointWriter:
+def _writer(run: RunState, options: SaveOptions, custodian: SaveCustodian) -> CheckpointWriter:
     loop = run.engine.loop
     world = run.engine.topology.world
     series = options.series
-    storage = storage_for(options.location)
-    # The script may change its working directory while the save is in flight.
-    location = storage.absolute(options.location)
-    project = storage.absolute(series.project) if series else ""
+    location = custodian.location
     coordinator = None
     if world.size > 1:
         site = call_site.find()
         subject = f"{loop.updates}.{loop.micro_step} {_name_among_ranks(options)}"
         coordinator = SaveCoordinator(world, subject, caller=f"{id(run)} {site.file} {site.line}")
     wait = environment.number(environment.SAVE_WAIT, 120 if run.engine.strategy.has_shards else 10)
-
-    def rotate() -> None:
-        if series:
-            catalog.rotate(project, location, series.name, series.keep, series.damaged)
-
     return CheckpointWriter(
         location,
-        storage.begin(location, coordinator.token if coordinator else uuid.uuid4().hex),
+        storage_for(location).begin(location, coordinator.token if coordinator else uuid.uuid4().hex),
         coordinator,
         may_write=world.rank == 0 or (options.on_each_node and world.local_rank == 0),
         wait=wait,
         # The ranks have voted for a `checkpoint()`, so all are sure to come.
         deadline=None if series and series.name == "checkpoint" else time.monotonic() + wait,
-        after_commit=rotate,
+        custodian=custodian,
     )
 
 
@@ -119,7 +113,12 @@ def _name_among_ranks(options: SaveOptions) -> str:
 
 
 def snapshot_of(
-    run: RunState, components: Sequence[Component], writer: CheckpointWriter, series: str | None, safe: bool = True
+    run: RunState,
+    components: Sequence[Component],
+    writer: CheckpointWriter,
+    series: str | None,
+    safe: bool = True,
+    sets_frozen_apart: bool = False,
 ) -> Snapshot:
     """What these components hold now. It refers to the run's own tensors."""
     engine = run.engine
@@ -132,6 +131,7 @@ def snapshot_of(
         safe_serialization=safe,
         hooks_folder=writer.draft.local_folder,
         of_main_rank=writer.of_main_rank,
+        sets_frozen_apart=sets_frozen_apart,
     )
     for component in components:
         component.capture(capture)
@@ -155,6 +155,16 @@ def snapshot_of(
         needs_pickle=_needs_pickle(snapshot),
     )
     return snapshot
+
+
+def likely_tensors(run: RunState, writes: bool) -> list[torch.Tensor]:
+    """Those that this rank's next save will copy, as far as that shows without running the script's code."""
+    prepared = run.engine.prepared
+    states = [list(getattr(optimizer.optimizer, "state", {}).values()) for optimizer in prepared.optimizers]
+    tensors = [*prepared.all_parameters(), *nested.tensors(states)]
+    if run.engine.strategy.saves_shards:
+        return [dtensor.local(tensor) for tensor in tensors if writes or dtensor.is_sharded(tensor)]
+    return [tensor for tensor in tensors if writes and tensor.layout == torch.strided and not tensor.is_meta]
 
 
 def _needs_pickle(snapshot: Snapshot) -> bool:

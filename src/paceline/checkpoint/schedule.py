@@ -11,23 +11,34 @@ Each call of `checkpoint()`:
 Whatever decides is the same on all ranks: the count of updates, and the counted votes. At most one save is in flight.
 """
 
+import math
+import os
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
 from paceline.checkpoint import save
+from paceline.checkpoint.custody import Custody, Series, on_main_rank
+from paceline.checkpoint.frozen import FrozenWeights
 from paceline.checkpoint.preemption import Poll, SignalTrap, Votes
 from paceline.checkpoint.run_state import RunState
-from paceline.checkpoint.save import SaveOptions, Series
+from paceline.checkpoint.save import SaveOptions
 from paceline.config.options import ProjectConfiguration, StrPath
 from paceline.core import checks, pickling
 from paceline.core.errors import PREEMPTED, CheckpointError, CheckpointWarning, ConfigurationError, warn
-from paceline.storage import catalog
-from paceline.storage.background import BackgroundSave, HostBuffers
-from paceline.storage.choose import checked_location
+from paceline.distributed import objects
+from paceline.storage import catalog, rotation
+from paceline.storage.background import BackgroundSave, HostBuffers, Spares
+from paceline.storage.choose import checked_location, storage_for
+from paceline.storage.rotation import Keeping
 
+_METRIC_IN_WINDOW = (
+    "checkpoint() was given a metric in the middle of an update, where nothing can be saved, so it is not recorded. "
+    "Evaluate when accelerator.sync_gradients is true."
+)
 _BACKWARDS_WITHOUT_UPDATE = 8
 """A loop may leave out its first few steps, as for gradients that are not finite."""
 
@@ -56,7 +67,17 @@ class Checkpointer:
         self._saved_at: int | None = None
         """The `Loop.progress` at the last `checkpoint()` or load."""
         self._saved_time = time.monotonic()
-        self._buffers = HostBuffers()
+        self._spares = Spares()
+        self._buffers = HostBuffers(self._spares)
+        self._has_spares = False
+        self._custody = Custody()
+        self._frozen = FrozenWeights()
+        self._claimed: str | None = None
+        """The project that `checkpoint()` has claimed."""
+        self._rules = Keeping()
+        """The last `keep_best`, `mode` and `keep_every` that any call has given, and whether a milestone is owed."""
+        self._newest: tuple[str, Series] | None = None
+        """The checkpoint of `_saved_at`, if it is one of this project's by `checkpoint()`."""
         self._in_flight: BackgroundSave | None = None
         self._poll = Poll(run.engine.topology.world)
         self._trap: SignalTrap | None = None
@@ -79,8 +100,8 @@ class Checkpointer:
             raise ConfigurationError(f"{caller} needs a directory. Pass project_dir to the Accelerator.")
         return self.output_location("project_dir", self.project.project_dir)
 
-    def checkpoint(self, every: int | timedelta | None, keep: int | None) -> str | None:
-        """`Accelerator.checkpoint`."""
+    def checkpoint(self, every: int | timedelta | None, keep: int | None, asked: Keeping | None) -> str | None:
+        """`Accelerator.checkpoint`. `asked` has its metric and its other rules, if it was given any."""
         loop = self.run.engine.loop
         if self._trap is None or not self.project.project_dir:
             self.project_dir("checkpoint()")
@@ -91,18 +112,40 @@ class Checkpointer:
             return None
         trap = self._trap = self._trap or SignalTrap()
         every = _checked_interval(every)
+        self._rules = replace(asked.after(self._rules), is_milestone=self._rules.is_milestone) if asked else self._rules
+        metric = asked.metric if asked else None
+        attached = self._attach(metric, keep) if metric is not None and loop.progress == self._saved_at else None
         if not self._is_between_updates():
-            return None
+            if metric is not None and every is None and not attached:
+                warn(_METRIC_IN_WINDOW, CheckpointWarning)
+            return attached
+        self._get_ready()
+        return self._save_if_due(every, keep, None if attached else metric, trap) or attached
+
+    def best(self) -> str | None:
+        """`Accelerator.best_checkpoint`."""
+        self.wait()
+        return None if self.project.project_dir is None else rotation.best(self.project_dir(""), self.damaged)
+
+    def _save_if_due(
+        self, every: int | timedelta | None, keep: int | None, metric: float | None, trap: SignalTrap
+    ) -> str | None:
+        loop = self.run.engine.loop
+        if metric is not None and loop.progress == self._saved_at:  # The run has loaded another's checkpoint.
+            self._saved_at = None
+        keep_every = self._rules.keep_every
+        if keep_every and loop.progress % keep_every == 0 and loop.progress not in (0, self._saved_at):
+            self._rules = replace(self._rules, is_milestone=True)
         has_failed = self._in_flight is not None and self._in_flight.failed
         own = Votes(stop=trap.caught, due=self._time_is_up(every), failed=has_failed)
         agreed = self._poll.turn(own)
-        due = is_due(every, loop.progress, self._saved_at, agreed.due)
+        due = self._rules.is_milestone or is_due(every, loop.progress, self._saved_at, agreed.due)
         if not (due or agreed.stop or agreed.failed):
             return None
-        if not agreed.failed and self._should_wait():
+        if not agreed.failed and metric is None and self._should_wait():
             return None
         stops = self._poll.now(own._replace(stop=trap.caught)).stop
-        return self._act(due, stops, keep)
+        return self._act(due, stops, keep, metric)
 
     def save_state(self, output_dir: StrPath | None, safe: bool, blocking: bool) -> str:
         """`Accelerator.save_state`."""
@@ -113,14 +156,14 @@ class Checkpointer:
                     "With automatic_checkpoint_naming=True, save_state saves under project_dir and not to output_dir.",
                     CheckpointWarning,
                 )
-            return self._save_numbered("save_state", self.project.total_limit, safe, blocking)
+            return self._save_numbered("save_state", self.project.total_limit, None, safe, blocking)[0]
         if output_dir is None:
             raise ConfigurationError(
                 "save_state needs an output_dir, or ProjectConfiguration(project_dir, "
                 "automatic_checkpoint_naming=True)."
             )
         location = self.output_location("output_dir", output_dir)
-        self._save(SaveOptions(location, self.project.save_on_each_node, safe_serialization=safe), blocking)
+        self._save(location, None, safe, blocking)
         return location
 
     def save_to(self, location: str) -> None:
@@ -129,9 +172,23 @@ class Checkpointer:
         if self.stand_in is not None:
             self.stand_in(location)
         else:
-            self._save(SaveOptions(location, self.project.save_on_each_node), blocking=True)
+            self._save(location, None, safe=True, blocking=True)
 
-    def note_saved(self) -> None:
+    def note_loaded(self, location: str, info: dict[str, Any], is_as_saved: bool) -> None:
+        """The run has gone to this checkpoint's place."""
+        self._note_saved()
+        self._custody.saved.clear()
+        self._newest = None
+        if is_as_saved and self.project.project_dir is not None and info.get("series") == "checkpoint":
+            project = self._absolute_project()
+            number = location.rpartition("_")[2]
+            own = catalog.numbered_location(project, int(number)) if number.isdecimal() else None
+            if own == storage_for(location).absolute(location):
+                keeping = rotation.keeping_of(location, info)
+                self._newest = location, Series("checkpoint", project, int(number), None, (), keeping)
+                self._rules = self._rules.after(keeping)
+
+    def _note_saved(self) -> None:
         """A checkpoint of this update exists. The next interval starts here."""
         self._saved_at = self.run.engine.loop.progress
         self._saved_time = time.monotonic()
@@ -142,14 +199,19 @@ class Checkpointer:
             try:
                 self._in_flight.wait()
             except CheckpointError:
-                self._in_flight = self._saved_at = None
+                self._in_flight = self._saved_at = self._newest = None
                 raise
             self._in_flight = None
 
     def close(self) -> None:
         """Wait for the save in flight, free its buffers, and stop catching signals."""
-        self.wait()
-        self._buffers = HostBuffers()
+        try:
+            self.wait()
+        finally:
+            self._custody.release()
+            self._claimed = None
+        self._spares.free()
+        self._buffers = HostBuffers(self._spares)
         if (trap := self._trap) is not None:
             self._trap = None
             trap.release()
@@ -157,7 +219,49 @@ class Checkpointer:
     def reset(self) -> None:
         """Close, and forget the last save."""
         self.close()
-        self._saved_at = None
+        self._saved_at = self._newest = None
+
+    def _absolute_project(self) -> str:
+        project = self.project_dir("Automatic naming")
+        return storage_for(project).absolute(project)
+
+    @property
+    def _writes(self) -> bool:
+        world = self.run.engine.topology.world
+        return world.rank == 0 or (self.project.save_on_each_node and world.local_rank == 0)
+
+    def _get_ready(self) -> None:
+        """Long before the first save: find out whether it would be refused, and have its buffers made."""
+        if self._claimed is None:
+            project = self._absolute_project()
+            self._custody.hold_on_main_rank(self.run.engine.topology.world, project)
+            self._claimed = project
+        if not self._has_spares and self.run.engine.loop.progress:
+            self._has_spares = True
+            self._spares.make(save.likely_tensors(self.run, self._writes))
+
+    def _attach(self, metric: float, keep: int | None) -> str | None:
+        """Give the checkpoint of this update its metric, if there is one."""
+        self.wait()
+        if self._newest is None:
+            return None
+        location, series = self._newest
+        assert series.keeping is not None
+        keeping = replace(self._rules, progress=series.keeping.progress, is_milestone=series.keeping.is_milestone)
+        keeping = replace(keeping, metric=objects.share(self.run.engine.topology.world, metric))
+        series = replace(series, keep=keep, damaged=frozenset(self.damaged), keeping=keeping)
+        absolute = catalog.numbered_location(series.project, series.number)
+
+        def attach() -> None:
+            self._custody.hold(series.project).confirm()
+            rotation.attach(absolute, keeping)
+            self._custody.rotate(series, absolute)
+
+        on_main_rank(self.run.engine.topology.world, series.project, attach)
+        is_copy = self._writes and self.run.engine.topology.world.rank > 0
+        if is_copy and rotation.keeping_of(absolute, catalog.info(absolute)).stored() != keeping.stored():
+            attach()
+        return location
 
     def _is_between_updates(self) -> bool:
         loop = self.run.engine.loop
@@ -185,13 +289,18 @@ class Checkpointer:
             return False
         return time.monotonic() - self._saved_time >= every.total_seconds()
 
-    def _act(self, due: bool, stops: bool, keep: int | None) -> str | None:
+    def _act(self, due: bool, stops: bool, keep: int | None, metric: float | None) -> str | None:
         loop = self.run.engine.loop
+        if stops:
+            self._custody.is_leaving.set()
         self.wait()
         location = None
         if (due or stops) and loop.progress != self._saved_at:
-            location = self._save_numbered("checkpoint", keep, safe=True, blocking=stops)
-            self.note_saved()
+            keeping = replace(self._rules, progress=loop.progress, metric=metric)
+            self._newest = self._save_numbered("checkpoint", keep, keeping, safe=True, blocking=stops)
+            location = self._newest[0]
+            self._rules = replace(self._rules, is_milestone=False)
+            self._note_saved()
         if stops:
             if self.run.engine.topology.world.rank == 0:
                 place = f"{'update' if loop.trains else 'batch'} {loop.progress}"
@@ -200,23 +309,71 @@ class Checkpointer:
         return location
 
     def _save_numbered(
-        self, series_name: Literal["checkpoint", "save_state"], keep: int | None, safe: bool, blocking: bool
-    ) -> str:
+        self,
+        name: Literal["checkpoint", "save_state"],
+        keep: int | None,
+        keeping: Keeping | None,
+        safe: bool,
+        blocking: bool,
+    ) -> tuple[str, Series]:
         project = self.project_dir("Automatic naming")
-        number, location = catalog.next_numbered(project, self.project.iteration)
-        series = Series(series_name, project, keep, frozenset(self.damaged))
-        self._save(SaveOptions(location, self.project.save_on_each_node, series, safe), blocking)
+        number = self._next_number(project)
+        location = catalog.numbered_location(project, number)
+        series = Series(name, self._absolute_project(), number, keep, frozenset(self.damaged), keeping)
+        self._save(location, series, safe, blocking)
         self.project.iteration = number + 1
-        return location
+        return location, series
 
-    def _save(self, options: SaveOptions, blocking: bool) -> None:
+    def _next_number(self, project: str) -> int:
+        """While this job's own last checkpoint is the newest, the others need not be listed."""
+        number = self.project.iteration
+        last, following = (catalog.numbered_location(project, one) for one in (number - 1, number))
+        is_after_own = self._newest is not None and self._newest[0] == last
+        if is_after_own and catalog.is_checkpoint(last) and not catalog.is_checkpoint(following):
+            return number
+        return catalog.next_numbered(project, number)
+
+    def _frozen_in(self, location: str) -> tuple[str, int] | None:
+        """A checkpoint outside the project, or with a copy on each machine, holds all its weights."""
+        if not self.project.save_frozen_once or self.project.save_on_each_node:
+            return None
+        storage = storage_for(location)
+        project = self.project_dir("save_frozen_once")
+        top = storage_for(project).above(project, 0)
+        levels = next((one for one in range(location.count(os.sep) + 2) if storage.above(location, one) == top), None)
+        return None if levels is None else (top, levels)
+
+    def _save(self, location: str, series: Series | None, safe: bool, blocking: bool) -> None:
         self.run.engine.loop.course.note_save()
         self.run.engine.loop.cycles.refuse()
-        write = save.begin(self.run, options, None if blocking else self._buffers)
+        options = SaveOptions(location, self.project.save_on_each_node, series, safe, self._frozen_in(location))
+        write = save.begin(self.run, options, None if blocking else self._buffers, self._custody, self._frozen)
         if blocking:
             write()
         else:
+            self._has_spares = True
+            self._spares.free()
             self._in_flight = BackgroundSave(write)
+
+
+def checked_keeping(metric: Any, keep_best: int | None, mode: str, keep_every: int | None) -> Keeping:
+    """The arguments of `checkpoint()`. A `mode` counts only beside a metric, or if it is not the default."""
+    mode = checks.choice("mode", mode, ("min", "max"))
+    if metric is not None and (isinstance(metric, str | bool) or math.prod(getattr(metric, "shape", ())) != 1):
+        raise ConfigurationError(f"metric={metric!r} is not valid. Use one number.")
+    return Keeping(
+        metric=None if metric is None else _as_number(metric),
+        mode=mode if metric is not None or mode == "max" else None,
+        keep_best=None if keep_best is None else checks.integer("keep_best", keep_best, 1),
+        keep_every=None if keep_every is None else checks.integer("keep_every", keep_every, 1),
+    )
+
+
+def _as_number(metric: Any) -> float:
+    try:
+        return float(metric.item() if hasattr(metric, "item") else metric)
+    except TypeError:
+        raise ConfigurationError(f"metric={metric!r} is not valid. Use one number.") from None
 
 
 def _checked_interval(every: int | timedelta | None) -> int | timedelta | None:

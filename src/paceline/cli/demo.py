@@ -88,13 +88,13 @@ def _train(folder: Path, name: str, processes: int) -> str:
 def _train_until_killed(folder: Path, name: str) -> None:
     project = folder / name
     with jobs.launched(2, _command(folder, name), ["--cpu"]) as job:
-        while catalog.next_numbered(str(project), 0)[0] < KILL_AFTER and job.poll() is None:
+        while catalog.next_numbered(str(project), 0) < KILL_AFTER and job.poll() is None:
             time.sleep(0.05)
         time.sleep(0.3)  # Some updates after the checkpoint are lost, as they would be.
         if job.poll() is not None:
             raise PacelineError(f"The training script ended with exit code {job.returncode} before it could be killed.")
     print(file=sys.stderr)
-    info = catalog.info(catalog.newest_first(str(project))[0])
+    info = catalog.info(next(catalog.newest_first(str(project))))
     position = info["loaders"][0]
     _say(
         f"Killed. The last checkpoint is at update {info['updates']}: "

@@ -6,8 +6,9 @@ from datetime import datetime
 from typing import Any
 
 from paceline.core.errors import CheckpointError, DamagedCheckpointError
-from paceline.storage import catalog
-from paceline.storage.choose import checked_location, storage_for
+from paceline.storage import catalog, rotation
+from paceline.storage.choose import checked_location
+from paceline.storage.opened import OpenCheckpoint
 
 _FROM_MANIFEST = ("paceline", "updates", "micro_step", "epoch", "processes", "loaders", "needs_pickle")
 
@@ -29,13 +30,13 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _describe(checkpoint: str) -> dict[str, Any]:
-    storage = storage_for(checkpoint)
     try:
-        manifest = storage.manifest(checkpoint)
+        opened = OpenCheckpoint(checkpoint)
     except DamagedCheckpointError as error:
         return {"path": checkpoint, "whole": False, "faults": [str(error)]}
+    manifest = opened.manifest
     info = manifest.info
-    faults = storage.faults(checkpoint, manifest.files)
+    faults = opened.faults(opened.files)
     return {
         "path": checkpoint,
         "whole": not faults,
@@ -43,6 +44,7 @@ def _describe(checkpoint: str) -> dict[str, Any]:
         "format_version": manifest.version,
         "created": datetime.fromtimestamp(info["created"] / 1e9).astimezone().isoformat(" ", "seconds"),
         **{name: info[name] for name in _FROM_MANIFEST},
+        "metric": rotation.keeping_of(checkpoint, info).metric,
         "main_process_only": None in info["parts"]["process"],
         "size": sum(entry.size for entry in manifest.files.values()),
         "files": {name: entry.size for name, entry in manifest.files.items()},
@@ -71,6 +73,8 @@ def _contents(report: dict[str, Any]) -> list[tuple[str, str]]:
         length = "" if loader["length"] is None else f" of {loader['length']:,}"
         place = f"epoch {loader['epoch']}, after {loader['samples']:,}{length} samples in {loader['steps']:,} steps"
         rows.append((f"loader {loader['loader']}", place))
+    if report["metric"] is not None:
+        rows.append(("metric", f"{report['metric']:g}"))
     if report["needs_pickle"]:
         rows.append(("loading", "needs weights_only=False"))
     rows.append(("size", f"{report['size']:,} bytes"))

@@ -55,6 +55,7 @@ GROUPS = {
             "global_batch_size", at_least(1), f"samples in an update, {_UNLESS}", environment.GLOBAL_BATCH_SIZE, "G"
         ),
         Setting("reproducible", None, "the same bits on any number of processes", environment.REPRODUCIBLE),
+        Setting("checkpoint_url", str, "a bucket for Trainer's checkpoints", environment.CHECKPOINT_URL, "URL"),
         Setting("stock_trainer", None, "leave transformers' Trainer as it is", environment.STOCK_TRAINER),
         Setting("dynamo_backend", parsers.backend, f"compile models, {_UNLESS}", environment.DYNAMO_BACKEND, "NAME"),
         Setting("dynamo_mode", _MODES, "torch.compile's mode", environment.DYNAMO_MODE, "MODE"),

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from paceline.config import environment
-from paceline.core import checks
+from paceline.core import checks, files
 from paceline.core.pickling import pickled_with_added
 
 StrPath = str | os.PathLike[str]
@@ -109,14 +109,20 @@ class DataLoaderConfiguration:
 
 
 @pickled_with_added(
-    "project_dir", "logging_dir", "automatic_checkpoint_naming", "total_limit", "iteration", "save_on_each_node"
+    "project_dir",
+    "logging_dir",
+    "automatic_checkpoint_naming",
+    "total_limit",
+    "iteration",
+    "save_on_each_node",
+    "save_frozen_once",
 )
 @dataclass
 class ProjectConfiguration:
     """Where checkpoints and logs go. Pass it as the `project_config` of an `Accelerator`.
 
     Args:
-        project_dir: The run's folder. Numbered checkpoints go to `checkpoints/checkpoint_N` in it.
+        project_dir: The run's folder, or a bucket's URL. Numbered checkpoints go to `checkpoints/checkpoint_N` in it.
         logging_dir: Where trackers write their files. By default, `project_dir`.
         automatic_checkpoint_naming: Have `save_state` write the next numbered checkpoint, and `load_state` without a
             folder load the newest intact one. `checkpoint` and `resume` do so in any case.
@@ -125,6 +131,7 @@ class ProjectConfiguration:
         iteration: The least number that the next numbered checkpoint gets. Each such save advances it.
         save_on_each_node: Have the first rank of each machine write an entire copy of each save, for machines that
             share no file system.
+        save_frozen_once: Store the parameters that are not trained once for the project, and not in each checkpoint.
 
     Raises:
         ConfigurationError: A switch is no bool, `iteration` is below 0, or `total_limit` is below 1.
@@ -136,23 +143,25 @@ class ProjectConfiguration:
     total_limit: int | None = None
     iteration: int = 0
     save_on_each_node: bool = False
+    save_frozen_once: bool = False
 
     def __post_init__(self) -> None:
         checks.flag("automatic_checkpoint_naming", self.automatic_checkpoint_naming)
         checks.flag("save_on_each_node", self.save_on_each_node)
+        checks.flag("save_frozen_once", self.save_frozen_once)
         checks.integer("iteration", self.iteration, 0)
         if self.total_limit is not None:
             checks.integer("total_limit", self.total_limit, 1)
         self.set_directories(self.project_dir)
 
     def set_directories(self, project_dir: StrPath | None = None) -> None:
-        """Set `project_dir`, and `logging_dir` too unless that is set.
+        """Set `project_dir`, and `logging_dir` too unless that is set or this is a URL.
 
         Args:
             project_dir: The run's folder, or `None` for a run without one.
         """
         self.project_dir = project_dir
-        if self.logging_dir is None:
+        if self.logging_dir is None and not files.is_url(project_dir):
             self.logging_dir = project_dir
 
 

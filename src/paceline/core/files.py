@@ -1,12 +1,22 @@
-"""Replacing a file atomically."""
+"""Telling URLs from paths, and replacing a file atomically."""
 
+import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from paceline.core import system
+
+# The second form is what `Path` makes of the usual URLs.
+_URL = re.compile(r"\s*([a-z][a-z0-9+.-]+://|(s3a?|gc?s|az|abfss?|hdfs|hf|https?):/)", re.IGNORECASE)
+
+
+def is_url(value: object) -> bool:
+    """Whether a user's value is meant as a URL, of whatever scheme."""
+    return isinstance(value, str | os.PathLike) and _URL.match(os.fsdecode(value)) is not None
 
 
 @contextmanager
@@ -30,7 +40,8 @@ def replacing(path: Path, *, durable: bool = False, many_writers: bool = False) 
         if durable:
             system.sync(draft)
             if path.exists():
-                shutil.copymode(path, draft)
+                with suppress(OSError):  # The file system may have no permissions.
+                    shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

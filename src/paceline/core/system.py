@@ -3,11 +3,13 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 from paceline.core.errors import UnsupportedError
 
@@ -53,6 +55,46 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def start_writing_back(descriptor: int, offset: int) -> None:
+    """Have the disk begin with a file's bytes from this offset on, without waiting for it. Only Linux can."""
+    if sys.platform == "linux":
+        c_library().sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(0), 2)  # SYNC_FILE_RANGE_WRITE
+
+
+def path_of_open(file: IO[bytes]) -> str:
+    """A path that leads to this very file, also if its name has been given to another. Windows lets none do that."""
+    path = f"/dev/fd/{file.fileno()}"
+    return path if os.path.exists(path) else file.name
+
+
+def lock_folder(folder: Path) -> int:
+    """A descriptor that holds a folder's lock. `BlockingIOError` if another does, and `OSError` if none can."""
+    if IS_WINDOWS:
+        raise OSError("Windows locks no folders.")
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def after_fork(action: Callable[[], None]) -> None:
+    """Run a function in each child that this process forks. Windows forks none."""
+    if not IS_WINDOWS:
+        os.register_at_fork(after_in_child=action)
+
+
+def process_space() -> str:
+    """Equal for processes that know each other by the same numbers: those of one machine and container."""
+    if sys.platform != "linux":
+        return socket.gethostname()
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
 
 
 def disk_reads() -> int:

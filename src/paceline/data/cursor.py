@@ -98,6 +98,8 @@ class Cursor:
         """False while that state waits for the script to give the dataset its length for the epoch."""
         self._chosen_epoch: int | None = None
         """What the script has passed to `set_epoch` since the last iteration began."""
+        self.left_out: dict[int, int] = {}
+        """By epoch: the batch from which a resume with `skip_batches` goes on."""
         self.is_away = False
         """The resumed script is on its way to where it saved, and has moved the cursor."""
 
@@ -395,6 +397,19 @@ class Cursor:
         epoch = max(state.position.epoch + 1, state.next_epoch)
         self._begin_epoch(epoch, self._leave_at(spec, state.position, read_ahead=True))
         self._tell_epoch(spec, epoch)
+
+    def leave_out(self, loader: Loader, batches: int) -> None:
+        """Have the iterations pass over so many of the next batches. Data without a length stops at its epoch's end."""
+        source = self.refresh(loader).source
+        length = source.count_steps() if hasattr(loader.dataset, "__len__") else None
+        position = self.upcoming
+        epoch = position.epoch + position.finished
+        first = batches + (0 if position.finished else max(position.steps, source.count_steps_before(position)))
+        self.left_out = {epoch: first}
+        while length and first > length:
+            epoch += 1
+            first -= length
+            self.left_out[epoch] = first
 
     def go_to_epoch_start(self, spec: LoaderSpec, state: LoaderState, with_origin: bool) -> None:
         """Go to the start of the state's epoch. `with_origin` puts the sampler and the dataset back there too."""

@@ -230,7 +230,8 @@ class Batches(ClosedWhenDropped):
         spec = cursor.refresh(self._loader)
         claim, sought = cursor.claim(spec, self.iteration, self._skip)
         start = claim.start
-        self._steps_skipped = max(self._skip - max(start.steps, spec.source.count_steps_before(start)), 0)
+        skip = self._skip if cursor.is_away else max(self._skip, cursor.left_out.get(start.epoch, 0))
+        self._steps_skipped = max(skip - max(start.steps, spec.source.count_steps_before(start)), 0)
         self._steps_done = start.steps + self._steps_skipped
         self._index_of_first = spec.source.count_steps_before(start) + self._steps_skipped - self.iteration.delivered
         self.iteration.takes_over = False

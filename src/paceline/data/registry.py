@@ -218,6 +218,7 @@ class Loaders:
         self._waiting = {ordinal: saved for ordinal, saved in chosen.items() if ordinal >= self._count}
         present = self._present(chosen)
         for loader, saved in present:
+            cursor_of(loader).left_out = {}
             saved.restore_role(cursor_of(loader), loader)
         for loader, saved in present:
             saved.restore(cursor_of(loader), loader)

@@ -54,6 +54,24 @@ def share(runtime: Runtime, value: T, source: int = 0, keeps_form: bool = False)
     return value if sends else wire.unpack(message)
 
 
+def of_those_with_one(runtime: Runtime, value: T | None) -> dict[int, T]:
+    """The values that are not None, by rank. While all are None, a rank sends and gets no more than a byte or so."""
+    if runtime.size > 1:
+        flag = torch.tensor([value is not None], dtype=torch.uint8, device="cpu")
+        with watchdog.waiting():
+            dist.all_reduce(flag, dist.ReduceOp.MAX, runtime.host_group())
+        if not flag.item():
+            return {}
+    return {rank: one for rank, one in enumerate(exchange(runtime, value)) if one is not None}
+
+
+def distinct(runtime: Runtime, value: T) -> dict[int, T]:
+    """The first rank's value, and those that differ from it, by rank."""
+    first = share(runtime, value)
+    others = of_those_with_one(runtime, None if value == first else [value])
+    return {0: first} | {rank: one for rank, (one,) in others.items()}
+
+
 class Channel:
     """Messages from one rank to another. Each first frame is as long as the last message, so one is mostly enough."""
 

@@ -1,4 +1,4 @@
-"""`Storage`, which is where a checkpoint's bytes go, and `Draft`, which is one save to it.
+"""`Storage`, which is where a checkpoint's bytes go, with `Draft` for one save to it and `Stored` for one load.
 
 The seam is a transaction and not a file system, because an object store has no rename. A save is:
 
@@ -8,14 +8,16 @@ The seam is a transaction and not a file system, because an object store has no 
 
 Until the commit, readers see the checkpoint that was there before, whole. After it they see the new one, whole.
 Files that Paceline did not write are never deleted. A *location* is a `str`, since `Path` turns `s3://` into `s3:/`.
+Only "does not exist" counts as absence: any other failure to look raises `OSError`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Protocol
 
+from paceline.storage import local_files
 from paceline.storage.manifest import MANIFEST, Entry, Manifest
 
 
@@ -38,17 +40,26 @@ class Draft(Protocol):
     def open(self) -> None:
         """Get ready for files, and clear what killed saves left at this location."""
 
-    def put(self, file: str, tensors: Mapping[str, Any]) -> None:
-        """Write a file of tensors, in the format that its suffix names."""
+    def put(self, file: str, tensors: Mapping[str, Any]) -> Entry:
+        """Write a file of tensors for good, in the format that its suffix names."""
 
-    def put_bytes(self, file: str, chunks: Iterable[bytes]) -> None:
-        """Write a file."""
+    def put_bytes(self, file: str, chunks: Iterable[bytes]) -> Entry:
+        """Write a file for good."""
 
-    def seal(self, file: str) -> Entry:
-        """Make a file durable, so that the rank that commits need not read it."""
+    def put_file(self, file: str, path: Path) -> Entry:
+        """Write a copy of a local file for good."""
+        return self.put_bytes(file, local_files.chunks_of(path))
 
     def local_folder(self) -> Path:
         """A folder on this machine whose files join the draft, for save hooks."""
+
+    def local_files(self) -> list[str]:
+        """Those in `local_folder` that the commit of another rank would not find."""
+        return []
+
+    def hand_in_local_files(self, names: Iterable[str]) -> dict[str, Entry]:
+        """Write some of those, and drop the rest. A commit does this for its own rank."""
+        return {}
 
     def set_marker(self, is_set: bool) -> None:
         """Show or hide a sign by which other ranks can tell that they see this very draft."""
@@ -56,21 +67,64 @@ class Draft(Protocol):
     def has_marker(self) -> bool:
         """Whether this rank sees that sign."""
 
-    def commit(self, info: dict[str, Any], sealed: Mapping[str, Entry], replaces: Iterable[str] = ()) -> None:
-        """Write the manifest, and make the files the checkpoint. Files named in `replaces` would contradict them."""
+    def commit(self, info: dict[str, Any], written: Mapping[str, Entry], replaces: Iterable[str] = ()) -> None:
+        """Make the files that all ranks have `written` the checkpoint. Files in `replaces` would contradict them."""
 
     def abort(self) -> None:
         """Delete the draft's files. It never raises, and does nothing after a commit."""
 
 
+class Stored(Protocol):
+    """One committed save, for as long as it is being read."""
+
+    manifest: Manifest
+
+    def copy_id(self) -> str:
+        """A text that two ranks have in common only if they read the same stored bytes, and not a copy each."""
+
+    def faults(self, files: Iterable[str], keeps: Callable[[str], bool]) -> dict[str, str]:
+        """What is wrong with each of these files. `read` gives those that it `keeps` as they were checked."""
+
+    def read(self, file: str, in_part: bool = False) -> Mapping[str, Any]:
+        """A file's tensors. With `in_part` they are only ever sliced, and need not be tensors before that."""
+
+    def local_folder(self) -> AbstractContextManager[Path]:
+        """A folder on this machine that has all the files, for load hooks."""
+
+    def copy_to(self, folder: Path) -> None:
+        """Write all files into a local folder, or raise `DamagedCheckpointError`."""
+
+    def close(self) -> None:
+        """Let go of what `faults` has kept."""
+
+
+class Claim(Protocol):
+    """This job's right to save to a place. It ends with the process."""
+
+    def confirm(self) -> None:
+        """Raise `CheckpointError` if another job has taken it since."""
+
+    def release(self) -> None:
+        """Give it up. It never raises."""
+
+
 class Storage(Protocol):
     """A place for checkpoints."""
+
+    def check(self, location: str) -> None:
+        """Raise `ConfigurationError` if no save here could succeed. This leaves nothing behind."""
+
+    def claim(self, location: str, is_project: bool) -> Claim:
+        """Take a project or one checkpoint for this job, or raise `CheckpointError` if a living job has it."""
 
     def join(self, location: str, *names: str) -> str:
         """A location below another. Without `names`, its usual spelling."""
 
     def absolute(self, location: str) -> str:
         """A spelling that does not depend on the working directory."""
+
+    def above(self, location: str, levels: int) -> str:
+        """The location so many folders further up."""
 
     def exists(self, location: str) -> bool:
         """Whether anything is there."""
@@ -84,23 +138,11 @@ class Storage(Protocol):
     def modified(self, location: str) -> int:
         """When a location last changed, in nanoseconds since 1970."""
 
-    def status(self, checkpoint: str) -> Status:
+    def status(self, checkpoint: str, manifest_name: str = MANIFEST) -> Status:
         """How far a save or a removal has come."""
 
-    def manifest(self, checkpoint: str) -> Manifest:
+    def open(self, checkpoint: str, manifest_name: str = MANIFEST) -> Stored:
         """Read a checkpoint's manifest, or raise `CheckpointError`."""
-
-    def copy_id(self, checkpoint: str) -> str:
-        """A text that two ranks have in common only if they read the same stored bytes, and not a copy each."""
-
-    def faults(self, checkpoint: str, files: Mapping[str, Entry]) -> dict[str, str]:
-        """What is wrong with each of these files that is not as it was written."""
-
-    def read(self, checkpoint: str, file: str, entry: Entry) -> dict[str, Any]:
-        """A file's tensors. Their values are read when they are used."""
-
-    def local_folder(self, checkpoint: str, manifest: Manifest) -> AbstractContextManager[Path]:
-        """A folder on this machine that has all of a checkpoint's files, for load hooks."""
 
     def begin(self, checkpoint: str, token: str, manifest_name: str = MANIFEST) -> Draft:
         """Name a save. This writes nothing. Saves with different `manifest_name`s share a location in peace."""
@@ -108,5 +150,5 @@ class Storage(Protocol):
     def clear_leftovers(self, checkpoint: str) -> None:
         """Finish or delete what killed saves left beside a checkpoint."""
 
-    def remove(self, checkpoint: str) -> None:
-        """Delete the files that Paceline wrote, and the location if nothing else is there."""
+    def remove(self, checkpoint: str, manifest_name: str = MANIFEST) -> None:
+        """Delete the files that Paceline wrote, without reading them, and the location if nothing else is there."""

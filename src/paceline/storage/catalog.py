@@ -1,7 +1,8 @@
-"""Finding, numbering and rotating the checkpoints under a project's directory. This module needs no torch."""
+"""Finding and numbering the checkpoints under a project's directory. This module needs no torch."""
 
+import os
 import re
-from collections.abc import Collection
+from collections.abc import Iterator
 from typing import Any
 
 from paceline.core.errors import CheckpointError
@@ -34,43 +35,47 @@ def is_checkpoint(location: str) -> bool:
 def info(checkpoint: str) -> dict[str, Any]:
     """What a checkpoint's manifest says of it, or nothing if that cannot be read."""
     try:
-        return storage_for(checkpoint).manifest(checkpoint).info
+        return storage_for(checkpoint).open(checkpoint).manifest.info
     except CheckpointError:
         return {}  # Whoever loads it is told why.
 
 
-def next_numbered(project: str, at_least: int) -> tuple[int, str]:
-    """The number and the location of the next checkpoint with an automatic name."""
+def next_numbered(project: str, at_least: int) -> int:
+    """The number of the next checkpoint with an automatic name."""
     storage = storage_for(project)
-    taken = [number for number, name in _numbered(project).items() if is_checkpoint(storage.join(project, name))]
-    number = max(at_least, max(taken, default=-1) + 1)
-    return number, storage.join(project, _FOLDER, f"checkpoint_{number}")
+    names = reversed(numbered(project).items())
+    taken = (number for number, name in names if is_checkpoint(storage.join(project, name)))
+    return max(at_least, next(taken, -1) + 1)
 
 
-def names_newest_first(project: str, numbered_only: bool = False) -> list[str]:
-    """The numbered checkpoints, then any others in `project` itself, in its folders and in its `checkpoints` folder.
+def numbered_location(project: str, number: int) -> str:
+    """Where the checkpoint with this number goes."""
+    return storage_for(project).join(project, _FOLDER, f"checkpoint_{number}")
 
-    The others come last even if they are newer. They may hold averaged weights, or be a backup. The names are relative
-    to `project`, which may differ from machine to machine.
+
+def other_names(project: str) -> list[str]:
+    """Checkpoints without a number, the newest first: `project` itself, its folders and those of its `checkpoints`.
+
+    They come after the numbered ones even if they are newer. They may hold averaged weights, or be a backup. The names
+    are relative to `project`, which may differ from machine to machine.
     """
     storage = storage_for(project)
-    numbered = [name for name in reversed(_numbered(project).values()) if is_checkpoint(storage.join(project, name))]
-    if numbered_only:
-        return numbered
-    candidates = [".", *_visible_folders(project)]
-    candidates += [f"{_FOLDER}/{name}" for name in _visible_folders(storage.join(project, _FOLDER))]
-    others = [name for name in candidates if name not in numbered and is_checkpoint(storage.join(project, name))]
-    return numbered + sorted(others, key=lambda name: _created(storage.join(project, name)), reverse=True)
+    inner = _visible_folders(storage.join(project, _FOLDER))
+    names = [".", *_visible_folders(project), *(f"{_FOLDER}/{one}" for one in inner if not _NUMBERED.fullmatch(one))]
+    found = [name for name in names if is_checkpoint(storage.join(project, name))]
+    return sorted(found, key=lambda name: _created(storage.join(project, name)), reverse=True)
 
 
-def newest_first(project: str, numbered_only: bool = False) -> list[str]:
-    """The locations of `names_newest_first`."""
-    return [storage_for(project).join(project, name) for name in names_newest_first(project, numbered_only)]
+def newest_first(project: str, numbered_only: bool = False) -> Iterator[str]:
+    """The locations of the numbered checkpoints, and then of the others. Each is looked at when it is asked for."""
+    join = storage_for(project).join
+    yield from filter(is_checkpoint, (join(project, name) for name in reversed(numbered(project).values())))
+    yield from () if numbered_only else (join(project, name) for name in other_names(project))
 
 
 def at_or_under(location: str) -> list[str]:
     """The checkpoint at a location, or else those of the project there, the newest first. There must be one."""
-    found = [location] if is_checkpoint(location) else newest_first(location)
+    found = [location] if is_checkpoint(location) else list(newest_first(location))
     if not found:
         raise CheckpointError(why_none(location))
     return found
@@ -93,27 +98,8 @@ def further_down(project: str) -> str | None:
     return None
 
 
-def rotate(project: str, newest: str, series: str, keep: int | None, damaged: Collection[str]) -> None:
-    """Clear what killed saves left before `newest`, and remove all but `keep` checkpoints of its series."""
-    storage = storage_for(project)
-    older = []
-    for name in _numbered(project).values():
-        location = storage.join(project, name)
-        if location == newest:
-            break
-        if storage.status(location) is not Status.UNTOUCHED and not is_checkpoint(location):
-            storage.remove(location)
-        elif keep is not None and info(location).get("series") == series:
-            older.append(location)
-        elif info(location):
-            storage.clear_leftovers(location)
-    older.sort(key=lambda location: location not in damaged)
-    surplus = len(older) + 1 - (keep or 0)
-    for location in older[: max(surplus, 0)]:
-        storage.remove(location)
-
-
-def _numbered(project: str) -> dict[int, str]:
+def numbered(project: str) -> dict[int, str]:
+    """The names of the numbered folders below `project`, in order. Not each need be a checkpoint."""
     storage = storage_for(project)
     matches = map(_NUMBERED.fullmatch, storage.folders(storage.join(project, _FOLDER)))
     found = {int(match[1]): f"{_FOLDER}/{match[0]}" for match in matches if match}
@@ -121,7 +107,14 @@ def _numbered(project: str) -> dict[int, str]:
 
 
 def _visible_folders(location: str) -> list[str]:
-    return [name for name in storage_for(location).folders(location) if not name.startswith(".paceline")]
+    storage = storage_for(location)
+    names = [name for name in storage.folders(location) if not name.startswith((".paceline", "paceline-save-"))]
+    return [name for name in names if not _is_closed(storage.join(location, name))]
+
+
+def _is_closed(location: str) -> bool:
+    """A project may hold others' folders, such as `lost+found`."""
+    return os.path.isdir(location) and not os.access(location, os.R_OK | os.X_OK)
 
 
 def _created(checkpoint: str) -> int:

@@ -14,7 +14,7 @@ from paceline.core.dtensor import is_sharded
 from paceline.core.errors import CheckpointError, ConfigurationError
 from paceline.core.files import replacing
 from paceline.distributed.process import placement
-from paceline.storage import tensor_files
+from paceline.storage import local_files, tensor_files
 from paceline.storage.choose import refuse_url, storage_for
 from paceline.storage.sharded_tensors import SavedTensor
 from paceline.storage.tensor_files import Tensors
@@ -44,12 +44,11 @@ def save_model(state: dict[str, Any], location: str, limit: int, safe: bool) -> 
     draft = storage_for(location).begin(location, uuid.uuid4().hex, f".paceline-{stem}.json")
     try:
         draft.open()
-        for file, group in files.items():
-            draft.put(file, _with_values(group))
+        written = {file: draft.put(file, _with_values(group)) for file, group in files.items()}
         if len(files) > 1:
-            draft.put_bytes(index, [_index_of(files)])
+            written[index] = draft.put_bytes(index, [_index_of(files)])
         # A loader that found an older file of the other kind might take that one.
-        draft.commit({}, sealed={}, replaces=[single if len(files) > 1 else index])
+        draft.commit({}, written, replaces=[single if len(files) > 1 else index])
     finally:
         draft.abort()
 
@@ -110,7 +109,7 @@ def _replace_file(obj: Any, target: StrPath, safe: bool) -> None:
         )
     with replacing(path, durable=True) as draft:
         if safe:
-            tensor_files.write_tensors(flat_tensors(obj), draft)
+            local_files.write(draft, tensor_files.chunks_of(flat_tensors(obj), ".safetensors"))
         else:
             with draft.open("wb") as file:
                 torch.save(obj, file)

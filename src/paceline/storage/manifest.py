@@ -1,8 +1,9 @@
 """The file that says what a checkpoint consists of. This module does not import torch."""
 
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -11,7 +12,8 @@ from paceline.core.errors import CheckpointError, DamagedCheckpointError
 
 MANIFEST = "paceline.json"
 FORMAT = "paceline.checkpoint"
-VERSION = 2
+VERSION = 3
+CHANGED = "is changed: its checksum does not match"
 
 _LARGEST = 64 << 20
 
@@ -26,13 +28,49 @@ class Entry:
     @staticmethod
     def of(path: Path) -> "Entry":
         """Read a file, and describe it."""
-        digest = xxhash.xxh3_128()
-        size = 0
         with path.open("rb", buffering=0) as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-                size += len(block)
-        return Entry(size, digest.hexdigest())
+            return Entry.of_file(file)
+
+    @staticmethod
+    def of_file(file: Any) -> "Entry":
+        """The same for one that is open, without buffering."""
+        checksum = Checksum()
+        block = memoryview(bytearray(1 << 18))
+        while count := file.readinto(block):
+            checksum.add(block[:count])
+        return checksum.entry()
+
+
+class Checksum:
+    """Describes a file as its bytes go by."""
+
+    def __init__(self) -> None:
+        self._digest = xxhash.xxh3_128()
+        self.size = 0
+
+    def add(self, chunk: Any) -> None:
+        """Take the next bytes."""
+        self._digest.update(chunk)
+        self.size += len(chunk)
+
+    def through(self, chunks: Iterable[Any]) -> Iterator[Any]:
+        """Take each chunk, and pass it on."""
+        for chunk in chunks:
+            self.add(chunk)
+            yield chunk
+
+    def entry(self) -> Entry:
+        """Of the bytes so far."""
+        return Entry(self.size, self._digest.hexdigest())
+
+
+def size_fault(size: int | None, entry: Entry) -> str | None:
+    """What a file's size shows to be wrong with it. None stands for a file that is not there."""
+    if size is None:
+        return "is missing"
+    if size != entry.size:
+        return f"is {'cut' if size < entry.size else 'changed'}: it has {size:,} bytes, and had {entry.size:,}"
+    return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +82,14 @@ class Manifest:
 
     @property
     def version(self) -> int:
-        """The oldest format that can hold this checkpoint. Version 2 adds sharded tensors."""
+        """The oldest format that can hold this checkpoint. Version 2 adds shards, and 3 files that lie elsewhere."""
+        if "folder" in self.info or "frozen" in self.info:
+            return 3
         return 2 if "shards" in self.info.get("parts", ()) else 1
+
+    def path_of(self, name: str) -> str:
+        """Where a file lies, below the checkpoint's location."""
+        return f"{self.info['folder']}/{name}" if "folder" in self.info else name
 
     def text(self) -> str:
         """The manifest's file, which holds its own checksum."""
@@ -79,8 +123,9 @@ class Manifest:
                 "Upgrade Paceline."
             )
         files = body.get("files")
-        for name in files if isinstance(files, dict) else ():
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+        folder = body["info"].get("folder", "") if isinstance(body.get("info"), dict) else ""
+        for name in (*files, str(folder)) if isinstance(files, dict) else ():
+            if name.startswith("/") or ".." in name.split("/") or "\0" in name:
                 raise DamagedCheckpointError(f"{path} names {name!r}, which lies outside its directory.")
         if body.pop("checksum", None) != _checksum(body):
             raise DamagedCheckpointError(f"{path} is changed: its checksum does not match.")

@@ -8,20 +8,23 @@ import torch
 
 from paceline.core.errors import ConfigurationError
 from paceline.storage import catalog, export, reader
+from paceline.storage.opened import OpenCheckpoint
 
 
 def merge(source: str, target: str, limit: int, safe: bool = True, model: int = 0) -> str:
     """Write one model's weights as `save_model` does, with one file's worth in memory. Returns what was read."""
     if Path(source, ".metadata").is_file():
-        state = _from_torch(source)
-    else:
-        source = catalog.at_or_under(source)[0]
-        saved = reader.CheckpointReader(source, reader.verified_manifest(source), weights_only=True)
+        export.save_model(_from_torch(source), target, limit, safe)
+        return source
+    source = catalog.at_or_under(source)[0]
+    with OpenCheckpoint(source) as checkpoint:
+        checkpoint.verify(checkpoint.files)
+        saved = reader.CheckpointReader(checkpoint, weights_only=True)
         described = saved.part("state")["models"]
         if model >= len(described):
             raise ConfigurationError(f"{source} has {len(described)} models, numbered from 0, so there is no {model}.")
-        state = saved.weights(described[model])
-    export.save_model(state, target, limit, safe)
+        export.save_model(saved.weights(described[model]), target, limit, safe)
+        checkpoint.confirm()
     return source
 
 

@@ -1,10 +1,10 @@
 """Sharded tensors in a checkpoint: each rank stores the pieces that it holds, and any part can be read back."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import product
+from functools import cache, partial
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from paceline.storage.codec import Encoded
 
 PART = "shards"
 
-Piece = tuple[list[Runs], torch.Tensor]
+Piece = tuple[list[Runs], Any]
+"""Where it lies, and what can be sliced for its values."""
 
 
 def collect(parts: Mapping[str, Encoded]) -> Encoded:
@@ -32,20 +33,25 @@ def collect(parts: Mapping[str, Encoded]) -> Encoded:
 
 
 class ShardIndex:
-    """The pieces in some ranks' files. Files are mapped, so only what is asked for is read."""
+    """The pieces in the ranks' files. A file is opened only if those before it have not given all that is wanted."""
 
-    def __init__(self, files: Sequence[str], read: Callable[[str], tuple[Any, Mapping[str, torch.Tensor]]]) -> None:
+    def __init__(self, files: Sequence[str], rank: int, read: Callable[[str], tuple[Any, Mapping[str, Any]]]) -> None:
+        self._own = files[rank : rank + 1]
         self._files = list(dict.fromkeys(files))
-        self._read = read
+        self._read = cache(read)
 
-    @cached_property
-    def pieces(self) -> dict[str, list[Piece]]:
-        """Of pieces that several ranks hold, the one from the earliest of `files`."""
-        found: dict[str, dict[str, Piece]] = {}
-        for places, tensors in map(self._read, self._files):
-            for key, runs in places.items():
-                found.setdefault(key, {}).setdefault(str(runs), (runs, tensors[key]))
-        return {key: list(pieces.values()) for key, pieces in found.items()}
+    def pieces(self, key: str, shape: Sequence[int], wanted: list[Runs]) -> Iterator[Piece]:
+        """A tensor's distinct pieces: this rank's, and then outwards from where FSDP would have put what is wanted."""
+        count = len(self._files)
+        first_row = wanted[0][0][0] if wanted and wanted[0] else 0
+        guess = min(first_row // math.ceil(shape[0] / count), count - 1) if first_row else 0
+        outwards = (number for step in range(count) for number in (guess + step, guess - step - 1))
+        seen = set()
+        for file in chain(self._own, (self._files[number] for number in outwards if 0 <= number < count)):
+            places, tensors = self._read(file)
+            if key in places and str(places[key]) not in seen:
+                seen.add(str(places[key]))
+                yield places[key], tensors[key]
 
     def opener(self, part: str) -> Callable[[dict[str, Any]], "SavedTensor"]:
         """A function from the codec's node for a sharded tensor of this part to that tensor. Tied ones stay one."""
@@ -54,7 +60,8 @@ class ShardIndex:
         def open_tensor(node: dict[str, Any]) -> SavedTensor:
             key = f"{part}/{node['shard']}"
             dtype = getattr(torch, node["dtype"].removeprefix("torch."))
-            return made.setdefault(key, SavedTensor(key, torch.Size(node["shape"]), dtype, self.pieces.get(key, [])))
+            shape = torch.Size(node["shape"])
+            return made.setdefault(key, SavedTensor(key, shape, dtype, partial(self.pieces, key, shape)))
 
         return open_tensor
 
@@ -66,22 +73,25 @@ class SavedTensor:
     name: str
     shape: torch.Size
     dtype: torch.dtype
-    pieces: list[Piece]
+    pieces: Callable[[list[Runs]], Iterable[Piece]]
+    """Takes what is wanted."""
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "SavedTensor":
         """An unsharded tensor, from which ranges can then be read too."""
-        return SavedTensor("a tensor", tensor.shape, tensor.dtype, [(_everything(tensor.shape), tensor)])
+        return SavedTensor("a tensor", tensor.shape, tensor.dtype, lambda _: [(_everything(tensor.shape), tensor)])
 
     def read(self, wanted: list[Runs] | None = None) -> torch.Tensor:
         """The indices that are `wanted` along each dimension, or all."""
         wanted = _everything(self.shape) if wanted is None else wanted
         result = torch.empty(dtensor.extent(wanted), dtype=self.dtype, device="cpu")
         filled = 0
-        for held, values in self.pieces:
+        for held, values in self.pieces(wanted) if result.numel() else ():
             for box in product(*(list(_overlaps(*along)) for along in zip(wanted, held, strict=True))):
                 result[tuple(target for target, _ in box)] = values[tuple(source for _, source in box)]
                 filled += math.prod(target.stop - target.start for target, _ in box)
+            if filled >= result.numel():
+                break
         if filled != result.numel():
             raise DamagedCheckpointError(
                 f"The checkpoint's pieces of {self.name} give {filled:,} of {result.numel():,} values. Every process "

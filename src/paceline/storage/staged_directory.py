@@ -1,22 +1,25 @@
 """A directory whose Paceline files are replaced all at once, among other files that are left alone.
 
-A save:
+A save works in a *home*: the directory or, while that does not exist, a hidden folder beside it.
 
-1. Files are written to a staging folder inside the directory, and synced. The manifest comes last.
-2. That folder is renamed to `.paceline.committed`. This is the commit.
-3. The files of the save before are deleted, and the new ones are moved out of the folder, the manifest last.
+1. Files are written to a staging folder in the home, and synced. The manifest comes last.
+2. The file `.paceline.commit` is written in the home, and names that folder. This is the commit.
+3. A staging folder beside the directory is renamed to it. Failing that, the files of the save before are deleted, and
+   the new ones are moved into the directory one by one, the manifest last.
 
-A removal renames the manifest to `.paceline.discarded`, deletes the files that it lists, and then deletes it.
+A removal moves the manifest to `.paceline.discarded`, deletes the files that it lists, and then deletes it.
 
-A kill may come at any point. A reader looks in the committed folder first, so it sees one whole save. Whoever writes
-next finishes step 3, or the removal. A file that is not as Paceline wrote it is set aside, and never deleted.
+A kill may come at any point, also inside a rename. A reader looks in the committed folder first, so it sees one whole
+save. Whoever writes next finishes step 3, or the removal. A file that is not as Paceline wrote it is set aside, and
+never deleted.
 """
 
-import glob
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -24,11 +27,14 @@ from typing import Any
 import xxhash
 
 from paceline.core.errors import CheckpointError, CheckpointWarning, warn
-from paceline.core.system import sync
+from paceline.storage import local_files
 from paceline.storage.base import Status
-from paceline.storage.manifest import MANIFEST, Entry, Manifest
+from paceline.storage.local_files import is_there, move, names_in, sync_folder
+from paceline.storage.manifest import MANIFEST, Entry, Manifest, size_fault
 
 _SHARDS = re.compile(r"shards_[0-9]+\.safetensors")
+_BESIDE = ".paceline.new-"
+_ABANDONED_SECONDS = 24 * 3600
 
 
 class StagedDirectory:
@@ -36,92 +42,136 @@ class StagedDirectory:
 
     def __init__(self, path: Path, manifest_name: str = MANIFEST) -> None:
         self.path = path
-        self._manifest_name = manifest_name
+        self.manifest_name = manifest_name
         self._prefix = f".{manifest_name.strip('.').removesuffix('.json')}"
-        self._committed = path / f"{self._prefix}.committed"
         self._discarded = path / f"{self._prefix}.discarded"
+        self._staging_name = re.compile(rf"{re.escape(self._prefix)}\.staging-[0-9a-f]{{16}}")
+        self.beside = path.absolute().parent / f"{_BESIDE}{_digest(path.name + self._prefix)}"
+        """The home while the directory does not exist."""
 
     # Reading
 
     def status(self) -> Status:
         """How far a save or a removal has come."""
-        if os.path.lexists(self.locate(self._manifest_name)):
+        if is_there(self.locate(self.manifest_name, self.committed())):
             return Status.COMMITTED
-        if self._discarded.exists():
+        if is_there(self._discarded):
             return Status.BEING_REMOVED
-        return Status.UNCOMMITTED if any(self._stagings()) else Status.UNTOUCHED
+        return Status.UNCOMMITTED if self._stagings(self.path) else Status.UNTOUCHED
 
-    def locate(self, name: str) -> Path:
+    def committed(self) -> Path | None:
+        """The folder of a commit that is still being finished."""
+        for home in (self.path, self.beside):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                name = self._commit_file(home).read_bytes().decode(errors="replace")
+                if self._staging_name.fullmatch(name):
+                    return home / name
+        renamed = self.path / f"{self._prefix}.committed"  # Release 0.1.0 committed by this rename.
+        return renamed if is_there(renamed) else None
+
+    def locate(self, name: str, committed: Path | None) -> Path:
         """Where the newest committed file of this name is."""
-        return self._committed / name if os.path.lexists(self._committed / name) else self.path / name
+        return committed / name if committed and is_there(committed / name) else self.path / name
 
-    def find(self, name: str, entry: Entry) -> Path:
-        """Where a file's saved contents are. `save_model` into the same directory sets the weights aside."""
-        path = self.locate(name)
-        asides = sorted(path.parent.glob(f"{glob.escape(path.name)}.replaced-*"))
-        if not asides:
-            return path
-        return next((candidate for candidate in (path, *asides) if not self._fault(candidate, entry)), path)
-
-    def faults(self, files: Mapping[str, Entry]) -> dict[str, str]:
-        """What is wrong with each of these files that is not as it was written."""
-        found = {name: self._fault(self.find(name, entry), entry) for name, entry in files.items()}
-        return {name: fault for name, fault in found.items() if fault}
+    def fault(self, path: Path, entry: Entry) -> str | None:
+        """What is wrong with a file, as far as that shows without reading it."""
+        if not self._is_inside(path):
+            return "is a link that leads outside the checkpoint; put a copy in its place"
+        return size_fault(path.stat().st_size if is_there(path) and path.is_file() else None, entry)
 
     # Writing
 
-    def staging(self, token: str) -> Path:
-        """The folder for the files of the save that `token` names."""
-        return self.path / f"{self._prefix}.staging-{xxhash.xxh3_64_hexdigest(token.encode())}"
+    def stagings(self, token: str) -> list[Path]:
+        """The two places for the files of the save that `token` names: in the directory, and beside it."""
+        return [home / f"{self._prefix}.staging-{_digest(token)}" for home in (self.path, self.beside)]
 
-    def clear_leftovers(self, keep: Path | None = None) -> None:
-        """Finish what a kill cut short, and delete all staging folders but `keep`."""
+    def clear_leftovers(self, keep: Iterable[Path] = ()) -> None:
+        """Finish what a kill cut short, and delete all staging folders but those to `keep`."""
         self._finish_commit()
         self._finish_removal()
-        for folder in self._stagings():
-            if folder != keep:
-                shutil.rmtree(folder)
+        for folder in {*self._stagings(self.path), *self._stagings(self.beside)} - {*keep}:
+            shutil.rmtree(folder)
+        with suppress(OSError):
+            self.beside.rmdir()
 
-    def commit(self, staging: Path, info: dict[str, Any], sealed: Mapping[str, Entry], replaces: Iterable[str]) -> None:
-        """Make the staged files the directory's. Those in `sealed` are synced already."""
-        files = dict(sealed)
+    def clear_abandoned_neighbours(self) -> None:
+        """Delete old first saves of other directories that never came to be. Newer ones may be another job's."""
+        with suppress(OSError):
+            for name in names_in(self.beside.parent):
+                home = self.beside.with_name(name)
+                if name.startswith(_BESIDE) and home != self.beside and not any(home.glob(".*.commit")):
+                    changed = max(path.stat().st_mtime for path in (home, *home.rglob("*")))
+                    if time.time() - changed > _ABANDONED_SECONDS:
+                        shutil.rmtree(home)
+
+    def commit(self, staging: Path, info: dict[str, Any], files: Mapping[str, Entry], replaces: Iterable[str]) -> None:
+        """Make the staged files the directory's. Those in `files` are synced already."""
+        files = dict(files)
         for path in sorted(set(staging.rglob("*")) - {staging / name for name in files}):
             if path.is_symlink():
                 raise CheckpointError(f"{path.name} is a link, and a checkpoint holds only files. Save a copy.")
-            sync(path)
             if path.is_file():
-                files[path.relative_to(staging).as_posix()] = Entry.of(path)
-        manifest = Manifest(files, {**info, "replaces": sorted(replaces)})
-        (staging / self._manifest_name).write_text(manifest.text(), "utf-8")
-        sync(staging / self._manifest_name)
-        sync(staging)
-        staging.rename(self._committed)
-        sync(self.path)
-        sync(self.path.absolute().parent)
+                files[path.relative_to(staging).as_posix()] = local_files.seal(path)
+            else:
+                sync_folder(path)
+        manifest = Manifest(dict(sorted(files.items())), {**info, "replaces": sorted(replaces)})
+        local_files.write(staging / self.manifest_name, [manifest.text().encode()])
+        sync_folder(staging)
+        local_files.write(self._commit_file(staging.parent), [staging.name.encode()])
+        sync_folder(staging.parent)
+        sync_folder(self.beside.parent)
         self._finish_commit()
 
     def remove(self) -> None:
         """Delete the files that Paceline wrote, and the directory if nothing else is in it."""
         self._finish_commit()
         if self.status() is Status.COMMITTED:
-            (self.path / self._manifest_name).rename(self._discarded)
+            move(self.path / self.manifest_name, self._discarded)
         self.clear_leftovers()
-        if not self.path.is_symlink() and not any(self.path.iterdir()):
+        if is_there(self.path) and not self.path.is_symlink() and not names_in(self.path):
             self.path.rmdir()
 
-    def _stagings(self) -> Iterator[Path]:
-        return self.path.glob(f"{self._prefix}.staging-{'[0-9a-f]' * 16}")
+    def _commit_file(self, home: Path) -> Path:
+        return home / f"{self._prefix}.commit"
+
+    def _stagings(self, home: Path) -> list[Path]:
+        return [home / name for name in names_in(home) if self._staging_name.fullmatch(name)]
 
     def _finish_commit(self) -> None:
-        if not self._committed.exists():
-            return
-        if (self._committed / self._manifest_name).exists():
-            new = Manifest.read(self._committed / self._manifest_name)
-            old_files = _files_of(self.path / self._manifest_name)
-            waiting = sorted((name for name in new.files if (self._committed / name).exists()), key=_is_index)
-            self._clear_the_way(new, old_files, waiting)
-            self._move_in(new, old_files, waiting)
-        shutil.rmtree(self._committed)
+        if (committed := self.committed()) is not None and is_there(committed):
+            if not is_there(self.path):
+                with suppress(OSError):
+                    committed.rename(self.path)
+                self.path.mkdir(exist_ok=True)
+                sync_folder(self.beside.parent)
+            if is_there(committed):
+                self._move_files_in(committed)
+                shutil.rmtree(committed)
+        for home in (self.path, self.beside):
+            if is_there(self._commit_file(home)):
+                self._commit_file(home).unlink()
+                with suppress(OSError):
+                    self.beside.rmdir()
+
+    def _move_files_in(self, committed: Path) -> None:
+        """A rename of the folder that was cut short may have moved any of them, the manifest too."""
+        manifest = self.locate(self.manifest_name, committed)
+        new = Manifest.read(manifest)
+        old_files = _files_of(self.path / self.manifest_name)
+        waiting = sorted((name for name in new.files if is_there(committed / name)), key=_is_index)
+        self._clear_the_way(new, old_files, waiting)
+        for name in waiting:
+            if not self._holds(name, old_files.get(name)) and not self._holds(name, new.files[name]):
+                self._set_aside(name)
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            move(committed / name, self.path / name)
+        for folder in {(self.path / name).parent for name in waiting}:
+            sync_folder(folder)
+        if manifest.parent == committed:
+            if _manifest_at(self.path / self.manifest_name) is None:
+                self._set_aside(self.manifest_name)
+            move(manifest, self.path / self.manifest_name)
+            sync_folder(self.path)
 
     def _clear_the_way(self, new: Manifest, old_files: dict[str, Entry], waiting: list[str]) -> None:
         obsolete = {*old_files, *new.info["replaces"]} - {*new.files}
@@ -132,79 +182,67 @@ class StagedDirectory:
             elif name in new.files or name in new.info["replaces"]:
                 self._set_aside(name)
 
-    def _move_in(self, new: Manifest, old_files: dict[str, Entry], waiting: list[str]) -> None:
-        for name in waiting:
-            if not self._holds(name, old_files.get(name)) and not self._holds(name, new.files[name]):
-                self._set_aside(name)
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (self._committed / name).replace(self.path / name)
-        for folder in {(self.path / name).parent for name in waiting}:
-            sync(folder)
-        if not old_files:
-            self._set_aside(self._manifest_name)
-        (self._committed / self._manifest_name).replace(self.path / self._manifest_name)
-        sync(self.path)
-
     def _finish_removal(self) -> None:
-        if self._discarded.exists():
-            for name, entry in _files_of(self._discarded).items():
-                if self._holds(name, entry):
-                    self._delete(name)
-            self._discarded.unlink()
+        if not is_there(self._discarded):
+            return
+        # While a manifest is there too, the move was cut short, and nothing has been deleted.
+        for name, entry in {} if is_there(self.path / self.manifest_name) else _files_of(self._discarded).items():
+            if self._holds(name, entry):
+                self._delete(name)
+        self._discarded.unlink()
 
     def _holds(self, name: str, entry: Entry | None) -> bool:
         """Whether a file is the one that Paceline wrote.
 
-        In general size and time would not do: other weights of the same model, moved into place, have both. But no
-        other tool writes shards, and one rank must not have to read those of all.
+        Only one that has lost its signature is read, as after a copy. No other tool writes shards, and one rank must
+        not have to read those of all.
         """
-        if entry is None:
+        path = self.path / name
+        if entry is None or self.fault(path, entry):
             return False
-        return self._fault(self.path / name, entry, reads=not _SHARDS.fullmatch(name)) is None
+        return bool(local_files.is_signed(path, entry) or _SHARDS.fullmatch(path.name) or Entry.of(path) == entry)
 
     def _delete(self, name: str) -> None:
         (self.path / name).unlink()
         for folder in Path(name).parents[:-1]:
-            if not any((self.path / folder).iterdir()):
+            with suppress(OSError):  # It is not empty.
                 (self.path / folder).rmdir()
 
     def _set_aside(self, name: str) -> None:
         path = self.path / name
-        if not os.path.lexists(path):
+        if not is_there(path):
             return
         candidates = (path.with_name(f"{path.name}.replaced-{number}") for number in count(1))
-        aside = next(candidate for candidate in candidates if not os.path.lexists(candidate))
-        path.rename(aside)
+        aside = next(candidate for candidate in candidates if not is_there(candidate))
+        move(path, aside)
         warn(
             f"{path} was in the way of this save, and is not a file that the last such save wrote. It is now "
             f"{aside.name}.",
             CheckpointWarning,
         )
 
-    def _fault(self, path: Path, entry: Entry, reads: bool = True) -> str | None:
-        if not self._is_inside(path):
-            return "is a link that leads outside the checkpoint; put a copy in its place"
-        if not path.is_file():
-            return "is missing"
-        if (size := path.stat().st_size) != entry.size:
-            return f"is {'cut' if size < entry.size else 'changed'}: it has {size:,} bytes, and had {entry.size:,}"
-        if reads and Entry.of(path) != entry:
-            return "is changed: its checksum does not match"
-        return None
-
     def _is_inside(self, path: Path) -> bool:
         if path.parent == self.path and not path.is_symlink():  # Resolving takes longer than a small checksum.
             return True
-        return path.resolve().is_relative_to(self.path.resolve())
+        return any(path.resolve().is_relative_to(home.resolve()) for home in (self.path, self.beside))
 
 
-def _files_of(manifest: Path) -> dict[str, Entry]:
-    """If a manifest is unreadable, no file is known to be Paceline's."""
+def _manifest_at(path: Path) -> Manifest | None:
     try:
-        return Manifest.read(manifest).files
+        return Manifest.read(path)
     except CheckpointError:
-        return {}
+        return None
+
+
+def _files_of(path: Path) -> dict[str, Entry]:
+    """By their paths. If a manifest is unreadable, no file is known to be Paceline's."""
+    manifest = _manifest_at(path)
+    return {manifest.path_of(name): entry for name, entry in manifest.files.items()} if manifest else {}
 
 
 def _is_index(name: str) -> bool:
     return name.endswith(".index.json")
+
+
+def _digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(text))

@@ -3,26 +3,28 @@
 A *writer* is a rank that writes and commits a copy of the checkpoint: the main rank and, with `save_on_each_node`, the
 first rank of each machine that does not see the main one's draft. A *part* is one file's worth of state.
 
-1. Each rank says that it has arrived. The main rank writes the parts that all share, and waits for the others.
-   If they do not come in time, it commits alone, and the checkpoint says so.
+1. Each rank says that it has arrived. If the others do not come in time, the main rank commits alone, and the
+   checkpoint says so.
 2. Each rank offers the digests of its own parts, and says whether it sees the main rank's draft.
-3. The main rank posts the plan: the writers, and the *owner* of each distinct part. Equal parts are stored once.
-4. Owners that see the main rank's draft write their shards into it, all at once. Every other part is sent to the
-   writers through the job's key-value store.
+3. The main rank chooses the *owner* of each distinct part, so equal parts are stored once. Each rank gets only its own
+   task, and the writers get the whole plan.
+4. Owners that see the main rank's draft write into it, all at once, while the writers add the parts that all share.
+   What a writer would lack is sent to it through the job's key-value store.
 5. Once every writer has all files, each commits.
 6. Once every writer has committed, each rotates. So the machines always have a checkpoint in common.
 
 No step is a collective, so all of this can run beside the training. A rank that fails says so, and then all raise.
+Only writers handle a message for each rank.
 """
 
-from collections.abc import Callable, Collection
+import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 
 from paceline.core.errors import CheckpointError, CheckpointWarning, warn
-from paceline.storage import codec, sharded_tensors, tensor_files
+from paceline.storage import codec, tensor_files
 from paceline.storage.base import Draft
 from paceline.storage.codec import Encoded
 from paceline.storage.coordination import SaveCoordinator
@@ -46,6 +48,8 @@ class Snapshot:
     """Parts that may differ from rank to rank."""
     info: dict[str, Any] = field(default_factory=dict)
     """For the manifest."""
+    frozen: dict[str, list[str]] = field(default_factory=dict)
+    """For each of `weights`, the keys of the tensors that are not trained."""
     why_not_alone: str | None = None
     """Why the main rank's parts would be of no use without the others'."""
 
@@ -58,14 +62,42 @@ class _Offer(NamedTuple):
     is_writer: bool
     sees_main: bool
     digests: dict[str, str]
+    hooks_files: list[str]
+
+
+class _Task(NamedTuple):
+    """What one rank does with the parts that it owns."""
+
+    parts: list[str]
+    is_direct: bool
+    """It writes them into the main rank's draft."""
+    writers: list[int]
+    hooks_files: list[str]
+    """Those of its `Draft.local_files` that no earlier rank has too."""
 
 
 class _WritePlan(NamedTuple):
-    writers: list[int]
+    info: dict[str, Any]
     owners: dict[str, list[int | None]]
     """For each part and rank, the first rank that has the same contents. None where the rank lacks the part."""
-    direct: list[int]
-    """The ranks that write their shards into the main rank's draft."""
+    indirect: list[int]
+    """The ranks that do not see the main rank's draft."""
+
+
+class Custodian:
+    """What a writer does around its files. This one does nothing."""
+
+    def before_writing(self, snapshot: Snapshot) -> None:
+        """It may take tensors out of the snapshot."""
+
+    def before_commit(self) -> None:
+        """It may raise."""
+
+    def after_commit(self) -> None:
+        """Rotate."""
+
+    def at_the_end(self) -> None:
+        """Called whatever the outcome."""
 
 
 @dataclass
@@ -82,8 +114,10 @@ class CheckpointWriter:
     """Seconds that the main rank gives the others to come."""
     deadline: float | None
     """After this it saves alone. Without one, all must come."""
-    after_commit: Callable[[], None]
+    custodian: Custodian
     _all_came: bool = False
+    _has_shared: bool = False
+    _written: dict[str, Entry] = field(default_factory=dict)
 
     def arrive(self, needs_every_rank: bool) -> None:
         """Tell the others. If taking the snapshot `needs_every_rank`, wait until they have all come."""
@@ -114,6 +148,8 @@ class CheckpointWriter:
                     f"The checkpoint {self.location} could not be written ({cause}). Earlier ones are intact."
                 ) from error
             raise
+        finally:
+            self.custodian.at_the_end()
 
     def abandon(self, error: BaseException) -> None:
         """Give the save up, on every rank."""
@@ -132,7 +168,9 @@ class CheckpointWriter:
         coordinator = self.coordinator
         is_main = coordinator is None or coordinator.rank == 0
         if is_main:
-            self._write_shared(snapshot)
+            self._open(snapshot)
+            if self.deadline is not None and not self._all_came:  # The others get this time too.
+                self._write_shared(snapshot)
         if coordinator is not None and self._meet(coordinator):
             self._write_together(coordinator, snapshot)
         elif is_main:
@@ -145,22 +183,30 @@ class CheckpointWriter:
             return False
         return True
 
-    def _write_shared(self, snapshot: Snapshot) -> None:
+    def _open(self, snapshot: Snapshot) -> None:
+        self.custodian.before_writing(snapshot)
         self.draft.open()
+
+    def _write_shared(self, snapshot: Snapshot) -> None:
+        if self._has_shared:
+            return
+        self._has_shared = True
         for file, encoded in snapshot.weights.items():
             # torch's own format keeps ties, so its readers expect every name.
-            self.draft.put(file, codec.with_ties(encoded) if file.endswith(".bin") else encoded.tensors)
+            tensors = codec.with_ties(encoded) if file.endswith(".bin") else encoded.tensors
+            self._written[file] = self.draft.put(file, tensors)
         for part, encoded in snapshot.shared.items():
             self._put(f"{part}.safetensors", encoded)
 
     def _write_alone(self, snapshot: Snapshot, absent: int) -> None:
         if absent and snapshot.why_not_alone:
             raise CheckpointError(f"Only the main process called save_state. {snapshot.why_not_alone}")
+        self._write_shared(snapshot)
         for part, encoded in snapshot.own.items():
             self._put(_file(part, 0), encoded)
         files = {part: [_file(part, 0), *[None] * absent] for part in snapshot.own}
-        self.draft.commit({**snapshot.info, "parts": files}, sealed={})
-        self.after_commit()
+        self._commit({**snapshot.info, "parts": files})
+        self.custodian.after_commit()
         if absent:
             warn(
                 f"The checkpoint {ALONE} Call it on every process with the same directory, which also spares a "
@@ -169,91 +215,101 @@ class CheckpointWriter:
             )
 
     def _write_together(self, coordinator: SaveCoordinator, snapshot: Snapshot) -> None:
-        if coordinator.rank == 0:
-            self.draft.set_marker(True)
-            coordinator.post("info", snapshot.info)
-        info = coordinator.read("info")
         plan = self._agree_on_plan(coordinator, snapshot)
-        sealed = self._write_shards(coordinator, snapshot, plan.direct)
-        self._exchange_parts(coordinator, snapshot, plan)
-        info["parts"] = {
-            part: [None if owner is None else _file(part, owner) for owner in owners]
-            for part, owners in plan.owners.items()
-        }
-        _on_all_writers(coordinator, plan.writers, "written", lambda: None)
-        _on_all_writers(coordinator, plan.writers, "committed", lambda: self.draft.commit(info, sealed))
-        _on_all_writers(coordinator, plan.writers, "rotated", self.after_commit)
+        task = _Task(*coordinator.read(f"task/{coordinator.rank}"))
+        if self.may_write:
+            self._write_as_writer(coordinator, snapshot, task, plan)
+        else:
+            for part in task.parts:
+                self._hand_in(coordinator, part, snapshot.own[part], task)
+            self._written |= self.draft.hand_in_local_files(task.hooks_files)
+            coordinator.report("written", {name: [one.size, one.xxh3] for name, one in self._written.items()})
+        coordinator.read("ended")
         coordinator.leave(self.wait)
 
-    def _agree_on_plan(self, coordinator: SaveCoordinator, snapshot: Snapshot) -> _WritePlan:
+    def _agree_on_plan(self, coordinator: SaveCoordinator, snapshot: Snapshot) -> _WritePlan | None:
+        """The main rank posts each one's task, and returns the plan."""
+        if coordinator.rank == 0:
+            self.draft.set_marker(True)
+            coordinator.post("ready", True)
+        own = {part: tensor_files.with_structure(encoded) for part, encoded in snapshot.own.items()}
+        digests = {part: tensor_files.digest(tensors) for part, tensors in own.items()}
+        coordinator.read("ready")
         sees_main = self.draft.has_marker()
         if coordinator.rank > 0 and sees_main:  # The main rank's checkpoint is this machine's too.
             self.may_write = False
-        digests = {part: tensor_files.digest(encoded) for part, encoded in snapshot.own.items()}
-        coordinator.post(f"offer/{coordinator.rank}", _Offer(self.may_write, sees_main, digests))
-        if coordinator.rank == 0:
-            offers = [_Offer(*coordinator.read(f"offer/{rank}")) for rank in range(coordinator.size)]
-            self.draft.set_marker(False)
-            coordinator.post("plan", _plan(offers))
-        elif self.may_write:
-            self._write_shared(snapshot)
-        return _WritePlan(*coordinator.read("plan"))
-
-    def _write_shards(self, coordinator: SaveCoordinator, snapshot: Snapshot, direct: list[int]) -> dict[str, Entry]:
-        """Returns, on the main rank, the files that these ranks have put into its draft."""
-        if coordinator.rank in direct:
-            file = _file(sharded_tensors.PART, coordinator.rank)
-            self._put(file, snapshot.own[sharded_tensors.PART])
-            entry = self.draft.seal(file)
-            coordinator.post(f"sealed/{coordinator.rank}", [entry.size, entry.xxh3])
+        own_offer = _Offer(self.may_write, sees_main, digests, self.draft.local_files())
+        offers = [_Offer(*offer) for offer in coordinator.report("offer", own_offer)]
         if coordinator.rank > 0:
-            return {}
-        return {_file(sharded_tensors.PART, rank): Entry(*coordinator.read(f"sealed/{rank}")) for rank in direct}
+            return None
+        self.draft.set_marker(False)
+        plan = _plan(snapshot.info, offers)
+        writers = [rank for rank, offer in enumerate(offers) if offer.is_writer]
+        first_with: dict[str, int] = {}
+        for rank, offer in enumerate(offers):
+            parts = [part for part, owners in plan.owners.items() if owners[rank] == rank]
+            hooks_files = [name for name in offer.hooks_files if first_with.setdefault(name, rank) == rank]
+            coordinator.post(f"task/{rank}", _Task(parts, offer.sees_main, writers, hooks_files))
+        for writer in writers[1:]:
+            coordinator.send("plan", json.dumps(plan).encode(), writer)
+        return plan
 
-    def _exchange_parts(self, coordinator: SaveCoordinator, snapshot: Snapshot, plan: _WritePlan) -> None:
-        with_main = {_file(sharded_tensors.PART, rank) for rank in plan.direct}
+    def _write_as_writer(
+        self, coordinator: SaveCoordinator, snapshot: Snapshot, task: _Task, plan: _WritePlan | None
+    ) -> None:
+        if plan is None:
+            plan = _WritePlan(*json.loads(b"".join(coordinator.receive("plan"))))
+            self._open(snapshot)
+        self._write_shared(snapshot)
+        senders = set(plan.indirect) if coordinator.rank == 0 else range(coordinator.size)
         for part, owners in plan.owners.items():
-            for owner in _distinct(owners):
+            for owner in sorted({owner for owner in owners if owner is not None}):
                 file = _file(part, owner)
-                lacking = [writer for writer in plan.writers if writer > 0 or file not in with_main]
                 if owner == coordinator.rank:
-                    self._hand_in(coordinator, file, snapshot.own[part], lacking)
-                elif coordinator.rank in lacking:
-                    self.draft.put_bytes(file, coordinator.receive(file))
+                    self._hand_in(coordinator, part, snapshot.own[part], task)
+                elif owner in senders:
+                    self._written[file] = self.draft.put_bytes(file, coordinator.receive(file))
+        for entries in coordinator.report("written", {}):
+            self._written |= {name: Entry(*entry) for name, entry in entries.items()}
+        parts = {
+            part: [None if owner is None else _file(part, owner) for owner in owners]
+            for part, owners in plan.owners.items()
+        }
+        if coordinator.rank == 0:
+            coordinator.post("commit", True)
+        coordinator.read("commit")
+        coordinator.raise_if_failed()
+        self._commit({**plan.info, "parts": parts})
+        coordinator.count("committed")
+        coordinator.wait_for_count("committed", len(task.writers))
+        self.custodian.after_commit()
+        coordinator.count("rotated")
+        if coordinator.rank == 0:
+            coordinator.wait_for_count("rotated", len(task.writers))
+            coordinator.post("ended", True)
 
-    def _hand_in(self, coordinator: SaveCoordinator, file: str, encoded: Encoded, writers: Collection[int]) -> None:
-        if coordinator.rank in writers:
+    def _hand_in(self, coordinator: SaveCoordinator, part: str, encoded: Encoded, task: _Task) -> None:
+        file = _file(part, coordinator.rank)
+        if task.is_direct or self.may_write:
             self._put(file, encoded)
-        for writer in writers:
-            if writer != coordinator.rank:
+        for writer in task.writers:
+            if writer != coordinator.rank and not (writer == 0 and task.is_direct):
                 coordinator.send(file, tensor_files.to_bytes(encoded), writer)
 
     def _put(self, file: str, encoded: Encoded) -> None:
-        self.draft.put(file, tensor_files.with_structure(encoded))
+        self._written[file] = self.draft.put(file, tensor_files.with_structure(encoded))
+
+    def _commit(self, info: dict[str, Any]) -> None:
+        self.custodian.before_commit()
+        self.draft.commit(info, self._written)
 
 
-def _plan(offers: list[_Offer]) -> _WritePlan:
+def _plan(info: dict[str, Any], offers: list[_Offer]) -> _WritePlan:
     owners = {}
     for part in dict.fromkeys(part for offer in offers for part in offer.digests):
         first_with: dict[str | None, int | None] = {None: None}
         owners[part] = [first_with.setdefault(offer.digests.get(part), rank) for rank, offer in enumerate(offers)]
-    writers = [rank for rank, offer in enumerate(offers) if offer.is_writer]
-    direct = [rank for rank in _distinct(owners.get(sharded_tensors.PART, [])) if offers[rank].sees_main]
-    return _WritePlan(writers, owners, direct)
-
-
-def _distinct(owners: list[int | None]) -> list[int]:
-    return sorted({owner for owner in owners if owner is not None})
-
-
-def _on_all_writers(coordinator: SaveCoordinator, writers: list[int], stage: str, action: Callable[[], None]) -> None:
-    """Every rank returns once each writer has done `action`."""
-    if coordinator.rank in writers:
-        coordinator.raise_if_failed()
-        action()
-        coordinator.post(f"{stage}/{coordinator.rank}", True)
-    for writer in writers:
-        coordinator.read(f"{stage}/{writer}")
+    return _WritePlan(info, owners, [rank for rank, offer in enumerate(offers) if not offer.sees_main])
 
 
 def _file(part: str, rank: int) -> str:

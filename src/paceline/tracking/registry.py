@@ -92,7 +92,9 @@ def filter_trackers(log_with: LogWith, logging_dir: StrPath | None = None) -> li
         else:
             CLASSES[name]._require_installed()
             if _lacks_directory(name, logging_dir):
-                raise ConfigurationError(f"log_with={name!r} needs a directory. Pass project_dir to the Accelerator.")
+                raise ConfigurationError(
+                    f"log_with={name!r} needs a directory. Pass project_dir or, beside a bucket, logging_dir."
+                )
             chosen[name] = LoggerType(name)
     return list(chosen.values())
 

@@ -29,6 +29,9 @@ from paceline.storage.reader import CheckpointReader
 from paceline.storage.writer import Snapshot
 from paceline.training.prepared import Prepared
 
+PARTS = ("models", "optimizers", "schedulers", "registered", "loaders", "generators")
+"""What `resume(parts=...)` chooses among."""
+
 Undo = Callable[[], None]
 T = TypeVar("T")
 
@@ -46,6 +49,8 @@ class Capture:
     """Makes a folder whose files join the checkpoint."""
     of_main_rank: Callable[[str, Any], Any]
     """Takes a name and this rank's small value, and gives the value that the main rank has under that name."""
+    sets_frozen_apart: bool = False
+    """The models' files may lack the weights that are not trained."""
     snapshot: Snapshot = field(default_factory=Snapshot)
     state: dict[str, Any] = field(default_factory=lambda: {"loop": {}})
     """Becomes the part `state`."""
@@ -64,6 +69,19 @@ class LoadOptions:
     restart_epoch: bool
     weights_only: bool
     strict: bool = True
+    parts: frozenset[str] | None = None
+    """Some of `PARTS`, or None for all."""
+    uses_scripts_hyperparameters: bool = False
+    skip_batches: int = 0
+
+    def restores(self, part: str) -> bool:
+        """Whether one of `PARTS` is to be restored."""
+        return self.parts is None or part in self.parts
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the run will be as it was saved."""
+        return self.parts is None and not (self.uses_scripts_hyperparameters or self.skip_batches)
 
 
 class SavedCheckpoint:

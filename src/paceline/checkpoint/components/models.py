@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from paceline.checkpoint import fit, loading, model_state, reshard
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint, Undo
@@ -39,7 +39,8 @@ class Models(Component):
         if self.save_hooks:
             self._run_save_hooks(states, capture.hooks_folder())
         if capture.stores_shared_state:
-            capture.state["models"] = [_add_weights(number, state, capture) for number, state in enumerate(states)]
+            frozen = _frozen_addresses(modules) if capture.sets_frozen_apart else set()
+            capture.state["models"] = [_add_weights(n, state, capture, frozen) for n, state in enumerate(states)]
             capture.state["freezing"] = engine.prepared.freezing.changes(engine.prepared.named_parameters())
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
@@ -121,11 +122,20 @@ def _try_to_resize(restore: Restore, buffers: list[str]) -> None:
         ) from error
 
 
-def _add_weights(number: int, state: Any, capture: Capture) -> dict[str, Any]:
+def _frozen_addresses(modules: list[Module]) -> set[int]:
+    parameters = [parameter for module in modules for parameter in module.parameters() if not parameter.requires_grad]
+    return {parameter.data_ptr() for parameter in parameters if type(parameter) is Parameter} - {0}
+
+
+def _add_weights(number: int, state: Any, capture: Capture, frozen: set[int]) -> dict[str, Any]:
     encoded = codec.encode(dict(state), f"Model {number}")
-    # Other tools must not take what is left without the shards for the model.
+    frozen_keys = [key for key, tensor in encoded.tensors.items() if tensor.data_ptr() in frozen] if frozen else []
+    # Other tools must not take what is left without the shards or the frozen weights for the model.
     if encoded.sharded:
         file = f"unsharded_{number}.safetensors"
+    elif frozen_keys:
+        file = f"trained_{number}.safetensors"
+        capture.snapshot.frozen[file] = frozen_keys
     else:
         file = export.weights_file(number, capture.safe_serialization)
     capture.snapshot.weights[file] = encoded

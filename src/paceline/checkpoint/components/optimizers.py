@@ -71,11 +71,12 @@ class Optimizers(Component):
             for number, state in enumerate(self._read(saved, optimizers))
         ]
         restore = _restore(loads)
-        warnings = [*restore.warnings, *fit.lacking([optimizer.optimizer for optimizer in lacking])]
+        overridden = [] if options.uses_scripts_hyperparameters else restore.warnings
+        warnings = [*overridden, *fit.lacking([optimizer.optimizer for optimizer in lacking])]
         # A registered object may hold anything, a scheduler too.
         holds_no_scheduler = not prepared.schedulers and not self.has_registered
         has_had_one = any("initial_lr" in group for load in loads for group in _groups_in(load.state["outer"]))
-        if options.is_resume and holds_no_scheduler and has_had_one:
+        if options.is_resume and options.parts is None and holds_no_scheduler and has_had_one:
             warnings.append(
                 "The optimizer has a scheduler that no checkpoint holds, so its schedule starts again. Pass it to "
                 "prepare()."
@@ -114,7 +115,7 @@ class Optimizers(Component):
         """This rank's state for each optimizer."""
         reader = saved.reader
         copies = saved.resharder is None
-        has_inner = optimizers and f"{_INNER_PART}.safetensors" in reader.manifest.files
+        has_inner = optimizers and reader.has(_INNER_PART)
         inner = reader.part(_INNER_PART, copy=copies) if has_inner else {}
         files = saved.info["parts"].get(_OWN_PART, []) if optimizers else []
         if not saved.is_resized:

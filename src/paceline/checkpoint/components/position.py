@@ -104,7 +104,8 @@ class Accumulation(Component):
             if engine.loop.scaling and saved.state["scaler"]:
                 engine.loop.scaling.load_state_dict(saved.state["scaler"], world.device)
             is_own = not (saved.is_resized or saved.was_saved_alone)
-            rank_state.restore(engine, replica, is_own, has_all_models and has_all_optimizers and options.strict)
+            is_complete = has_all_models and has_all_optimizers and options.strict and options.restores("models")
+            rank_state.restore(engine, replica, is_own, is_complete)
 
         return Restore(apply, self._warnings(saved))
 
@@ -118,7 +119,7 @@ class Accumulation(Component):
 
     def _drops_window(self, options: LoadOptions) -> bool:
         trains = self.engine.prepared.optimizers or self.engine.loop.num_steps > 1 or options.is_resume
-        return options.restart_epoch or not trains
+        return options.restart_epoch or not trains or not options.restores("models")
 
     def _check_window_fits(self, saved: SavedCheckpoint) -> None:
         saved_steps = saved.state["loop"]["num_steps"]

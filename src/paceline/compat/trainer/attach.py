@@ -6,9 +6,11 @@ import sys
 from typing import Any
 
 from paceline.compat.trainer import private
+from paceline.compat.trainer.mirror import Mirror
 from paceline.compat.trainer.session import Session
 from paceline.config import environment
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
+from paceline.core.files import is_url
 
 _MARK = "_paceline_wraps_this"
 
@@ -27,11 +29,16 @@ def trainer_that_is_calling() -> Any:
 def adopt(trainer: Any, accelerator: Any) -> None:
     """Have this trainer's `train` run in a `Session`, unless it does not fit or the user has asked not to."""
     engine = accelerator._engine
+    if is_url(trainer.args.output_dir):
+        raise ConfigurationError(
+            f"Trainer's output_dir must be a local folder. Put the bucket's URL in {environment.CHECKPOINT_URL}."
+        )
     why_not = private.misfit(trainer)
     if environment.switch(environment.STOCK_TRAINER) or why_not:
-        if engine.global_batch_size:
+        if engine.global_batch_size or environment.text(environment.CHECKPOINT_URL):
+            asked = "a global batch size" if engine.global_batch_size else "a URL for its checkpoints"
             cause = why_not or f"{environment.STOCK_TRAINER} is set"
-            raise ConfigurationError(f"Paceline cannot give this Trainer a global batch size: {cause}. Leave it out.")
+            raise ConfigurationError(f"Paceline cannot give this Trainer {asked}: {cause}. Leave it out.")
         if not environment.switch(environment.STOCK_TRAINER):
             warn(
                 f"Paceline leaves this Trainer as it is, because {why_not}. Its saves are not atomic, signals save "
@@ -40,7 +47,8 @@ def adopt(trainer: Any, accelerator: Any) -> None:
             )
         return
     # It applies only inside training steps. Otherwise it would take a loader for evaluation for the training one.
-    accelerator._for_trainer = {"global_batch_size": engine.global_batch_size, "calls": 0}
+    mirror = None if engine.loop.observer.is_rehearsal else Mirror.from_environment()
+    accelerator._for_trainer = {"global_batch_size": engine.global_batch_size, "calls": 0, "mirror": mirror}
     engine.global_batch_size = None
     engine.loop.weighs_losses = False
     observer = engine.loop.observer

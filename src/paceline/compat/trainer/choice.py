@@ -1,22 +1,29 @@
 """Which checkpoint a call of `Trainer.train` resumes from."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paceline.checkpoint import apply
 from paceline.compat.trainer import folders
+from paceline.compat.trainer.mirror import Mirror, fetch
 from paceline.config import environment
-from paceline.core.errors import DamagedCheckpointError, ResumeWarning, warn
+from paceline.core.errors import CheckpointError, DamagedCheckpointError, ResumeWarning, warn
+from paceline.core.files import is_url
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
+from paceline.storage.choose import checked_location, storage_for
 from paceline.storage.manifest import MANIFEST, Manifest
+from paceline.storage.opened import OpenCheckpoint
 
 
 class Chosen(NamedTuple):
     """An intact checkpoint."""
 
     folder: Path
-    manifest: Manifest | None
+    checkpoint: OpenCheckpoint | None
     """None if a stock `Trainer` wrote it."""
 
 
@@ -25,13 +32,23 @@ def job_facts(call: int) -> dict[str, Any]:
     return {"call": call, "slurm_job": environment.text("SLURM_JOB_ID")}
 
 
-def choose(asked: Any, run: Path, world: Runtime, writes: bool, call: int) -> Chosen | None:
+def choose(asked: Any, run: Path, world: Runtime, writes: bool, call: int, mirror: Mirror | None) -> Chosen | None:
     """`asked` is `resume_from_checkpoint`. A rank that `writes` also tidies the folder. Every rank calls this."""
-    if writes:
-        folders.clear_leftovers(run)
+    if writes and run.exists():
+        with suppress(CheckpointError):  # A save here is another job's, and this one will be refused if it saves too.
+            claim = storage_for(str(run)).claim(str(run), is_project=True)
+            folders.clear_leftovers(run)
+            claim.release()
     restarts = environment.number("TORCHELASTIC_RESTART_COUNT", 0) + environment.number("SLURM_RESTART_COUNT", 0)
     reports = objects.exchange(world, (restarts, environment.number(environment.LAUNCHED_AT, 0)))
     is_restart = any(count for count, _ in reports)
+    if is_url(asked):
+        location = checked_location("resume_from_checkpoint", asked)
+        above = Mirror(storage_for(location).above(location, 1))
+        _on_each_machine(world, lambda: above.fetch_best(fetch(location, run)))
+        asked = run / Path(location).name
+    if mirror is not None and (asked is True or is_restart):
+        _on_each_machine(world, lambda: mirror.fetch_newest(run))
     candidates = folders.newest_first(run) if world.rank == 0 else []
     if asked is not True:
         since = min(launched for _, launched in reports)
@@ -43,6 +60,12 @@ def choose(asked: Any, run: Path, world: Runtime, writes: bool, call: int) -> Ch
     if asked and not is_restart:
         raise ValueError(f"No valid checkpoint found in output directory ({run})")  # Scripts match `Trainer`'s words.
     return None
+
+
+def _on_each_machine(world: Runtime, download: Callable[[], None]) -> None:
+    """The main rank goes first, so that machines which share its folder find the work done."""
+    for is_turn in (world.rank == 0, world.rank > 0 and world.local_rank == 0):
+        apply.on_all_or_none(world, download if is_turn else lambda: None)
 
 
 def _named(folder: Path, world: Runtime) -> Chosen:
@@ -61,7 +84,7 @@ def _newest_intact(candidates: list[Path], world: Runtime, writes: bool) -> Chos
     faults: dict[Path, str] = {}
     for folder in candidates:
         try:
-            manifest = folders.verified(folder, world)
+            checkpoint = folders.verified(folder, world)
         except DamagedCheckpointError as error:
             faults[folder] = str(error)
             continue
@@ -74,7 +97,7 @@ def _newest_intact(candidates: list[Path], world: Runtime, writes: bool) -> Chos
             objects.barrier(world)
             for damaged in faults if writes else ():
                 folders.set_aside(damaged)
-        return Chosen(folder, manifest)
+        return Chosen(folder, checkpoint)
     raise DamagedCheckpointError(
         f"No checkpoint under {candidates[0].parent} is whole. {' '.join(faults.values())} Restore the files, or move "
         f"the checkpoints away to start afresh. {_IF_EDITED}"

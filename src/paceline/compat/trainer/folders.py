@@ -10,7 +10,6 @@
 """
 
 import json
-import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -22,10 +21,11 @@ from paceline.checkpoint import find
 from paceline.core.errors import CheckpointError, DamagedCheckpointError
 from paceline.core.system import sync
 from paceline.distributed.process import Runtime
-from paceline.storage import tensor_files
+from paceline.storage import local_files, tensor_files
 from paceline.storage.base import Draft
-from paceline.storage.local import seal
+from paceline.storage.local_files import seal, sync_folder
 from paceline.storage.manifest import MANIFEST, Entry, Manifest
+from paceline.storage.opened import OpenCheckpoint
 from paceline.storage.reader import CheckpointReader
 
 STATE_FILE = "trainer_state.json"
@@ -50,15 +50,11 @@ class FolderDraft(Draft):
         (self.staging / _PARTS).mkdir(parents=True, exist_ok=True)
         self._write_files()
 
-    def put(self, file: str, tensors: Mapping[str, Any]) -> None:
-        tensor_files.write_tensors(dict(tensors), self.staging / _PARTS / file)
+    def put(self, file: str, tensors: Mapping[str, Any]) -> Entry:
+        return tensor_files.write_tensors(dict(tensors), self.staging / _PARTS / file)
 
-    def put_bytes(self, file: str, chunks: Iterable[bytes]) -> None:
-        with (self.staging / _PARTS / file).open("wb") as target:
-            target.writelines(chunks)
-
-    def seal(self, file: str) -> Entry:
-        return seal(self.staging / _PARTS / file)
+    def put_bytes(self, file: str, chunks: Iterable[bytes]) -> Entry:
+        return local_files.write(self.staging / _PARTS / file, chunks)
 
     def local_folder(self) -> Path:
         return self.staging
@@ -72,18 +68,19 @@ class FolderDraft(Draft):
     def has_marker(self) -> bool:
         return (self.staging / ".main").exists()
 
-    def commit(self, info: dict[str, Any], sealed: Mapping[str, Entry], replaces: Iterable[str] = ()) -> None:
-        files = {name: seal(path) for name, path in _files_in(self.staging).items()}
+    def commit(self, info: dict[str, Any], written: Mapping[str, Entry], replaces: Iterable[str] = ()) -> None:
+        known = {f"{_PARTS}/{name}": entry for name, entry in written.items()}
+        files = {name: known.get(name) or seal(path) for name, path in _files_in(self.staging).items()}
         _write_manifest(self.staging, Manifest(files, info))
         for path in (*filter(Path.is_dir, self.staging.rglob("*")), self.staging):
-            sync(path)
+            sync_folder(path)
         replaced = self._folder.parent / _REPLACED / self._folder.name
         if self._folder.exists():
             self._keep_others_files()
             replaced.parent.mkdir(exist_ok=True)
-            self._folder.rename(replaced)
-        self.staging.rename(self._folder)
-        sync(self._folder.parent)
+            _move(self._folder, replaced)
+        _move(self.staging, self._folder)
+        sync_folder(self._folder.parent)
         clear_leftovers(self._folder.parent)
 
     def abort(self) -> None:
@@ -102,23 +99,22 @@ def clear_leftovers(run: Path) -> None:
     """Finish or undo what killed saves have left. One rank of each file system calls this."""
     for replaced in (run / _REPLACED).glob("*"):
         if not (run / replaced.name).exists():
-            replaced.rename(run / replaced.name)
+            _move(replaced, run / replaced.name)
     for name in (_STAGING, _REPLACED, _DISCARDED):
         shutil.rmtree(run / name, ignore_errors=True)
 
 
 def newest_first(run: Path) -> list[Path]:
     """The checkpoint folders, by their steps."""
-    folders = [
-        path for path in run.glob("checkpoint-*") if re.fullmatch("checkpoint-[0-9]+", path.name) and path.is_dir()
-    ]
+    paths = [run / name for name in local_files.names_in(run) if re.fullmatch("checkpoint-[0-9]+", name)]
+    folders = [path for path in paths if path.is_dir()]
     return sorted(folders, key=lambda path: int(path.name.partition("-")[2]), reverse=True)
 
 
-def verified(folder: Path, ranks: Runtime) -> Manifest | None:
+def verified(folder: Path, ranks: Runtime) -> OpenCheckpoint | None:
     """Raise `DamagedCheckpointError` unless a checkpoint is intact. None for a stock `Trainer`'s, which has no sums."""
     if (folder / MANIFEST).exists() or (folder / _PARTS).exists():
-        return find.verified(str(folder), ranks)
+        return find.verified(str(folder), ranks, ranks.rank)
     try:
         json.loads((folder / STATE_FILE).read_bytes())  # `Trainer` writes it last.
     except (FileNotFoundError, ValueError) as error:
@@ -126,11 +122,10 @@ def verified(folder: Path, ranks: Runtime) -> Manifest | None:
     return None
 
 
-def reader(folder: Path, manifest: Manifest, rank: int) -> CheckpointReader:
+def reader(checkpoint: OpenCheckpoint, rank: int) -> CheckpointReader:
     """For Paceline's parts."""
-    prefix = f"{_PARTS}/"
-    parts = {name.removeprefix(prefix): entry for name, entry in manifest.files.items() if name.startswith(prefix)}
-    return CheckpointReader(str(folder / _PARTS), Manifest(parts, manifest.info), weights_only=True, rank=rank)
+    with checkpoint:  # Lets go of `Trainer`'s large files.
+        return CheckpointReader(checkpoint, weights_only=True, rank=rank, folder=f"{_PARTS}/")
 
 
 def stock_ranks(folder: Path) -> int | None:
@@ -143,7 +138,7 @@ def set_aside(folder: Path) -> None:
     """Rename a damaged checkpoint, so that no tool takes it for the newest."""
     names = (f"damaged-{folder.name}" + (f"-{number}" if number else "") for number in count())
     if folder.exists():
-        folder.rename(next(path for name in names if not (path := folder.with_name(name)).exists()))
+        _move(folder, next(path for name in names if not (path := folder.with_name(name)).exists()))
 
 
 def rotate(newest: Path, limit: int | None, best: str | None) -> None:
@@ -156,7 +151,7 @@ def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     discarded = newest.parent / _DISCARDED
     for folder in others[max(limit - len(kept), 0) :]:
         discarded.mkdir(exist_ok=True)
-        folder.rename(discarded / folder.name)
+        _move(folder, discarded / folder.name)
     shutil.rmtree(discarded, ignore_errors=True)
 
 
@@ -176,6 +171,11 @@ def accept_changes(folder: Path, before: Mapping[str, tuple[int, int]]) -> None:
     _write_manifest(folder, Manifest(unchanged | changed, old.info))
 
 
+def _move(source: Path, target: Path) -> None:
+    """File by file, a folder counts as damaged from its first one until its manifest has come."""
+    local_files.move_folder(source, target, order=lambda path: (path.parts[0] != _PARTS, path.name == MANIFEST))
+
+
 def _files_in(folder: Path) -> dict[str, Path]:
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and not path.is_symlink())
     return {path.relative_to(folder).as_posix(): path for path in paths if path != folder / MANIFEST}
@@ -193,4 +193,4 @@ def _write_manifest(folder: Path, manifest: Manifest) -> None:
     draft = folder / f".{MANIFEST}.draft"
     draft.write_text(manifest.text(), "utf-8")
     sync(draft)
-    os.replace(draft, folder / MANIFEST)
+    local_files.move(draft, folder / MANIFEST)

@@ -18,13 +18,16 @@ from typing import Any
 
 from paceline.checkpoint import save
 from paceline.checkpoint.components.base import Component
+from paceline.checkpoint.custody import Custody
 from paceline.compat.trainer import folders, private
+from paceline.compat.trainer.custody import TrainersCustodian
 from paceline.compat.trainer.deferred import DeferredWrites
+from paceline.compat.trainer.mirror import Mirror
 from paceline.core import nested
 from paceline.distributed import objects
 from paceline.storage.background import BackgroundSave, HostBuffers
 from paceline.storage.coordination import SaveCoordinator
-from paceline.storage.writer import CheckpointWriter
+from paceline.storage.writer import CheckpointWriter, Custodian
 
 SERIES = "trainer"
 
@@ -32,10 +35,13 @@ SERIES = "trainer"
 class Saves:
     """At most one is in flight."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, mirror: Mirror | None) -> None:
         self._trainer = trainer
         self._run = trainer.accelerator._run
         self._world = self._run.engine.topology.world
+        self._mirror = mirror if self._world.rank == 0 else None
+        self._places = [] if mirror is None else [mirror.location]
+        self.custody = Custody()
         self._deferred = DeferredWrites()
         self._buffers = HostBuffers()
         self._in_flight: BackgroundSave | None = None
@@ -67,10 +73,13 @@ class Saves:
         trainer = self._trainer
         self.folder = run.absolute() / f"checkpoint-{trainer.state.global_step}"
         draft = folders.FolderDraft(self.folder, self._deferred.run)
+        for place in (str(self.folder.parent), *self._places):
+            self.custody.hold_on_main_rank(self._world, place)
         if trainer.args.should_save:
             folders.clear_leftovers(self.folder.parent)
         objects.barrier(self._world)
-        writer = self._writer(self.folder, draft)
+        custodian = TrainersCustodian(self.custody, self.folder, trainer.args.save_total_limit, self._mirror)
+        writer = self._writer(self.folder, draft, custodian)
         is_blocking = private.may_touch_saved_files(trainer)
         try:
             writer.arrive(needs_every_rank=False)
@@ -81,6 +90,7 @@ class Saves:
         except BaseException as error:
             writer.abandon(error)
             raise
+        custodian.best = trainer.state.best_model_checkpoint
         self._state = copy.copy(trainer.state)
         self._state.log_history = list(trainer.state.log_history)
 
@@ -107,6 +117,8 @@ class Saves:
         objects.barrier(self._world)
         if self.folder and args.should_save and (self._world.rank == 0 or args.save_on_each_node):
             folders.accept_changes(self.folder, before)
+        if self.folder and self._mirror is not None:
+            self._mirror.upload(self.folder)
         return control
 
     def finish(self) -> None:
@@ -121,13 +133,9 @@ class Saves:
             with private.replaced(self._trainer, "state", self._state):
                 action()
 
-    def _writer(self, folder: Path, draft: folders.FolderDraft) -> CheckpointWriter:
+    def _writer(self, folder: Path, draft: folders.FolderDraft, custodian: Custodian) -> CheckpointWriter:
         trainer = self._trainer
         subject = f"{SERIES} {objects.share(self._world, uuid.uuid4().hex)}"
-
-        def rotate() -> None:
-            folders.rotate(folder, trainer.args.save_total_limit, self._state.best_model_checkpoint)
-
         return CheckpointWriter(
             str(folder),
             draft,
@@ -135,7 +143,7 @@ class Saves:
             may_write=trainer.args.should_save,
             wait=10,
             deadline=None,
-            after_commit=rotate,
+            custodian=custodian,
         )
 
     def _stage(self, stock: Callable[[], Any], run: Path, staging: Path, defers: bool) -> None:

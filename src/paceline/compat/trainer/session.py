@@ -53,7 +53,7 @@ class Session:
         self._world = self._engine.topology.world
         self._settings = trainer.accelerator._for_trainer
         self._stack = ExitStack()
-        self._saves = Saves(trainer)
+        self._saves = Saves(trainer, self._settings["mirror"])
         self._poll = Poll(self._world)
         self._steps = trainer.args.gradient_accumulation_steps
         """As the script has it."""
@@ -87,6 +87,7 @@ class Session:
         self._settings["calls"] += 1
         self._trap = SignalTrap()
         self._stack.callback(self._trap.release)
+        self._stack.callback(self._saves.custody.release)
         self._stack.enter_context(private.replaced(trainer, _ATTRIBUTE, self))
         self._stack.enter_context(private.replaced(trainer.args, "gradient_accumulation_steps", self._steps))
         self._stack.enter_context(private.replaced(self._accelerator._checkpointer, "stand_in", self._rehearse_save))
@@ -125,12 +126,13 @@ class Session:
         if rehearsal := self._engine.loop.observer.own_project():
             run = Path(rehearsal, "checkpoints", "checkpoint_0")
             asked = run.exists() or (asked is not True and asked)
-        self._chosen = choice.choose(asked, run, self._world, args.should_save, self._settings["calls"])
+        calls = self._settings["calls"]
+        self._chosen = choice.choose(asked, run, self._world, args.should_save, calls, self._settings["mirror"])
         if self._chosen is None:
             return None
-        folder, manifest = self._chosen
-        if manifest is not None:
-            reader = folders.reader(folder, manifest, self._world.rank)
+        folder, checkpoint = self._chosen
+        if checkpoint is not None:
+            reader = folders.reader(checkpoint, self._world.rank)
             self._saved = SavedCheckpoint(reader, self._engine.topology, run_has_shards=False)
         return str(folder)
 
@@ -337,6 +339,7 @@ class Session:
 
     def _save_and_exit(self) -> None:
         trainer = self._trainer
+        self._saves.custody.is_leaving.set()
         if self._saved_step != trainer.state.global_step:
             self._save_now()
             trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
