@@ -116,6 +116,7 @@ def measure(size: int) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    sys.setswitchinterval(10)  # Otherwise thousands of threads spend their time asking for the interpreter's lock.
     print("| Ranks | Messages | Bytes | Looks | Main's messages | Main's bytes | Keys left | Manifest | Same | Half |")
     for count in map(int, sys.argv[1:] or (64, 256, 1024, 4096)):
         measure(count)

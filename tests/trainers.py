@@ -97,9 +97,11 @@ def build(folder, kind="rows", dropout=0.1, subclass=None, **arguments):
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=dropout))
     data = {"stream": Stream(), "table stream": datasets.Dataset.from_list(rows).to_iterable_dataset(2)}.get(kind, rows)
+    data = Countdown() if kind == "stateful stream" else data
+    callbacks = [transformers.EarlyStoppingCallback(2)] if kind == "impatient" else []
     settings = transformers.TrainingArguments(**arguments)
     kind = subclass(transformers.Trainer) if subclass else transformers.Trainer
-    return kind(model, settings, collate, data, rows[:7])
+    return kind(model, settings, collate, data, rows[:7], callbacks=callbacks)
 
 
 def at_step(step, action):
@@ -122,6 +124,25 @@ def die_in_the_next_save(args):
     from paceline.compat.trainer import folders
 
     folders.seal = lambda path: os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Countdown(IterableDataset):
+    """A stream with a state, which counts what is read of it."""
+
+    place = reads = 0
+
+    def __iter__(self):
+        while self.place < ROWS:
+            self.place += 1
+            self.reads += 1
+            yield {"input_ids": tokens(self.place - 1)}
+        self.place = 0
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
 
 
 def run(folder, resume=None, fault=None, env=None, **settings):
@@ -157,6 +178,7 @@ def _train(trainer, resume, fault):
         weights=torch.cat([parameter.detach().flatten() for parameter in parameters]).cpu(),
         seen=seen,
         logs=[entry for entry in trainer.state.log_history if "loss" in entry],
+        reads=getattr(trainer.train_dataset, "reads", None),
         best=trainer.state.best_model_checkpoint,
         warnings=[str(one.message) for one in caught if issubclass(one.category, paceline.PacelineWarning)],
     )

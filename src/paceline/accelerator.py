@@ -599,11 +599,13 @@ class Accelerator(ProcessControl):
     @property
     def step(self) -> int:
         """Micro-batches in the open accumulation window. Setting it to 0 begins the count again."""
-        return self._loop.micro_step
+        value, turns = vars(self).get("_step_as_set", (0, None))
+        return int(value) if turns == self._loop.turns else self._loop.micro_step
 
     @step.setter
     def step(self, micro_batches: int) -> None:
         self._loop.restore_micro_step(checks.integer("step", micro_batches, 0))
+        self._step_as_set = micro_batches, self._loop.turns
 
     @property
     def updates(self) -> int:

@@ -390,3 +390,54 @@ def test_new_machine_resumes_from_the_bucket_with_the_best_checkpoint(on, minio,
     assert sorted({name.split("/")[0] for name in minio.names(bucket)}) == ["checkpoint-2", "checkpoint-9"]
     named = on(2, tmp_path / "named", f"{bucket}/checkpoint-2", env={"AWS_ENDPOINT_URL": minio.endpoint}, **settings)
     assert_same(named[0], whole)
+
+
+@pytest.mark.parametrize("loss", ["mean", "by the count", "own tokens"])
+def test_resized_run_scales_any_loss_as_it_did(on, tmp_path, loss):
+    def subclass(base):
+        class Own(base):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                return model(**inputs, num_items_in_batch=None if loss == "mean" else num_items_in_batch).loss
+
+        return Own
+
+    settings = {"dropout": 0.0, "save_steps": 2, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
+    settings |= {"average_tokens_across_devices": False} if loss == "own tokens" else {"subclass": subclass}
+    whole = on(2, tmp_path, **settings)[0]
+    resumed = on(3, tmp_path / "resumed", str(tmp_path / "checkpoint-2"), **settings)[0]
+    torch.testing.assert_close(resumed.weights, whole.weights, atol=1e-5, rtol=1e-4)
+    assert [entry["loss"] for entry in resumed.logs] == pytest.approx([entry["loss"] for entry in whole.logs], 1e-3)
+
+
+def test_run_that_stopped_inside_an_epoch_goes_on_there(on, tmp_path):
+    settings = {"save_strategy": "epoch", "lr_scheduler_type": "constant"}
+    on(1, tmp_path, max_steps=3, **settings)
+    assert_same(on(1, tmp_path, True, **settings)[0], on(1, tmp_path / "whole", **settings)[0])
+
+
+def test_early_stopping_keeps_its_count_and_its_verdict(on, tmp_path):
+    settings = {"kind": "impatient", "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "max_steps": 20}
+    settings |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    whole = on(1, tmp_path, **settings)[0]
+    assert whole.step == 6
+    for step in (4, 6):
+        assert_same(on(1, tmp_path / str(step), str(tmp_path / f"checkpoint-{step}"), **settings)[0], whole)
+
+
+@pytest.mark.parametrize("kind", ["rows", "stateful stream"])
+def test_resume_from_an_epochs_last_update_logs_that_epoch_and_reads_none_of_it(on, tmp_path, kind):
+    settings = {"kind": kind, "logging_strategy": "epoch", "save_steps": 8, "max_steps": 10}
+    whole = on(1, tmp_path, **settings)[0]
+    resumed = on(1, tmp_path / "resumed", str(tmp_path / "checkpoint-8"), **settings)[0]
+    assert_same(resumed, whole)
+    assert resumed.logs == whole.logs and (resumed.reads or 0) < 20
+
+
+def test_restart_gives_each_of_several_trainers_only_its_own_checkpoints(tmp_path):
+    def work(restarts):
+        env = {"TORCHELASTIC_RESTART_COUNT": restarts, "PACELINE_LAUNCHED_AT": "0"}
+        rates = [0.01] if restarts == "0" else [0.01, 0.02]
+        return [min(trainers.run(tmp_path, env=env, learning_rate=rate).seen, default=None) for rate in rates]
+
+    ranks.run(1, work, "0")
+    assert ranks.run(1, work, "1") == [[None, 0]]

@@ -66,6 +66,11 @@ class Accelerator(accelerator.Accelerator):
         return self._run.registered
 
     @property
+    def num_processes(self) -> int:
+        """The job's processes. Inside a step of a `Trainer` that was resized, those that its run began on."""
+        return int(vars(self).get("_processes_shown") or super().num_processes)
+
+    @property
     def native_amp(self) -> bool:
         """Whether the models run under autocast."""
         return self.mixed_precision != "no"

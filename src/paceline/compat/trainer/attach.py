@@ -48,7 +48,7 @@ def adopt(trainer: Any, accelerator: Any) -> None:
         return
     # It applies only inside training steps. Otherwise it would take a loader for evaluation for the training one.
     mirror = None if engine.loop.observer.is_rehearsal else Mirror.from_environment()
-    accelerator._for_trainer = {"global_batch_size": engine.global_batch_size, "calls": 0, "mirror": mirror}
+    accelerator._for_trainer = {"global_batch_size": engine.global_batch_size, "mirror": mirror}
     engine.global_batch_size = None
     engine.loop.weighs_losses = False
     observer = engine.loop.observer

@@ -1,6 +1,7 @@
 """Which checkpoint a call of `Trainer.train` resumes from."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -27,8 +28,17 @@ class Chosen(NamedTuple):
     """None if a stock `Trainer` wrote it."""
 
 
+_calls: Counter[Path] = Counter()
+
+
+def count_call(run: Path) -> int:
+    """Number a call of `train` among those that this process has made for the folder, with whichever trainer."""
+    _calls[run.absolute()] += 1
+    return _calls[run.absolute()]
+
+
 def job_facts(call: int) -> dict[str, Any]:
-    """For the manifest: what tells a restarted job its own checkpoints. `call` counts the calls of `train`."""
+    """For the manifest: what tells a restarted job its own checkpoints."""
     return {"call": call, "slurm_job": environment.text("SLURM_JOB_ID")}
 
 

@@ -110,6 +110,19 @@ def go_on_summing_loss(trainer: Any, since: int, carried: float) -> None:
     trainer._total_loss_scalar -= carried
 
 
+def stateful_callbacks(trainer: Any) -> list[Any]:
+    """Those whose `state()` goes into `trainer_state.json`. `Trainer` restores it only on request."""
+    exportable = sys.modules["transformers.trainer_callback"].ExportableState
+    return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, exportable)]
+
+
+def has_stopped_early(trainer: Any) -> bool:
+    """Whether an `EarlyStoppingCallback` has run out of patience."""
+    kind = sys.modules["transformers.trainer_callback"].EarlyStoppingCallback
+    stoppers = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, kind)]
+    return any(0 < one.early_stopping_patience_counter >= one.early_stopping_patience for one in stoppers)
+
+
 def generates(trainer: Any) -> bool:
     """Whether this is one of trl's trainers that generate for several micro-batches at once, such as GRPO's."""
     return hasattr(trainer, "_buffered_inputs")

@@ -1,6 +1,7 @@
 """The component for where a `Trainer`'s run stands. It adds `trainer` to the parts `state` and `process`."""
 
 from dataclasses import asdict, dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ class Progress(Component):
     """In that epoch."""
     loss: Any = 0.0
     """This rank's sum since the last log."""
+    last_update: tuple[Any, Any] = (None, None)
+    """Its gradients' norm and its learning rate, which a log at the end of the epoch shows."""
+    after_epoch: dict[str, Any] | None = None
+    """The loader's state, if the resumed epoch's data had run out. `Trainer` is still to end that epoch."""
 
     def capture(self, capture: Capture) -> None:
         loader = None if self.loader is None else self.loader.state_dict()
@@ -36,6 +41,8 @@ class Progress(Component):
             "epoch": self.epoch,
             "updates": self.updates,
             "last_logged": private.last_logged_step(self.trainer),
+            "last_update": [None if value is None else float(value) for value in self.last_update],
+            "callbacks": {name: callback.state()["attributes"] for name, callback in self._callbacks().items()},
             "only_model": self.trainer.args.save_only_model,
         }
         loss = self.loss.item() if isinstance(self.loss, torch.Tensor) else self.loss
@@ -49,6 +56,7 @@ class Progress(Component):
         def apply() -> None:
             self.epoch = point["epoch"]
             self.updates = point["updates"]
+            self.last_update = tuple(point["last_update"])
             self.loss = sum(losses) / len(losses) if saved.is_resized else own["loss"]
             private.restore_trl_state(self.trainer, own["trl"])
             if options.seek and self.loader is not None and own["loader"] is not None:
@@ -56,10 +64,41 @@ class Progress(Component):
 
         return Restore(apply)
 
+    def restore_callbacks(self, saved: SavedCheckpoint) -> None:
+        """Their counters, such as early stopping's. Their arguments stay the script's."""
+        for name, callback in self._callbacks().items():
+            vars(callback).update(saved.state["trainer"]["callbacks"].get(name, {}))
+
+    def end_epoch(self) -> None:
+        """Go on to the next."""
+        self.epoch += 1
+        self.updates = 0
+        if self.after_epoch is not None and self.loader is not None:
+            self.loader.load_state_dict(self.after_epoch)
+        self.after_epoch = None
+
+    def is_at_end_of_epoch(self) -> bool:
+        """Whether the epoch's last batch has been trained on."""
+        if self.loader is None:
+            return float(self.trainer.state.epoch).is_integer()
+        position = self.loader.state_dict()["position"]
+        return self.after_epoch is not None or position["finished"] or position["epoch"] > self.epoch
+
+    def _callbacks(self) -> dict[str, Any]:
+        named: dict[str, Any] = {}
+        for callback in private.stateful_callbacks(self.trainer):
+            names = (f"{number}.{type(callback).__name__}" for number in count())
+            named[next(name for name in names if name not in named)] = callback
+        return named
+
     def _seek(self, loader: PreparedLoader, state: dict[str, Any], saved_layout: Layout) -> None:
         """`Trainer` will skip so many batches from the start of the epoch, and must find that they are behind it."""
         steps = self.trainer.args.gradient_accumulation_steps
         position = state["position"]
+        if self.updates and position["epoch"] > self.epoch:
+            self.after_epoch = state
+            loader.load_state_dict(state)  # To be refused now, if at all.
+            return
         if self.updates and saved_layout.global_batch != self.layout.global_batch:
             loader.load_state_dict(state)
             self.updates = batches_behind(loader) // steps

@@ -31,10 +31,12 @@ from paceline.compat.trainer.layout import Layout
 from paceline.compat.trainer.progress import Progress
 from paceline.compat.trainer.saves import Saves
 from paceline.compat.trainer.windows import Windows
-from paceline.core.errors import PREEMPTED, ResumeWarning, warn
+from paceline.core.errors import PREEMPTED, ResumeError, ResumeWarning, warn
 from paceline.data.loader import PreparedLoader
+from paceline.data.state import RESTART
 from paceline.loop.batch_info import BatchInfo, RowCounts
 
+_RESTART = "set ignore_data_skip=True, to begin the epoch again."
 _ATTRIBUTE = "_paceline_session"
 Stock = Callable[..., Any]
 """The method that one of the session's stands in for."""
@@ -52,6 +54,7 @@ class Session:
         self._engine = trainer.accelerator._engine
         self._world = self._engine.topology.world
         self._settings = trainer.accelerator._for_trainer
+        self._call = choice.count_call(Path(trainer.args.output_dir))
         self._stack = ExitStack()
         self._saves = Saves(trainer, self._settings["mirror"])
         self._poll = Poll(self._world)
@@ -69,6 +72,8 @@ class Session:
         self._has_loader = True
         """False from the start of the training loop until that has got its loader."""
         self._has_stepped = False
+        self._had_stopped = False
+        """The saved run had stopped early."""
         self._owes_generators = False
         self._carried_loss = 0.0
         """What a resumed run is still to add to `Trainer`'s sum for the next log."""
@@ -84,7 +89,6 @@ class Session:
 
     def __enter__(self) -> "Session":
         trainer = self._trainer
-        self._settings["calls"] += 1
         self._trap = SignalTrap()
         self._stack.callback(self._trap.release)
         self._stack.callback(self._saves.custody.release)
@@ -126,8 +130,7 @@ class Session:
         if rehearsal := self._engine.loop.observer.own_project():
             run = Path(rehearsal, "checkpoints", "checkpoint_0")
             asked = run.exists() or (asked is not True and asked)
-        calls = self._settings["calls"]
-        self._chosen = choice.choose(asked, run, self._world, args.should_save, calls, self._settings["mirror"])
+        self._chosen = choice.choose(asked, run, self._world, args.should_save, self._call, self._settings["mirror"])
         if self._chosen is None:
             return None
         folder, checkpoint = self._chosen
@@ -206,6 +209,8 @@ class Session:
         control = stock(*args)
         if self._saved is not None:
             self._restore(self._components())
+            self._progress.restore_callbacks(self._saved)
+            self._had_stopped = private.has_stopped_early(self._trainer)
             self._owes_generators = True
             self._carried_loss = self._progress.loss
             self._saved_step = self._trainer.state.global_step
@@ -226,7 +231,10 @@ class Session:
         assert self._saved is not None
         seek = not self._trainer.args.ignore_data_skip
         options = LoadOptions(seek=seek, is_resume=True, restart_epoch=False, weights_only=True)
-        apply.restore(Components(components, components, components), self._saved, options, self._world)
+        try:
+            apply.restore(Components(components, components, components), self._saved, options, self._world)
+        except ResumeError as error:
+            raise ResumeError(str(error).replace(RESTART, _RESTART)) from None
 
     def _components(self) -> list[Component]:
         """Those that `Trainer`'s own files leave out, but for the generators and the progress."""
@@ -250,8 +258,8 @@ class Session:
         return control
 
     def _take_batches(self, stock: Stock, batches: Iterator[Any], count: int, device: Any) -> tuple[list[Any], Any]:
-        if self._has_ended():
-            return [], None  # The run was resumed from its last step.
+        if self._has_ended() or self._progress.after_epoch is not None:
+            return [], None  # The run was resumed from its last step, or from the epoch's.
         count = private.micro_batches_awaited(self._trainer, self._loader, self._progress.updates, count)
         if self._windows is not None:
             return self._windows.take(stock, batches, count, device)
@@ -290,20 +298,32 @@ class Session:
         return stock(*args)
 
     def _on_epoch_end(self, stock: Stock, *args: Any) -> Any:
-        self._progress.epoch += 1
-        self._progress.updates = 0
+        control = self._trainer.control
+        if self._has_ended() and not (self._has_stepped or self._progress.updates):
+            control.should_training_stop = True
+            return control  # The saved run had ended this way already.
+        is_cut_short = (control.should_training_stop or self._has_ended()) and not control.should_epoch_stop
+        if not is_cut_short or self._progress.is_at_end_of_epoch():
+            self._progress.end_epoch()
         control = stock(*args)
         control.should_training_stop |= self._has_ended()
         return control
 
     def _has_ended(self) -> bool:
         state = self._trainer.state
-        return bool(state.global_step >= state.max_steps)
+        return bool(state.global_step >= state.max_steps or self._had_stopped)
 
-    def _after_step(self, stock: Stock, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        """`Trainer` also calls this after each epoch."""
-        self._progress.loss = loss + self._carried_loss if self._carried_loss else loss
-        stock(loss, *args, **kwargs)
+    def _after_step(self, stock: Stock, loss: torch.Tensor, norm: Any, *args: Any, **kwargs: Any) -> None:
+        """`Trainer` also calls this after each epoch, which a resumed run may end before it has made a step."""
+        progress = self._progress
+        if self._has_stepped:
+            progress.last_update = norm, kwargs.get("learning_rate")
+        else:
+            norm, kwargs["learning_rate"] = progress.last_update
+            loss += self._carried_loss
+            self._carried_loss = 0.0
+        progress.loss = loss
+        stock(loss, norm, *args, **kwargs)
         if not self._engine.loop.observer.on_checkpoint():
             return
         # Here `due` stands for a save that is still being written.
@@ -325,7 +345,7 @@ class Session:
         run = Path(self._rehearsal_folder or getattr(trainer, private.RUN_FOLDER)(trial=self._trial))
         components = [EqualReplicas(self._engine), *self._components(), RandomGenerators(self._engine), self._progress]
         with private.replaced(trainer.args, "gradient_accumulation_steps", self._steps):
-            self._saves.begin(stock, run, components, choice.job_facts(self._settings["calls"]))
+            self._saves.begin(stock, run, components, choice.job_facts(self._call))
         self._saved_step = None if trainer.args.save_only_model else trainer.state.global_step
         self._step_of_last_save = trainer.state.global_step
 

@@ -3,9 +3,11 @@
 `Trainer` takes an update's batches at once, and then steps through them. It is shown equally many on each rank. Some
 are only placeholders: for a repeat of weight zero, which keeps this rank in step with the others, or for nothing.
 
-Each real loss is computed as if one process had the whole update, so that its bits do not depend on the number of them.
+Each real loss is computed as on the ranks that the run began on, however the script scales it. Under a global batch size
+that is one rank with the whole update, so that the bits do not depend on the number of them.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -19,6 +21,7 @@ from paceline.compat.trainer import private
 from paceline.compat.trainer.layout import Layout
 from paceline.core import nested
 from paceline.core.errors import ConfigurationError
+from paceline.data import huggingface
 from paceline.data.loader import PreparedLoader, cursor_of
 from paceline.distributed import objects
 from paceline.loop.batch_info import BatchInfo
@@ -32,7 +35,12 @@ class _Taken:
     info: BatchInfo
     key: int
     delivered: int
-    is_real: bool
+    number: int | None
+    """Among the micro-batches of all ranks in the update. None for a repeat."""
+
+    @property
+    def is_real(self) -> bool:
+        return self.number is not None
 
 
 def placeholder(batch: Any) -> Any:
@@ -47,6 +55,10 @@ class Windows:
         self._trainer = trainer
         self._engine = trainer.accelerator._engine
         self._global_batch = layout.global_batch
+        self._ranks = layout.ranks or 1
+        """Those whose arithmetic is kept."""
+        self._items_by_rank: list[Any] = []
+        """If each of those counted only its own tokens: the counts."""
         self._waiting: deque[_Taken | None] = deque()
         self._size = 0
         """The real micro-batches of all ranks in the update."""
@@ -78,9 +90,17 @@ class Windows:
         self._waiting = deque([*[None] * idle, *taken])
         empty = placeholder(taken[0].batch)
         shown = [*[empty] * idle, *(one.batch if one.is_real else empty for one in taken)]
+        if self._ranks > 1 and not self._trainer.args.average_tokens_across_devices:
+            self._items_by_rank = [self._count_of_rank(stock, taken, rank, device) for rank in range(self._ranks)]
         return shown, self._total(own_items, device)
 
-    def step(self, stock: Callable[..., torch.Tensor], model: Any, _: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _count_of_rank(self, stock: Callable[..., Any], taken: list[_Taken], rank: int, device: Any) -> Any:
+        own = [one.batch for one in taken if one.number is not None and one.number % self._ranks == rank]
+        return self._total(stock(iter(own), len(own), device)[1], device)
+
+    def step(
+        self, stock: Callable[..., torch.Tensor], model: Any, _: Any, num_items_in_batch: Any = None
+    ) -> torch.Tensor:
         """`training_step`. `Trainer` logs the ranks' mean of what this returns."""
         trainer = self._trainer
         taken = self._waiting.popleft()
@@ -92,21 +112,23 @@ class Windows:
 
         def weighted_backward(loss: torch.Tensor, **options: Any) -> None:
             # The loss is this micro-batch's share of the update's, and the engine takes their mean.
-            backward(loss * self._size, weight=float(taken.is_real), **options)
+            backward(loss * (self._size / self._ranks), weight=float(taken.is_real), **options)
 
-        private.set_micro_batches(trainer, self._size)
+        private.set_micro_batches(trainer, math.ceil(self._size / self._ranks))
+        if self._items_by_rank:
+            num_items_in_batch = self._items_by_rank[(taken.number or 0) % self._ranks]
         with ExitStack() as stack:
             self._put_in_hand(taken, stack)
             stack.enter_context(private.replaced(self._engine, "global_batch_size", self._global_batch))
             stack.enter_context(private.replaced(accelerator, "backward", weighted_backward))
-            stack.enter_context(private.replaced(trainer.args, "average_tokens_across_devices", False))
+            stack.enter_context(private.replaced(accelerator, "_processes_shown", self._ranks))
             stack.enter_context(accelerator.accumulate(model))
-            loss = stock(model, taken.batch, *args, **kwargs)
+            loss = stock(model, taken.batch, num_items_in_batch)
         if self._engine.loop.backwards == passes:
             raise ConfigurationError(
                 "To keep its updates on this number of processes, training_step must call accelerator.backward(loss)."
             )
-        return loss * self._engine.topology.data.size if taken.is_real else torch.zeros_like(loss)
+        return loss * (self._engine.topology.data.size / self._ranks) if taken.is_real else torch.zeros_like(loss)
 
     def _window(self, batches: Iterator[Any]) -> Iterator[_Taken]:
         """This rank's real micro-batches come first."""
@@ -117,8 +139,7 @@ class Windows:
             window = iteration.batch_info.window
             assert window is not None
             self._size = window.size
-            is_real = window.micro_batches[rank] is not None
-            yield _Taken(batch, iteration.batch_info, iteration.key, iteration.delivered, is_real)
+            yield _Taken(batch, iteration.batch_info, iteration.key, iteration.delivered, window.micro_batches[rank])
             if window.closes:
                 return
 
@@ -148,8 +169,11 @@ def _why_not(trainer: Any, loader: Any, layout: Layout) -> str | None:
     if private.generates(trainer):
         return f"{type(trainer).__name__} groups its generations by the number of processes"
     options = cursor_of(loader).options
-    if options.presharded or options.config.split_batches:
-        return "its data is split by rank" if options.presharded else "split_batches is set"
+    may_take_shards = options.config.dispatch_batches is False and (layout.ranks or 1) > 1
+    if options.presharded or (may_take_shards and huggingface.can_shard(loader.dataset, layout.ranks or 1)):
+        return "its data is split by rank"
+    if options.config.split_batches:
+        return "split_batches is set"
     if (loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)) != layout.batch_size:
         return "its loader's batches do not have per_device_train_batch_size samples"
     return None
