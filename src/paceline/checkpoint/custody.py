@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 
+from paceline.core import threads
 from paceline.core.errors import CheckpointError
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
@@ -85,10 +86,9 @@ class Custody:
             except Exception as error:
                 errors.append(error)
 
-        thread = self._rotating = threading.Thread(target=work, name="paceline-rotation", daemon=True)
-        thread.start()
+        thread = self._rotating = threads.start(work, "paceline-rotation", daemon=True)
         deadline = time.monotonic() + _GRACE_SECONDS
-        while thread.is_alive() and not (self.is_leaving.is_set() and time.monotonic() > deadline):
+        while thread and thread.is_alive() and not (self.is_leaving.is_set() and time.monotonic() > deadline):
             thread.join(0.05)
         if errors:
             raise errors[0]

@@ -74,9 +74,16 @@ def _has_same_bits(saved: torch.Tensor, live: torch.Tensor) -> bool:
     if ties.identity(saved) == ties.identity(live):
         return True
     saved = saved.to(live.device)
+    if saved.nbytes > 1 << 16 and all(_fills_words(tensor) for tensor in (saved, live)):
+        return torch.equal(tensor_bytes(saved).view(torch.int64), tensor_bytes(live).view(torch.int64))
     # The second is for NaN.
     is_equal = saved.element_size() > 1 and torch.equal(saved, live)
     return is_equal or torch.equal(tensor_bytes(saved), tensor_bytes(live))
+
+
+def _fills_words(tensor: torch.Tensor) -> bool:
+    """Whether it can be compared eight bytes at a time, which is quicker."""
+    return tensor.is_contiguous() and not (tensor.nbytes % 8 or tensor.storage_offset() * tensor.itemsize % 8)
 
 
 def _is_number(value: Any) -> bool:

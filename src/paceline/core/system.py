@@ -6,11 +6,12 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
+from paceline.core import threads
 from paceline.core.errors import UnsupportedError
 
 IS_WINDOWS = sys.platform == "win32"
@@ -61,6 +62,20 @@ def start_writing_back(descriptor: int, offset: int) -> None:
     """Have the disk begin with a file's bytes from this offset on, without waiting for it. Only Linux can."""
     if sys.platform == "linux":
         c_library().sync_file_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(0), 2)  # SYNC_FILE_RANGE_WRITE
+
+
+@contextmanager
+def freed_later(path: Path) -> Iterator[None]:
+    """If the block replaces this file, a thread waits while its space is freed, which is slow for a large one."""
+    descriptor = None
+    with suppress(OSError):
+        if sys.platform == "linux" and path.stat().st_size > 1 << 26:
+            descriptor = os.open(path, os.O_PATH)
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            threads.start(partial(os.close, descriptor), "paceline-freeing")
 
 
 def path_of_open(file: IO[bytes]) -> str:

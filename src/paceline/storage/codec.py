@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.core import dtensor, ties, torch_private
+from paceline.core import dtensor, threads, ties, torch_private
 from paceline.core.errors import CheckpointError
 
 _STORED_DTYPES = {
@@ -26,6 +26,7 @@ _STORED_DTYPES = {
         *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
     )
 }
+_WORTH_A_THREAD = 1 << 20
 _JSON = (type(None), bool, int, float, str)
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
@@ -73,7 +74,10 @@ def decode(
     structure: Any, tensors: Mapping[str, torch.Tensor], weights_only: bool, copy: bool, sharded: Callable[[Any], Any]
 ) -> Any:
     """Without `copy`, the result refers to `tensors`, which may be a mapping of a file."""
-    return _Decoder(tensors, weights_only, copy, sharded).decode(structure)
+    decoder = _Decoder(tensors, weights_only, copy, sharded)
+    value = decoder.decode(structure)
+    decoder.fill()
+    return value
 
 
 def with_ties(state: Encoded) -> dict[str, torch.Tensor]:
@@ -192,6 +196,12 @@ class _Decoder:
         self._weights_only = weights_only
         self._copy = copy
         self._sharded = sharded
+        self._to_fill: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def fill(self) -> None:
+        """Make the large copies, several at a time: a launched rank's torch has one thread."""
+        threads.in_parallel(torch.inference_mode()(lambda pair: pair[0].copy_(pair[1])), self._to_fill)
+        self._to_fill = []
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -230,6 +240,8 @@ class _Decoder:
     def _collection(self, tag: str, node: dict[str, Any], items: list[Any]) -> Any:
         if tag == "deque":
             return collections.deque(items, node["limit"])
+        if tag in ("sparse", "complex tensor"):
+            self.fill()
         if tag == "sparse":
             return torch.sparse_coo_tensor(
                 items[0], items[1], node["shape"], is_coalesced=node["coalesced"], check_invariants=True
@@ -241,5 +253,10 @@ class _Decoder:
     def _tensor(self, node: dict[str, Any], tensor: torch.Tensor) -> torch.Tensor:
         if self._copy:
             order = node.get("order", range(tensor.ndim))
-            tensor = torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype, device="cpu").copy_(tensor)
+            stored = tensor
+            tensor = torch.empty_permuted(stored.shape, list(order), dtype=stored.dtype, device="cpu")
+            if stored.nbytes < _WORTH_A_THREAD:
+                tensor.copy_(stored)
+            else:
+                self._to_fill.append((tensor, stored))
         return torch.nn.Parameter(tensor, node["parameter"]) if "parameter" in node else tensor

@@ -6,12 +6,12 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from paceline.core import threads
 from paceline.core.errors import CheckpointError, ConfigurationError, DamagedCheckpointError
 from paceline.storage import local_files
 from paceline.storage.base import Claim, Draft, Status, Storage, Stored
@@ -116,10 +116,8 @@ class LocalStored(Stored):
     def faults(self, files: Iterable[str], keeps: Callable[[str], bool]) -> dict[str, str]:
         names = list(files)
         large = [name for name in names if self.manifest.files[name].size > _WORTH_A_THREAD]
-        with ThreadPoolExecutor(4) as pool:
-            pending = {name: pool.submit(self._fault, name, keeps(name)) for name in large}
-            found = {name: self._fault(name, keeps(name)) for name in names if name not in pending}
-            found |= {name: future.result() for name, future in pending.items()}
+        found = dict(zip(large, threads.in_parallel(lambda name: self._fault(name, keeps(name)), large), strict=True))
+        found |= {name: self._fault(name, keeps(name)) for name in names if name not in found}
         return {name: fault for name, fault in found.items() if fault}
 
     def read(self, file: str, in_part: bool = False) -> Mapping[str, Any]:

@@ -93,7 +93,8 @@ def sync_folder(folder: Path) -> None:
 def move(source: Path, target: Path) -> None:
     """Replace a file. The source stays until the target is whole, so whoever looks there first finds a whole one."""
     try:
-        source.replace(target)
+        with system.freed_later(target):
+            source.replace(target)
     except OSError as error:
         if error.errno not in _NO_RENAME:
             raise

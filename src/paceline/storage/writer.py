@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 
+from paceline.core import threads
 from paceline.core.errors import CheckpointError, CheckpointWarning, warn
 from paceline.storage import codec, tensor_files
 from paceline.storage.base import Draft
@@ -191,12 +192,14 @@ class CheckpointWriter:
         if self._has_shared:
             return
         self._has_shared = True
-        for file, encoded in snapshot.weights.items():
-            # torch's own format keeps ties, so its readers expect every name.
-            tensors = codec.with_ties(encoded) if file.endswith(".bin") else encoded.tensors
-            self._written[file] = self.draft.put(file, tensors)
-        for part, encoded in snapshot.shared.items():
-            self._put(f"{part}.safetensors", encoded)
+        # torch's own format keeps ties, so its readers expect every name.
+        weights = snapshot.weights.items()
+        files = {file: codec.with_ties(one) if file.endswith(".bin") else one.tensors for file, one in weights}
+        files |= {f"{part}.safetensors": tensor_files.with_structure(one) for part, one in snapshot.shared.items()}
+        large = [file for file, tensors in files.items() if _is_worth_a_thread(tensors)]
+        written = threads.in_parallel(lambda file: self.draft.put(file, files[file]), large)
+        self._written |= dict(zip(large, written, strict=True))
+        self._written |= {file: self.draft.put(file, tensors) for file, tensors in files.items() if file not in large}
 
     def _write_alone(self, snapshot: Snapshot, absent: int) -> None:
         if absent and snapshot.why_not_alone:
@@ -302,6 +305,11 @@ class CheckpointWriter:
     def _commit(self, info: dict[str, Any]) -> None:
         self.custodian.before_commit()
         self.draft.commit(info, self._written)
+
+
+def _is_worth_a_thread(tensors: dict[str, Any]) -> bool:
+    """Not for tensors on a device, which another thread would read on another stream."""
+    return all(tensor.is_cpu for tensor in tensors.values()) and sum(one.nbytes for one in tensors.values()) > 1 << 25
 
 
 def _plan(info: dict[str, Any], offers: list[_Offer]) -> _WritePlan:

@@ -41,7 +41,8 @@ class _Lease:
         self._lock = threading.RLock()
         self._ended = threading.Event()
         self._version = self._take()
-        threading.Thread(target=self._keep_renewing, name="paceline-claim", daemon=True).start()
+        with suppress(RuntimeError):  # Python 3.12 starts no thread once the script has ended.
+            threading.Thread(target=self._keep_renewing, name="paceline-claim", daemon=True).start()
 
     def renew(self, client: Client) -> None:
         with self._lock:
