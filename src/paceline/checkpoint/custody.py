@@ -19,7 +19,7 @@ from paceline.core.errors import CheckpointError
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
 from paceline.storage import catalog
-from paceline.storage.base import Claim, Status
+from paceline.storage.base import JobClaim, Status
 from paceline.storage.choose import storage_for
 from paceline.storage.local_claim import taken
 from paceline.storage.rotation import Keeping, Rotation
@@ -50,11 +50,11 @@ class Custody:
         """A signal has come, so nothing waits for a rotation. The next run finishes it."""
         self.saved: dict[str, int] = {}
         """By project or location: when this job's last save there was made, if it has not loaded since."""
-        self._claims: dict[str, Claim] = {}
+        self._claims: dict[str, JobClaim] = {}
         self._rotating: threading.Thread | None = None
         weakref.finalize(self, _release, self._claims)
 
-    def hold(self, project: str) -> Claim:
+    def hold(self, project: str) -> JobClaim:
         """Claim a project, unless this job has."""
         if project not in self._claims:
             self._claims[project] = storage_for(project).claim(project, is_project=True)
@@ -106,7 +106,7 @@ def on_main_rank(world: Runtime, project: str, action: Callable[[], object]) -> 
         raise CheckpointError(fault)
 
 
-def _release(claims: dict[str, Claim]) -> None:
+def _release(claims: dict[str, JobClaim]) -> None:
     while claims:
         claims.popitem()[1].release()
 
@@ -126,7 +126,7 @@ class SaveCustodian(Custodian):
     is_main: bool
     prepare: Callable[[Snapshot], None] | None = None
     """Gets the snapshot once the place is this job's."""
-    _claim: Claim | None = None
+    _claim: JobClaim | None = None
     _created: int = 0
 
     def before_writing(self, snapshot: Snapshot) -> None:

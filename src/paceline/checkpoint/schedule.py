@@ -112,8 +112,10 @@ class Checkpointer:
             return None
         trap = self._trap = self._trap or SignalTrap()
         every = _checked_interval(every)
-        self._rules = replace(asked.after(self._rules), is_milestone=self._rules.is_milestone) if asked else self._rules
-        metric = asked.metric if asked else None
+        metric = None
+        if asked is not None:
+            self._rules = replace(asked.after(self._rules), is_milestone=self._rules.is_milestone)
+            metric = asked.metric
         attached = self._attach(metric, keep) if metric is not None and loop.progress == self._saved_at else None
         if not self._is_between_updates():
             if metric is not None and every is None and not attached:
@@ -249,6 +251,7 @@ class Checkpointer:
         assert series.keeping is not None
         keeping = replace(self._rules, progress=series.keeping.progress, is_milestone=series.keeping.is_milestone)
         keeping = replace(keeping, metric=objects.share(self.run.engine.topology.world, metric))
+        keep = keep and series.keep and max(keep, series.keep)  # No more go than at its save.
         series = replace(series, keep=keep, damaged=frozenset(self.damaged), keeping=keeping)
         absolute = catalog.numbered_location(series.project, series.number)
 

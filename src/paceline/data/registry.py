@@ -291,6 +291,13 @@ def _length(loader: PreparedLoader) -> int:
     return operator.length_hint(loader.dataset, sys.maxsize)
 
 
+def has_dataset_state(stored: Any) -> bool:
+    """Whether a loader's saved state holds one of its dataset's, which a resize compares among all ranks."""
+    position = stored["position"]
+    states = [stored["now"]["dataset"], *(mark["state"] for mark in position["marks"]), *position["origin"]["lanes"]]
+    return any(state is not None for state in states)
+
+
 def _dataset_states(stored: Any) -> int:
     return fingerprint([stored["now"]["dataset"], stored["position"]["marks"], stored["position"]["origin"]["lanes"]])
 

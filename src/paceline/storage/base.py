@@ -98,7 +98,7 @@ class Stored(Protocol):
         """Let go of what `faults` has kept."""
 
 
-class Claim(Protocol):
+class JobClaim(Protocol):
     """This job's right to save to a place. It ends with the process."""
 
     def confirm(self) -> None:
@@ -114,7 +114,7 @@ class Storage(Protocol):
     def check(self, location: str) -> None:
         """Raise `ConfigurationError` if no save here could succeed. This leaves nothing behind."""
 
-    def claim(self, location: str, is_project: bool) -> Claim:
+    def claim(self, location: str, is_project: bool) -> JobClaim:
         """Take a project or one checkpoint for this job, or raise `CheckpointError` if a living job has it."""
 
     def join(self, location: str, *names: str) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from paceline.core import threads
 from paceline.core.errors import CheckpointError, ConfigurationError, DamagedCheckpointError
 from paceline.storage import local_files
-from paceline.storage.base import Claim, Draft, Status, Storage, Stored
+from paceline.storage.base import Draft, JobClaim, Status, Storage, Stored
 from paceline.storage.local_claim import FolderLock
 from paceline.storage.local_files import is_there, names_in
 from paceline.storage.manifest import CHANGED, MANIFEST, Entry, Manifest
@@ -43,7 +43,7 @@ class LocalStorage(Storage):
                     "save there would be safe. Use another directory or, for a mounted bucket, its URL."
                 ) from error
 
-    def claim(self, location: str, is_project: bool) -> Claim:
+    def claim(self, location: str, is_project: bool) -> JobClaim:
         path = Path(location)
         folder = path if is_project or is_there(path) else StagedDirectory(path).beside
         folder.mkdir(parents=True, exist_ok=True)

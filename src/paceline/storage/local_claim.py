@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paceline.core import system
 from paceline.core.errors import CheckpointError
-from paceline.storage.base import Claim
+from paceline.storage.base import JobClaim
 
 _guard = threading.RLock()
 _descriptors: dict[tuple[int, int], int] = {}
@@ -24,7 +24,7 @@ def taken(location: str, by: str = "Another job") -> CheckpointError:
     )
 
 
-class FolderLock(Claim):
+class FolderLock(JobClaim):
     """Where folders cannot be locked, it holds nothing. A save still notices another job's checkpoints then."""
 
     def __init__(self, folder: Path, location: str) -> None:

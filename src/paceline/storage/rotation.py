@@ -99,12 +99,8 @@ class Rotation:
             self.forget(location)
         records = {location: self._record(location, location != newest) for location in (*older, newest)}
         self._tidied.add(project)
-        if keep is None:
-            return
         members = {one: record.keeping for one, record in records.items() if record and record.series == series}
-        whole = {one: keeping for one, keeping in members.items() if one not in damaged or one == newest}
-        stay = {newest, *[*(one for one in members if one not in whole), *whole][-keep:], *_kept_for_good(whole)}
-        for location in [one for one in members if one not in stay]:
+        for location in () if keep is None else _surplus(members, newest, keep, damaged):
             self._remove(location)
 
     def _record(self, location: str, tidies: bool) -> _Record | None:
@@ -126,6 +122,14 @@ class Rotation:
         if storage.status(location, _ATTACHED) is not Status.UNTOUCHED:
             storage.remove(location, _ATTACHED)
         storage.remove(location)
+
+
+def _surplus(members: dict[str, Keeping], newest: str, keep: int, damaged: Collection[str]) -> list[str]:
+    """`members` has the oldest first. Damaged ones count as older than all."""
+    whole = {one: keeping for one, keeping in members.items() if one not in damaged or one == newest}
+    in_order = sorted(members, key=whole.__contains__)
+    stay = {newest, *in_order[-keep:], *_kept_for_good(whole)}
+    return [one for one in members if one not in stay]
 
 
 def _rules(oldest_first: Collection[Keeping]) -> Keeping:

@@ -84,6 +84,10 @@ class _WritePlan(NamedTuple):
     indirect: list[int]
     """The ranks that do not see the main rank's draft."""
 
+    def files(self) -> dict[str, list[str | None]]:
+        """For each part, the file that each rank is to load."""
+        return {part: [None if one is None else _file(part, one) for one in self.owners[part]] for part in self.owners}
+
 
 class Custodian:
     """What a writer does around its files. This one does nothing."""
@@ -247,13 +251,10 @@ class CheckpointWriter:
             return None
         self.draft.set_marker(False)
         plan = _plan(snapshot.info, offers)
-        writers = [rank for rank, offer in enumerate(offers) if offer.is_writer]
-        first_with: dict[str, int] = {}
-        for rank, offer in enumerate(offers):
-            parts = [part for part, owners in plan.owners.items() if owners[rank] == rank]
-            hooks_files = [name for name in offer.hooks_files if first_with.setdefault(name, rank) == rank]
-            coordinator.post(f"task/{rank}", _Task(parts, offer.sees_main, writers, hooks_files))
-        for writer in writers[1:]:
+        tasks = _tasks(plan, offers)
+        for rank, task in enumerate(tasks):
+            coordinator.post(f"task/{rank}", task)
+        for writer in tasks[0].writers[1:]:
             coordinator.send("plan", json.dumps(plan).encode(), writer)
         return plan
 
@@ -274,15 +275,11 @@ class CheckpointWriter:
                     self._written[file] = self.draft.put_bytes(file, coordinator.receive(file))
         for entries in coordinator.report("written", {}):
             self._written |= {name: Entry(*entry) for name, entry in entries.items()}
-        parts = {
-            part: [None if owner is None else _file(part, owner) for owner in owners]
-            for part, owners in plan.owners.items()
-        }
         if coordinator.rank == 0:
             coordinator.post("commit", True)
         coordinator.read("commit")
         coordinator.raise_if_failed()
-        self._commit({**plan.info, "parts": parts})
+        self._commit({**plan.info, "parts": plan.files()})
         coordinator.count("committed")
         coordinator.wait_for_count("committed", len(task.writers))
         self.custodian.after_commit()
@@ -318,6 +315,17 @@ def _plan(info: dict[str, Any], offers: list[_Offer]) -> _WritePlan:
         first_with: dict[str | None, int | None] = {None: None}
         owners[part] = [first_with.setdefault(offer.digests.get(part), rank) for rank, offer in enumerate(offers)]
     return _WritePlan(info, owners, [rank for rank, offer in enumerate(offers) if not offer.sees_main])
+
+
+def _tasks(plan: _WritePlan, offers: list[_Offer]) -> list[_Task]:
+    writers = [rank for rank, offer in enumerate(offers) if offer.is_writer]
+    first_with: dict[str, int] = {}
+    tasks = []
+    for rank, offer in enumerate(offers):
+        parts = [part for part, owners in plan.owners.items() if owners[rank] == rank]
+        hooks_files = [name for name in offer.hooks_files if first_with.setdefault(name, rank) == rank]
+        tasks.append(_Task(parts, offer.sees_main, writers, hooks_files))
+    return tasks
 
 
 def _file(part: str, rank: int) -> str:

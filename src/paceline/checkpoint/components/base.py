@@ -17,7 +17,7 @@ A checkpoint has these parts, whose keys are the format:
 `state` may also have `optimizer_records` and `freezing`. A checkpoint without the first is of release 0.1.0.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -99,6 +99,7 @@ class SavedCheckpoint:
         self.resharder = Resharder() if run_has_shards or reader.manifest.version > 1 else None
         """None if the tensors are whole both in the files and in the run."""
         self._rank = topology.world.rank
+        self._data_rank = topology.data.rank
 
     def split(self, members: Sequence[T], prepared: Prepared) -> tuple[list[T], list[T]]:
         """Those that the checkpoint must have, and those that the release which saved it did not prepare."""
@@ -107,12 +108,19 @@ class SavedCheckpoint:
 
     @cached_property
     def processes(self) -> dict[int, dict[str, Any]]:
-        """The parts `process` that this rank needs, by the rank that saved them in its `data` group."""
-        files = self.info["parts"]["process"]
+        """The main rank's part `process` and this one's, by the rank that saved them in its `data` group."""
         if self.is_resized or self.was_saved_alone:
-            ranks = [rank for rank, file in enumerate(files) if file]
-        else:
-            ranks = sorted({0, self._rank})
+            sharing = self.grid[2]
+            return self._read([one * sharing + offset for one in (0, self._data_rank) for offset in range(sharing)])
+        return self._read([0, self._rank])
+
+    def all_processes(self) -> dict[int, dict[str, Any]]:
+        """On another layout, those of all ranks, which is much reading for a large job."""
+        return self._read(range(self.info["processes"])) if self.is_resized else self.processes
+
+    def _read(self, wanted: Iterable[int]) -> dict[int, dict[str, Any]]:
+        files = self.info["parts"]["process"]
+        ranks = [rank for rank in sorted(set(wanted)) if rank < len(files) and files[rank]]
         # Of the ranks that shared a batch one speaks for all: this rank, if it is among them.
         ranks.sort(key=lambda rank: rank == self._rank)
         return {rank // self.grid[2]: self.reader.part("process", files[rank]) for rank in ranks}

@@ -8,7 +8,7 @@ from paceline.checkpoint.components.base import Capture, Component, LoadOptions,
 from paceline.core import rng
 from paceline.core.errors import CheckpointWarning, ResumeError, warn
 from paceline.core.fingerprint import fingerprint
-from paceline.data.registry import Loaders, LoadersRestore
+from paceline.data.registry import Loaders, LoadersRestore, has_dataset_state
 from paceline.data.state import RESTART
 from paceline.loop.save_point import ResumePoint
 from paceline.loop.state import Loop
@@ -44,7 +44,9 @@ class DataPosition(Component):
         ]
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
-        known = {rank: process["loaders"] for rank, process in saved.processes.items()}
+        must_compare = any(map(has_dataset_state, saved.processes[0]["loaders"]["states"].values()))
+        processes = saved.all_processes() if must_compare else saved.processes
+        known = {rank: process["loaders"] for rank, process in processes.items()}
         by_rank = [known.get(rank) for rank in range(saved.grid[0] * saved.grid[1])]
         plan = self.plan = self.loaders.plan_restore(by_rank, options.seek, options.restart_epoch)
         return Restore(plan.apply, plan.warnings, plan.may_refuse, plan.back_up)

@@ -44,21 +44,12 @@ def job_facts(call: int) -> dict[str, Any]:
 
 def choose(asked: Any, run: Path, world: Runtime, writes: bool, call: int, mirror: Mirror | None) -> Chosen | None:
     """`asked` is `resume_from_checkpoint`. A rank that `writes` also tidies the folder. Every rank calls this."""
-    if writes and run.exists():
-        with suppress(CheckpointError):  # A save here is another job's, and this one will be refused if it saves too.
-            claim = storage_for(str(run)).claim(str(run), is_project=True)
-            folders.clear_leftovers(run)
-            claim.release()
+    if writes:
+        _tidy(run)
     restarts = environment.number("TORCHELASTIC_RESTART_COUNT", 0) + environment.number("SLURM_RESTART_COUNT", 0)
     reports = objects.exchange(world, (restarts, environment.number(environment.LAUNCHED_AT, 0)))
     is_restart = any(count for count, _ in reports)
-    if is_url(asked):
-        location = checked_location("resume_from_checkpoint", asked)
-        above = Mirror(storage_for(location).above(location, 1))
-        _on_each_machine(world, lambda: above.fetch_best(fetch(location, run)))
-        asked = run / Path(location).name
-    if mirror is not None and (asked is True or is_restart):
-        _on_each_machine(world, lambda: mirror.fetch_newest(run))
+    asked = _downloaded(asked, run, world, mirror if asked is True or is_restart else None)
     candidates = folders.newest_first(run) if world.rank == 0 else []
     if asked is not True:
         since = min(launched for _, launched in reports)
@@ -70,6 +61,26 @@ def choose(asked: Any, run: Path, world: Runtime, writes: bool, call: int, mirro
     if asked and not is_restart:
         raise ValueError(f"No valid checkpoint found in output directory ({run})")  # Scripts match `Trainer`'s words.
     return None
+
+
+def _tidy(run: Path) -> None:
+    if run.exists():
+        with suppress(CheckpointError):  # A save here is another job's, and this one will be refused if it saves too.
+            claim = storage_for(str(run)).claim(str(run), is_project=True)
+            folders.clear_leftovers(run)
+            claim.release()
+
+
+def _downloaded(asked: Any, run: Path, world: Runtime, mirror: Mirror | None) -> Any:
+    """Get the checkpoint at a URL that is `asked` for, and the mirror's newest. Returns `asked`, as a local folder."""
+    if is_url(asked):
+        location = checked_location("resume_from_checkpoint", asked)
+        above = Mirror(storage_for(location).above(location, 1))
+        _on_each_machine(world, lambda: above.fetch_best(fetch(location, run)))
+        asked = run / Path(location).name
+    if mirror is not None:
+        _on_each_machine(world, lambda: mirror.fetch_newest(run))
+    return asked
 
 
 def _on_each_machine(world: Runtime, download: Callable[[], None]) -> None:

@@ -51,7 +51,7 @@ class Progress(Component):
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
         point = saved.state["trainer"]
         own = saved.processes[0 if saved.is_resized else self.trainer.accelerator._engine.topology.data.rank]["trainer"]
-        losses = [process["trainer"]["loss"] for process in saved.processes.values()]
+        losses = [process["trainer"]["loss"] for process in saved.all_processes().values()]
 
         def apply() -> None:
             self.epoch = point["epoch"]

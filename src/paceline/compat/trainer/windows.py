@@ -3,8 +3,8 @@
 `Trainer` takes an update's batches at once, and then steps through them. It is shown equally many on each rank. Some
 are only placeholders: for a repeat of weight zero, which keeps this rank in step with the others, or for nothing.
 
-Each real loss is computed as on the ranks that the run began on, however the script scales it. Under a global batch size
-that is one rank with the whole update, so that the bits do not depend on the number of them.
+Each real loss is computed as on the ranks that the run began on, however the script scales it. Under a global batch
+size that is one rank with the whole update, so that the bits do not depend on the number of them.
 """
 
 import math

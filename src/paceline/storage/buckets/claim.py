@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from paceline.core import system
-from paceline.storage.base import Claim
+from paceline.storage.base import JobClaim
 from paceline.storage.buckets.client import Client, ConflictError, Version
 from paceline.storage.local_claim import taken
 
@@ -94,7 +94,7 @@ _leases: "weakref.WeakValueDictionary[str, _Lease]" = weakref.WeakValueDictionar
 system.after_fork(_leases.clear)
 
 
-class BucketClaim(Claim):
+class BucketClaim(JobClaim):
     """Making one may wait for the lease of a job that has died on another machine."""
 
     def __init__(self, place: str) -> None:

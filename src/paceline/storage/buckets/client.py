@@ -225,21 +225,27 @@ def _ask_once(url: str, request: dict[str, Any], chunks: Any, into: Any) -> tupl
 
 def _error(url: str, kind: str, text: str, settings: dict[str, str]) -> OSError:
     """A server's answer may quote the request, so only its status and its code are passed on."""
-    status = re.search(r"status code: (([0-9]{3})[ A-Za-z]*)", text)
-    code = re.search(r"<Code>(\w+)</Code>", text)
-    cause = f"{status[1]}{f' ({code[1]})' if code else ''}" if status else _without_secrets(text, settings)
-    message = f"{url}: {cause}"
+    status = _first(r"status code: ([0-9]{3}[ A-Za-z]*)", text)
+    code = _first(r"<Code>(\w+)</Code>", text)
+    message = f"{url}: {f'{status} {code}'.strip() or _without_secrets(text, settings)}"
     if kind in ("AlreadyExistsError", "PreconditionError"):
         return ConflictError(message)
-    if code and code[1] in ("NoSuchBucket", "ContainerNotFound"):
+    if code in ("NoSuchBucket", "ContainerNotFound"):
         return OSError(f"{message}: the bucket does not exist")
-    if kind == "FileNotFoundError" and not (code and code[1] == "NoSuchUpload"):
+    if code in ("NoSuchUpload", "RequestTimeout", "IncompleteBody"):
+        return _PassingError(message)
+    if kind == "FileNotFoundError":
         return FileNotFoundError(message)
-    if status and status[2] in ("401", "403"):
+    if status.startswith(("401", "403")):
         return OSError(f"{message}: the login was refused, or lacks the permission")
-    is_lasting = status and status[2] in ("301", "400", "404", "405", "501") and kind != "FileNotFoundError"
-    is_request = "Error performing" in text or "HTTP error" in text or bool(status)
+    is_lasting = status.startswith(("301", "400", "404", "405", "501"))
+    is_request = bool(status) or "Error performing" in text or "HTTP error" in text
     return _PassingError(message) if is_request and not is_lasting else OSError(message)
+
+
+def _first(pattern: str, text: str) -> str:
+    found = re.search(pattern, text)
+    return found[1] if found else ""
 
 
 def _without_secrets(text: str, settings: dict[str, str]) -> str:

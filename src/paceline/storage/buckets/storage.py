@@ -3,7 +3,7 @@
 import re
 
 from paceline.core.errors import ConfigurationError
-from paceline.storage.base import Claim, Draft, Status, Storage, Stored
+from paceline.storage.base import Draft, JobClaim, Status, Storage, Stored
 from paceline.storage.buckets import drafts
 from paceline.storage.buckets.claim import BucketClaim
 from paceline.storage.buckets.client import Client
@@ -27,7 +27,7 @@ class BucketStorage(Storage):
                 "environment, such as AWS_ENDPOINT_URL."
             ) from None
 
-    def claim(self, location: str, is_project: bool) -> Claim:
+    def claim(self, location: str, is_project: bool) -> JobClaim:
         return BucketClaim(location)
 
     def join(self, location: str, *names: str) -> str:
