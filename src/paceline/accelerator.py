@@ -974,7 +974,7 @@ class Accelerator(ProcessControl):
         *,
         metric: Any = None,
         keep_best: int | None = None,
-        mode: str = "min",
+        mode: str | None = None,
         keep_every: int | None = None,
     ) -> str | None:
         """Save under `project_dir`, in the background, if a save is due.
@@ -985,10 +985,11 @@ class Accelerator(ProcessControl):
         Args:
             every: The updates, or the time, between saves. By default each call saves.
             keep: How many of the newest checkpoints by this method stay. None keeps all.
-            metric: How good the model is now. If this update is saved already, its checkpoint gets the metric. The main
-                rank's value counts.
+            metric: How good the model is now. If this update is saved already, its checkpoint gets the metric. Every
+                rank passes one, and the main rank's counts.
             keep_best: How many of those with the best metrics stay too. It holds for later calls, and later runs.
-            mode: Whether the least metric is the best, `"min"`, or the greatest, `"max"`.
+            mode: Whether the least metric is the best, `"min"`, or the greatest, `"max"`. By default, what an
+                earlier call or run has said, and otherwise `"min"`.
             keep_every: Each multiple of so many updates is saved, and stays. It holds for later calls too.
 
         Returns:
@@ -1000,7 +1001,7 @@ class Accelerator(ProcessControl):
                 intact.
             SystemExit: With code 75, once the run is saved after a signal.
         """
-        is_plain = metric is None and keep_best is None and keep_every is None and mode == "min"
+        is_plain = metric is None and keep_best is None and keep_every is None and mode is None
         asked = None if is_plain else schedule.checked_keeping(metric, keep_best, mode, keep_every)
         return self._checkpointer.checkpoint(every, keep, asked)
 

@@ -122,10 +122,36 @@ def test_resume_takes_a_given_checkpoint_and_some_of_its_parts(tmp_path):
     assert tuned.fit(2).seen == [0, 1] and updates_in(tmp_path / "tuned") == [1, 2]
 
 
+def test_rules_hold_for_calls_and_runs_that_leave_them_out(tmp_path):
+    Run(tmp_path).fit(2, lambda one: one.checkpoint(metric=9 - one.updates, keep_best=1, mode="max", keep_every=3))
+    run = Run(tmp_path)
+    run.accelerator.resume(skip_batches=1)
+    run.fit(11, lambda one: (one.checkpoint(every=2, keep=3), one.updates == 11 and one.checkpoint(metric=0)))
+    assert updates_in(tmp_path) == [1, 3, 6, 9, 10, 11]
+    run.accelerator.resume(run.accelerator.best_checkpoint, parts=["models"])
+    assert run.accelerator.checkpoint(metric=10) == run.accelerator.best_checkpoint
+    assert updates_in(tmp_path).count(11) == 2
+    run.accelerator.end_training()
+
+
+@pytest.mark.parametrize(("part", "rate"), [("optimizers", 0.1), ("schedulers", 0.1 / 4)])
+def test_rate_is_the_schedulers_whichever_of_the_two_is_loaded(tmp_path, part, rate):
+    Run(tmp_path, schedule=SCHEDULES["lambda"]).fit(3)
+    run = Run(tmp_path, schedule=SCHEDULES["lambda"])
+    run.accelerator.resume(parts=[part])
+    assert run.optimizer.param_groups[0]["lr"] == rate
+
+
 SCHEDULES = {
     "none": None,
     "lambda": lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
     "step": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 2),
+    "cyclic": lambda optimizer: torch.optim.lr_scheduler.CyclicLR(
+        optimizer, (rate := optimizer.defaults["lr"]), 3 * rate, 4, cycle_momentum=False
+    ),
+    "warm-up": lambda optimizer: torch.optim.lr_scheduler.SequentialLR(
+        optimizer, [torch.optim.lr_scheduler.LinearLR(optimizer), SCHEDULES["cosine"](optimizer)], [4]
+    ),
     "cosine": lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9, 0.01),
 }
 
@@ -193,7 +219,9 @@ def test_frozen_weights_are_stored_once_for_all_runs_of_a_project(place):
         assert sum(entry.size for entry in storage.open(location).manifest.files.values()) < 500 * 500 * 4 / 20
 
 
-@pytest.mark.parametrize("change", ["in place", "data", "one value", "unfrozen", "store deleted", "after the call"])
+@pytest.mark.parametrize(
+    "change", ["in place", "data", "one value", "unfrozen", "store deleted", "file deleted", "after the call"]
+)
 def test_frozen_weight_that_changes_is_saved_as_it_was_at_the_call(tmp_path, monkeypatch, change):
     run = Run(tmp_path, frozen_once=True).fit(2)
     weight = run.net[1].weight
@@ -212,6 +240,7 @@ def test_frozen_weight_that_changes_is_saved_as_it_was_at_the_call(tmp_path, mon
             "in place": lambda: weight[3].zero_(),
             "data": lambda: weight.data.mul_(1.1),
             "unfrozen": lambda: weight.requires_grad_().data.add_(1),
+            "file deleted": lambda: next(tmp_path.rglob("frozen.safetensors")).unlink(),
             "store deleted": lambda: shutil.rmtree(tmp_path / "frozen_weights"),
         }[change]()
         run.fit(3)

@@ -32,13 +32,17 @@ class Found(NamedTuple):
     """None if Accelerate wrote it."""
 
 
-def at(location: str, ranks: Runtime | None, rank: int) -> Found:
+def at(location: str, ranks: Runtime | None, rank: int, damaged: set[str]) -> Found:
     """The checkpoint that the script names. `rank` is this one's, also where it looks by itself."""
     if not any(_of_all(ranks, partial(catalog.is_checkpoint, location))):
         inside = next(catalog.newest_first(location), None)
         remedy = f"Did you mean {inside}?" if inside else "Pass a directory that save_state wrote."
         raise CheckpointError(f"{catalog.why_none(location)} {remedy}")
-    return _found(location, ranks, rank)
+    try:
+        return _found(location, ranks, rank)
+    except DamagedCheckpointError:
+        damaged.add(storage_for(location).absolute(location))
+        raise
 
 
 def newest_intact(

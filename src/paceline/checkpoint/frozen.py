@@ -5,6 +5,7 @@ A later save takes only a *glance* at each: its address, torch's count of its ch
 that looks as it did is not copied. In the background, its whole digest is compared too.
 """
 
+import re
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,6 @@ import xxhash
 from paceline.core import raw_memory, torch_private
 from paceline.core.errors import CheckpointError, CheckpointWarning, warn
 from paceline.storage import frozen_store, tensor_files
-from paceline.storage.base import Status
 from paceline.storage.choose import storage_for
 from paceline.storage.writer import Snapshot
 
@@ -78,7 +78,9 @@ class FrozenWeights:
 
     def _is_stored(self, project: str) -> bool:
         is_here = self._location == frozen_store.location_of(project, self._location[-32:])
-        return is_here and storage_for(project).status(self._location, frozen_store.MANIFEST) is Status.COMMITTED
+        storage = storage_for(project)
+        names = frozen_store.MANIFEST, frozen_store.FILE
+        return is_here and all(storage.has_file(self._location, re.escape(name)) for name in names)
 
     def _choose_store(self, project: str, tensors: Tensors, digests: dict[str, str]) -> None:
         """That of an earlier run of the project, if it has most of these bytes and is intact. Or else a new one."""

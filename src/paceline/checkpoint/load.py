@@ -61,7 +61,7 @@ def resume(checkpointer: Checkpointer, path: StrPath | None, options: LoadOption
 
     def look() -> Found | None:
         if named:
-            found: Found | None = find.at(named, world, world.rank)
+            found: Found | None = find.at(named, world, world.rank, checkpointer.damaged)
         else:
             found = find.newest_intact(project, world, world.rank, numbered_only=False, damaged=checkpointer.damaged)
         if found is not None and found.checkpoint is None:
@@ -98,7 +98,7 @@ def load_state(checkpointer: Checkpointer, input_dir: StrPath | None, options: L
 
     def look() -> Found:
         if input_dir is not None:
-            return find.at(checked_location("input_dir", input_dir), ranks, world.rank)
+            return find.at(checked_location("input_dir", input_dir), ranks, world.rank, checkpointer.damaged)
         project = checkpointer.project_dir("load_state")
         newest = find.newest_intact(project, ranks, world.rank, numbered_only=True, damaged=checkpointer.damaged)
         if newest is None:
@@ -151,9 +151,11 @@ def _load(checkpointer: Checkpointer, found: Found, options: LoadOptions, ranks:
     run.engine.strategy.settle_weights()
     if found.checkpoint is None:
         from_accelerate.restore(run, found.location, options)
+        checkpointer.note_changed()
     else:
         with found.checkpoint:
             _restore(run, found.checkpoint, options, ranks)
+        checkpointer.note_changed()
         if options.restores("loaders"):
             checkpointer.note_loaded(found.location, found.checkpoint.manifest.info, is_as_saved=options.is_plain)
     loop.observer.on_load()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from paceline.checkpoint.components.base import Component, LoadOptions
 from paceline.checkpoint.components.course import LoopCourse
-from paceline.checkpoint.components.departures import ScriptsHyperparameters, SkippedBatches
+from paceline.checkpoint.components.departures import SchedulersRates, ScriptsHyperparameters, SkippedBatches
 from paceline.checkpoint.components.models import Hooks, Models
 from paceline.checkpoint.components.objects import Carried, Registered, Schedulers
 from paceline.checkpoint.components.optimizers import Optimizers
@@ -107,7 +107,13 @@ class RunState:
         }
         chosen = {id(one) for part, members in by_part.items() if options.restores(part) for one in members}
         to_plan, to_apply = ([one for one in order if id(one) in chosen] for order in whole[1:])
-        departures: list[Component] = [SkippedBatches(engine, data)] if options.skip_batches else []
-        if options.uses_scripts_hyperparameters and options.restores("optimizers"):
-            departures.append(ScriptsHyperparameters(engine, [*self.registered, *self.carried]))
+        departures = self._departures(options, data)
         return Components(whole.to_capture, [*to_plan, *departures], [*to_apply, *departures])
+
+    def _departures(self, options: LoadOptions, data: DataPosition) -> list[Component]:
+        departures: list[Component] = [SkippedBatches(self.engine, data)] if options.skip_batches else []
+        if options.restores("optimizers") != options.restores("schedulers"):
+            departures.append(SchedulersRates(self.engine))
+        if options.uses_scripts_hyperparameters and options.restores("optimizers"):
+            departures.append(ScriptsHyperparameters(self.engine, [*self.registered, *self.carried]))
+        return departures

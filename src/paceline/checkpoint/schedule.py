@@ -76,6 +76,8 @@ class Checkpointer:
         """The project that `checkpoint()` has claimed."""
         self._rules = Keeping()
         """The last `keep_best`, `mode` and `keep_every` that any call has given, and whether a milestone is owed."""
+        self._last_keep: int | None = 1
+        """That of the last call without a metric."""
         self._newest: tuple[str, Series] | None = None
         """The checkpoint of `_saved_at`, if it is one of this project's by `checkpoint()`."""
         self._in_flight: BackgroundSave | None = None
@@ -112,15 +114,13 @@ class Checkpointer:
             return None
         trap = self._trap = self._trap or SignalTrap()
         every = _checked_interval(every)
-        metric = None
-        if asked is not None:
-            self._rules = replace(asked.after(self._rules), is_milestone=self._rules.is_milestone)
-            metric = asked.metric
+        metric = None if asked is None else self._take_rules(asked, saves_now=every is None)
         attached = self._attach(metric, keep) if metric is not None and loop.progress == self._saved_at else None
         if not self._is_between_updates():
             if metric is not None and every is None and not attached:
                 warn(_METRIC_IN_WINDOW, CheckpointWarning)
             return attached
+        self._last_keep = keep if metric is None else self._last_keep
         self._get_ready()
         return self._save_if_due(every, keep, None if attached else metric, trap) or attached
 
@@ -129,11 +129,18 @@ class Checkpointer:
         self.wait()
         return None if self.project.project_dir is None else rotation.best(self.project_dir(""), self.damaged)
 
+    def _take_rules(self, asked: Keeping, saves_now: bool) -> float | None:
+        """Returns the metric. A call that waits for the others in any case gets the main rank's."""
+        self._rules = replace(asked.after(self._rules), is_milestone=self._rules.is_milestone)
+        return objects.share(self.run.engine.topology.world, asked.metric) if saves_now else asked.metric
+
     def _save_if_due(
         self, every: int | timedelta | None, keep: int | None, metric: float | None, trap: SignalTrap
     ) -> str | None:
         loop = self.run.engine.loop
-        if metric is not None and loop.progress == self._saved_at:  # The run has loaded another's checkpoint.
+        if metric is not None:
+            keep = _larger(keep, self._last_keep)
+        if metric is not None and loop.progress == self._saved_at:  # No checkpoint here has the weights as they are.
             self._saved_at = None
         keep_every = self._rules.keep_every
         if keep_every and loop.progress % keep_every == 0 and loop.progress not in (0, self._saved_at):
@@ -176,18 +183,22 @@ class Checkpointer:
         else:
             self._save(location, None, safe=True, blocking=True)
 
+    def note_changed(self) -> None:
+        """Something has been loaded, so the last checkpoint no longer shows the run."""
+        self._custody.saved.clear()
+        self._newest = None
+
     def note_loaded(self, location: str, info: dict[str, Any], is_as_saved: bool) -> None:
         """The run has gone to this checkpoint's place."""
         self._note_saved()
-        self._custody.saved.clear()
-        self._newest = None
-        if is_as_saved and self.project.project_dir is not None and info.get("series") == "checkpoint":
+        if self.project.project_dir is not None and info.get("series") == "checkpoint":
             project = self._absolute_project()
             number = location.rpartition("_")[2]
             own = catalog.numbered_location(project, int(number)) if number.isdecimal() else None
             if own == storage_for(location).absolute(location):
                 keeping = rotation.keeping_of(location, info)
-                self._newest = location, Series("checkpoint", project, int(number), None, (), keeping)
+                series = Series("checkpoint", project, int(number), None, (), keeping)
+                self._newest = (location, series) if is_as_saved else None
                 self._rules = self._rules.after(keeping)
 
     def _note_saved(self) -> None:
@@ -251,7 +262,7 @@ class Checkpointer:
         assert series.keeping is not None
         keeping = replace(self._rules, progress=series.keeping.progress, is_milestone=series.keeping.is_milestone)
         keeping = replace(keeping, metric=objects.share(self.run.engine.topology.world, metric))
-        keep = keep and series.keep and max(keep, series.keep)  # No more go than at its save.
+        keep = _larger(keep, series.keep)
         series = replace(series, keep=keep, damaged=frozenset(self.damaged), keeping=keeping)
         absolute = catalog.numbered_location(series.project, series.number)
 
@@ -359,14 +370,18 @@ class Checkpointer:
             self._in_flight = BackgroundSave(write)
 
 
-def checked_keeping(metric: Any, keep_best: int | None, mode: str, keep_every: int | None) -> Keeping:
-    """The arguments of `checkpoint()`. A `mode` counts only beside a metric, or if it is not the default."""
-    mode = checks.choice("mode", mode, ("min", "max"))
+def _larger(keep: int | None, other: int | None) -> int | None:
+    """A call that brings a metric removes no more than the loop's own calls do."""
+    return keep and other and max(keep, other)
+
+
+def checked_keeping(metric: Any, keep_best: int | None, mode: str | None, keep_every: int | None) -> Keeping:
+    """The arguments of `checkpoint()`."""
     if metric is not None and (isinstance(metric, str | bool) or math.prod(getattr(metric, "shape", ())) != 1):
         raise ConfigurationError(f"metric={metric!r} is not valid. Use one number.")
     return Keeping(
         metric=None if metric is None else _as_number(metric),
-        mode=mode if metric is not None or mode == "max" else None,
+        mode=None if mode is None else checks.choice("mode", mode, ("min", "max")),
         keep_best=None if keep_best is None else checks.integer("keep_best", keep_best, 1),
         keep_every=None if keep_every is None else checks.integer("keep_every", keep_every, 1),
     )

@@ -32,7 +32,7 @@ def open_for(checkpoint: str, reference: dict[str, Any]) -> Stored:
         return storage.open(location_of(storage.above(checkpoint, reference["levels"]), reference["name"]), MANIFEST)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(
-            f"{error} {checkpoint} was saved with save_frozen_once, and needs its project's {FOLDER} beside it."
+            f"{error} {checkpoint} was saved with save_frozen_once, and must lie as far below its project as it did."
         ) from None
 
 

@@ -54,17 +54,24 @@ class ScriptsHyperparameters(Component):
                 _set(group, name, now[name])
         if now.get("lr") is None or now["lr"] == then.get("lr", now["lr"]):
             return
-        # A schedule goes on from its place, on the curve that starts from the new rate.
+        self._change_rate(optimizer, place, now["lr"], then["lr"])
+
+    def _change_rate(self, optimizer: Any, place: int, now: float, then: float) -> None:
+        """A schedule goes on from its place, on the curve that starts from the new rate."""
+        group = optimizer.param_groups[place]
         schedulers = list(self._schedulers_of(optimizer))
-        floor = max((getattr(scheduler, "eta_min", 0) for scheduler in schedulers), default=0)
-        share = (float(group["lr"]) - floor) / (then["lr"] - floor) if then["lr"] != floor else 1
-        _set(group, "lr", floor + share * (now["lr"] - floor))
+        begun = (one for one in schedulers if getattr(one, "last_epoch", 0) >= 0 and not hasattr(one, "_schedulers"))
+        floor = getattr(next(begun, None), "eta_min", 0)  # Of those in a sequence, the later ones come first.
+        share = (float(group["lr"]) - floor) / (then - floor) if then != floor else 1
+        _set(group, "lr", floor + share * (now - floor))
         if "initial_lr" in group:
-            _set(group, "initial_lr", now["lr"])
-        for name in group.keys() & _SCALED_WITH_RATE if then["lr"] else ():
-            _set(group, name, group[name] * now["lr"] / then["lr"])
+            _set(group, "initial_lr", now)
+        for name in group.keys() & _SCALED_WITH_RATE if then else ():
+            _set(group, name, group[name] * now / then)
         for scheduler in schedulers:
-            for name, value in (("base_lrs", now["lr"]), ("base_values", now["lr"]), ("_last_lr", group["lr"])):
+            if hasattr(scheduler, "max_lrs") and then:
+                scheduler.max_lrs[place] *= now / then
+            for name, value in (("base_lrs", now), ("base_values", now), ("_last_lr", group["lr"])):
                 if place < len(vars(scheduler).get(name, ())):
                     vars(scheduler)[name][place] = float(value)
 
@@ -82,6 +89,29 @@ def _set(group: dict[str, Any], name: str, value: Any) -> None:
         group[name].fill_(value)
     else:
         group[name] = tuple(value) if isinstance(value, list) else value
+
+
+@dataclass
+class SchedulersRates(Component):
+    """Where only one of optimizers and schedulers is loaded, the learning rates are the schedulers'."""
+
+    engine: Engine
+
+    def capture(self, capture: Capture) -> None:
+        pass
+
+    def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
+        schedulers = [one.scheduler for one in self.engine.prepared.schedulers]
+
+        def apply() -> None:
+            for scheduler in schedulers:
+                for name, attribute in (("lr", "_last_lr"), ("initial_lr", "base_lrs")):
+                    for group, rate in zip(
+                        scheduler.optimizer.param_groups, getattr(scheduler, attribute, ()), strict=False
+                    ):
+                        _set(group, name, float(rate))
+
+        return Restore(apply)
 
 
 @dataclass
