@@ -120,7 +120,6 @@ class Checkpointer:
             if metric is not None and every is None and not attached:
                 warn(_METRIC_IN_WINDOW, CheckpointWarning)
             return attached
-        self._last_keep = keep if metric is None else self._last_keep
         self._get_ready()
         return self._save_if_due(every, keep, None if attached else metric, trap) or attached
 
@@ -138,8 +137,9 @@ class Checkpointer:
         self, every: int | timedelta | None, keep: int | None, metric: float | None, trap: SignalTrap
     ) -> str | None:
         loop = self.run.engine.loop
-        if metric is not None:
-            keep = _larger(keep, self._last_keep)
+        if metric is None:
+            self._last_keep = keep
+        keep = _larger(keep, self._last_keep)
         if metric is not None and loop.progress == self._saved_at:  # No checkpoint here has the weights as they are.
             self._saved_at = None
         keep_every = self._rules.keep_every

@@ -14,8 +14,6 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-import psutil
-
 from paceline.core import system
 from paceline.storage.base import JobClaim
 from paceline.storage.buckets.client import Client, ConflictError, Version
@@ -118,6 +116,8 @@ class BucketClaim(JobClaim):
 
 
 def _this_process() -> dict[str, Any]:
+    import psutil  # Late, so that the command line starts quickly.
+
     return {"machine": system.process_space(), "pid": os.getpid(), "started": psutil.Process().create_time()}
 
 
@@ -138,6 +138,8 @@ def _is_known_dead(owner: dict[str, Any]) -> bool:
         return True
     if owner.get("machine") != system.process_space():
         return False
+    import psutil
+
     try:
         process = psutil.Process(owner["pid"])
         is_same = abs(process.create_time() - owner["started"]) < 2
