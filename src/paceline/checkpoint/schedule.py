@@ -121,6 +121,7 @@ class Checkpointer:
                 warn(_METRIC_IN_WINDOW, CheckpointWarning)
             return attached
         self._get_ready()
+        keep = self._keep_for_call(keep, has_metric=metric is not None)
         return self._save_if_due(every, keep, None if attached else metric, trap) or attached
 
     def best(self) -> str | None:
@@ -133,13 +134,15 @@ class Checkpointer:
         self._rules = replace(asked.after(self._rules), is_milestone=self._rules.is_milestone)
         return objects.share(self.run.engine.topology.world, asked.metric) if saves_now else asked.metric
 
+    def _keep_for_call(self, keep: int | None, has_metric: bool) -> int | None:
+        if not has_metric:
+            self._last_keep = keep
+        return _larger(keep, self._last_keep)
+
     def _save_if_due(
         self, every: int | timedelta | None, keep: int | None, metric: float | None, trap: SignalTrap
     ) -> str | None:
         loop = self.run.engine.loop
-        if metric is None:
-            self._last_keep = keep
-        keep = _larger(keep, self._last_keep)
         if metric is not None and loop.progress == self._saved_at:  # No checkpoint here has the weights as they are.
             self._saved_at = None
         keep_every = self._rules.keep_every
