@@ -1216,7 +1216,7 @@ class Accelerator(ProcessControl):
         location = self._checkpointer.output_location("save_directory", save_directory)
         limit = export.size_in_bytes(max_shard_size)
         self._checkpointer.wait()
-        writes = self.is_main_process or (self.project_configuration.save_on_each_node and self.is_local_main_process)
+        writes = self._runtime.is_writer(self.project_configuration.save_on_each_node)
         state = model_state.plain(reshard.whole_weights(wrappers.bare(model), writes))
         if writes:
             export.save_model(state, location, limit, safe_serialization)

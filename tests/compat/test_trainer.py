@@ -392,6 +392,18 @@ def test_new_machine_resumes_from_the_bucket_with_the_best_checkpoint(on, minio,
     assert_same(named[0], whole)
 
 
+def test_new_machine_resumes_from_copies_in_a_folder(on, tmp_path):
+    settings = {"save_steps": 2, "save_total_limit": 1}
+    env = {"PACELINE_CHECKPOINT_URL": str(tmp_path / "copies")}
+    whole = on(3, tmp_path / "whole", **settings)[0]
+    assert on(3, tmp_path / "run", fault=(5, trainers.signal_last_rank), env=env, **settings)[0].code == 75
+    shutil.rmtree(tmp_path / "run")
+    resumed = on(3, tmp_path / "run", True, env=env, **settings)[0]
+    assert_same(resumed, whole)
+    assert min(resumed.seen) >= 5 and not resumed.warnings
+    assert [path.name for path in (tmp_path / "copies").iterdir()] == [next((tmp_path / "whole").glob("check*")).name]
+
+
 @pytest.mark.parametrize("loss", ["mean", "by the count", "own tokens"])
 def test_resized_run_scales_any_loss_as_it_did(on, tmp_path, loss):
     def subclass(base):

@@ -19,9 +19,8 @@ from paceline.core.errors import CheckpointError
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
 from paceline.storage import catalog
-from paceline.storage.base import JobClaim, Status
+from paceline.storage.base import JobClaim, Status, taken
 from paceline.storage.choose import storage_for
-from paceline.storage.local_claim import taken
 from paceline.storage.rotation import Keeping, Rotation
 from paceline.storage.writer import Custodian, Snapshot
 

@@ -7,7 +7,7 @@ that looks as it did is not copied. In the background, its whole digest is compa
 
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ import xxhash
 from paceline.core import raw_memory, torch_private
 from paceline.core.errors import CheckpointError, CheckpointWarning, warn
 from paceline.storage import frozen_store, tensor_files
+from paceline.storage.base import writing
 from paceline.storage.choose import storage_for
 from paceline.storage.writer import Snapshot
 
@@ -30,6 +31,8 @@ class FrozenWeights:
     """One run's, on the rank that writes."""
 
     def __init__(self) -> None:
+        self._name = ""
+        """Of the project's frozen weights that it uses."""
         self._location = ""
         self._digests: dict[str, str] = {}
         """Of the tensors that are stored there."""
@@ -67,9 +70,9 @@ class FrozenWeights:
             self._require_unchanged({name: copy}, digests)
         self._digests = {name: self._digests[name] for name in shared}
         self._glances = {name: glances[name] for name in shared}
-        _take_out(snapshot, dict.fromkeys(copied.keys() & set(shared)))
+        _take_out(snapshot, copied.keys() & set(shared))
         if shared:
-            snapshot.info["frozen"] = {"name": self._location[-32:], "levels": levels}
+            snapshot.info["frozen"] = {"name": self._name, "levels": levels}
 
     @staticmethod
     def _require_unchanged(tensors: Tensors, digests: dict[str, str]) -> None:
@@ -77,7 +80,7 @@ class FrozenWeights:
             raise CheckpointError("The project's frozen weights are gone, and the run's changed as they were saved.")
 
     def _is_stored(self, project: str) -> bool:
-        is_here = self._location == frozen_store.location_of(project, self._location[-32:])
+        is_here = self._location == frozen_store.location_of(project, self._name)
         storage = storage_for(project)
         names = frozen_store.MANIFEST, frozen_store.FILE
         return is_here and all(storage.has_file(self._location, re.escape(name)) for name in names)
@@ -95,18 +98,18 @@ class FrozenWeights:
             known = stored.manifest.info["digests"]
             common = sum(tensor.nbytes for key, tensor in tensors.items() if known.get(key) == digests[key])
             if 2 * common > total and not stored.faults(stored.manifest.files, keeps=lambda _: False):
+                self._name = name
                 self._location = location
                 self._digests = known
                 return
-        location = frozen_store.location_of(project, xxhash.xxh3_128_hexdigest(repr(sorted(digests.items())).encode()))
+        name = xxhash.xxh3_128_hexdigest(repr(sorted(digests.items())).encode())
+        location = frozen_store.location_of(project, name)
         draft = storage.begin(location, uuid.uuid4().hex, frozen_store.MANIFEST)
-        try:
-            draft.open()
+        with writing(draft):
             written = {frozen_store.FILE: draft.put(frozen_store.FILE, tensors)}
             self._require_unchanged(tensors, digests)
             draft.commit({"digests": digests}, written)
-        finally:
-            draft.abort()
+        self._name = name
         self._location = location
         self._digests = dict(digests)
 
@@ -116,8 +119,8 @@ def _frozen_in(snapshot: Snapshot) -> Tensors:
     return {f"{file}/{key}": files[file][key] for file in files for key in snapshot.frozen[file] if key in files[file]}
 
 
-def _take_out(snapshot: Snapshot, tensors: dict[str, Any]) -> None:
-    for name in tensors:
+def _take_out(snapshot: Snapshot, names: Iterable[str]) -> None:
+    for name in names:
         file, _, key = name.partition("/")
         del snapshot.weights[file].tensors[key]
 

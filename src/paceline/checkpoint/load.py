@@ -18,6 +18,7 @@ from paceline.distributed import watchdog
 from paceline.distributed.process import Runtime, first_to_say
 from paceline.storage import catalog
 from paceline.storage.choose import checked_location
+from paceline.storage.coordination import LOOKS_IN_A_SECOND
 from paceline.storage.opened import OpenCheckpoint, SupersededError
 from paceline.storage.reader import CheckpointReader
 
@@ -85,7 +86,10 @@ def resume(checkpointer: Checkpointer, path: StrPath | None, options: LoadOption
 
 
 def load_state(checkpointer: Checkpointer, input_dir: StrPath | None, options: LoadOptions) -> None:
-    """`Accelerator.load_state`. It needs the other ranks only if each machine has its own copy."""
+    """`Accelerator.load_state`. It needs the other ranks only if each machine has its own copy.
+
+    Those of a sharded run share the checksums if they all come in time.
+    """
     checkpointer.wait()
     engine = checkpointer.run.engine
     world = engine.topology.world
@@ -118,7 +122,7 @@ def _all_come(world: Runtime) -> bool:
     deadline = time.monotonic() + environment.number(environment.SAVE_WAIT, 10) + world.size / 100
     with watchdog.waiting():
         while not store.check([verdict]) and time.monotonic() < deadline:
-            time.sleep(max(0.005, world.size / 3200))
+            time.sleep(max(0.005, world.size / LOOKS_IN_A_SECOND))
     return first_to_say(store, verdict, "no") == "yes"
 
 

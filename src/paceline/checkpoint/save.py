@@ -97,7 +97,7 @@ def _writer(run: RunState, options: SaveOptions, custodian: SaveCustodian) -> Ch
         location,
         storage_for(location).begin(location, coordinator.token if coordinator else uuid.uuid4().hex),
         coordinator,
-        may_write=world.rank == 0 or (options.on_each_node and world.local_rank == 0),
+        may_write=world.is_writer(options.on_each_node),
         wait=wait,
         # The ranks have voted for a `checkpoint()`, so all are sure to come.
         deadline=None if series and series.name == "checkpoint" else time.monotonic() + wait,

@@ -72,7 +72,7 @@ class Checkpointer:
         self._has_spares = False
         self._custody = Custody()
         self._frozen = FrozenWeights()
-        self._claimed: str | None = None
+        self._has_claim = False
         """The project that `checkpoint()` has claimed."""
         self._rules = Keeping()
         """The last `keep_best`, `mode` and `keep_every` that any call has given, and whether a milestone is owed."""
@@ -225,7 +225,7 @@ class Checkpointer:
             self.wait()
         finally:
             self._custody.release()
-            self._claimed = None
+            self._has_claim = False
         self._spares.free()
         self._buffers = HostBuffers(self._spares)
         if (trap := self._trap) is not None:
@@ -243,15 +243,13 @@ class Checkpointer:
 
     @property
     def _writes(self) -> bool:
-        world = self.run.engine.topology.world
-        return world.rank == 0 or (self.project.save_on_each_node and world.local_rank == 0)
+        return self.run.engine.topology.world.is_writer(self.project.save_on_each_node)
 
     def _get_ready(self) -> None:
         """Long before the first save: find out whether it would be refused, and have its buffers made."""
-        if self._claimed is None:
-            project = self._absolute_project()
-            self._custody.hold_on_main_rank(self.run.engine.topology.world, project)
-            self._claimed = project
+        if not self._has_claim:
+            self._custody.hold_on_main_rank(self.run.engine.topology.world, self._absolute_project())
+            self._has_claim = True
         if not self._has_spares and self.run.engine.loop.progress:
             self._has_spares = True
             self._spares.make(save.likely_tensors(self.run, self._writes))

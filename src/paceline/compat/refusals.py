@@ -38,7 +38,7 @@ class Refused:
 
 
 class _RefusedValue:
-    """In place of a constant or a module. Any use but printing it raises."""
+    """In place of a constant or a module. Any use but `repr` raises."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -100,6 +100,10 @@ class Runtime:
         self.host_group()
         return dist.PrefixStore(_prefixed(prefix), torch_private.default_store())  # type: ignore[attr-defined]
 
+    def is_writer(self, on_each_node: bool) -> bool:
+        """Whether this rank writes what all have alike: the main one or, if `on_each_node`, each machine's first."""
+        return self.rank == 0 or (on_each_node and self.local_rank == 0)
+
     def token(self, name: str) -> str:
         """A random text that is the same on every rank that asks for `name`."""
         proposal = uuid.uuid4().hex[:16]

@@ -11,12 +11,13 @@ Files that Paceline did not write are never deleted. A *location* is a `str`, si
 Only "does not exist" counts as absence: any other failure to look raises `OSError`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Protocol
 
+from paceline.core.errors import CheckpointError
 from paceline.storage import local_files
 from paceline.storage.manifest import MANIFEST, Entry, Manifest
 
@@ -74,6 +75,16 @@ class Draft(Protocol):
         """Delete the draft's files. It never raises, and does nothing after a commit."""
 
 
+@contextmanager
+def writing(draft: Draft) -> Iterator[None]:
+    """Open a draft that one process writes alone. Unless the block commits it, nothing of it stays."""
+    try:
+        draft.open()
+        yield
+    finally:
+        draft.abort()
+
+
 class Stored(Protocol):
     """One committed save, for as long as it is being read."""
 
@@ -96,6 +107,14 @@ class Stored(Protocol):
 
     def close(self) -> None:
         """Let go of what `faults` has kept."""
+
+
+def taken(location: str, by: str = "Another job") -> CheckpointError:
+    """The refusal for a second job."""
+    return CheckpointError(
+        f"{by} is saving to {location}, and two jobs would delete each other's checkpoints. Stop one of them, or give "
+        "each a place of its own."
+    )
 
 
 class JobClaim(Protocol):

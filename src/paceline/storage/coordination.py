@@ -27,7 +27,7 @@ from paceline.distributed.process import Runtime, first_to_say
 
 _CHUNK = 4 << 20  # The store takes values of up to 8 MB.
 _WRITE_SECONDS = 3600
-_LOOKS_IN_A_SECOND = 3200
+LOOKS_IN_A_SECOND = 3200
 """Of all ranks together, once a wait has lasted."""
 _REMEMBERED = 4096
 
@@ -208,7 +208,7 @@ class SaveCoordinator:
     def _until(self, condition: Callable[[], bool], seconds: float) -> bool:
         # The store's own wait would hold its connection, which the training thread uses too.
         deadline = time.monotonic() + seconds
-        longest = max(0.02, self.size / _LOOKS_IN_A_SECOND if self.rank else 0)
+        longest = max(0.02, self.size / LOOKS_IN_A_SECOND if self.rank else 0)
         pause = longest / 100 if self.size <= 64 else longest / 8
         with watchdog.waiting():
             while not condition():

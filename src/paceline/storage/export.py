@@ -15,6 +15,7 @@ from paceline.core.errors import CheckpointError, ConfigurationError
 from paceline.core.files import replacing
 from paceline.distributed.process import placement
 from paceline.storage import local_files, tensor_files
+from paceline.storage.base import writing
 from paceline.storage.choose import refuse_url, storage_for
 from paceline.storage.sharded_tensors import SavedTensor
 from paceline.storage.tensor_files import Tensors
@@ -42,15 +43,12 @@ def save_model(state: dict[str, Any], location: str, limit: int, safe: bool) -> 
     else:
         files = {f"{stem}-{number:05d}-of-{len(groups):05d}{suffix}": group for number, group in enumerate(groups, 1)}
     draft = storage_for(location).begin(location, uuid.uuid4().hex, f".paceline-{stem}.json")
-    try:
-        draft.open()
+    with writing(draft):
         written = {file: draft.put(file, _with_values(group)) for file, group in files.items()}
         if len(files) > 1:
             written[index] = draft.put_bytes(index, [_index_of(files)])
         # A loader that found an older file of the other kind might take that one.
         draft.commit({}, written, replaces=[single if len(files) > 1 else index])
-    finally:
-        draft.abort()
 
 
 def _grouped(tensors: dict[str, Any], limit: int) -> list[dict[str, Any]]:

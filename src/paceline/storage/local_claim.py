@@ -7,21 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from paceline.core import system
-from paceline.core.errors import CheckpointError
-from paceline.storage.base import JobClaim
+from paceline.storage.base import JobClaim, taken
 
 _guard = threading.RLock()
 _descriptors: dict[tuple[int, int], int] = {}
 """By device and inode. The accelerators of one process share a lock."""
 _holders: Counter[tuple[int, int]] = Counter()
-
-
-def taken(location: str, by: str = "Another job") -> CheckpointError:
-    """The refusal for a second job."""
-    return CheckpointError(
-        f"{by} is saving to {location}, and two jobs would delete each other's checkpoints. Stop one of them, or give "
-        "each a place of its own."
-    )
 
 
 class FolderLock(JobClaim):

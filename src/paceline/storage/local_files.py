@@ -71,7 +71,7 @@ def is_signed(path: Path, entry: Entry) -> bool:
 
 
 def _sign(path: Path, entry: Entry) -> None:
-    """The fraction of a second in its time becomes a part of its checksum, which any other write would undo."""
+    """Put a part of a file's checksum into the fraction of a second of its time. Any other write undoes that."""
     moment = (time.time_ns() // 10**9 - 1) * 10**9 + _signature(entry)
     with suppress(OSError):
         os.utime(path, ns=(moment, moment))

@@ -85,7 +85,12 @@ class Manifest:
         """The oldest format that can hold this checkpoint. Version 2 adds shards, and 3 files that lie elsewhere."""
         if "folder" in self.info or "frozen" in self.info:
             return 3
-        return 2 if "shards" in self.info.get("parts", ()) else 1
+        return 2 if self.has_shards else 1
+
+    @property
+    def has_shards(self) -> bool:
+        """Whether some tensors are stored in pieces."""
+        return "shards" in self.info.get("parts", ())
 
     def path_of(self, name: str) -> str:
         """Where a file lies, below the checkpoint's location."""

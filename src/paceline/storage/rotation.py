@@ -12,7 +12,7 @@ from typing import Any
 
 from paceline.core.errors import CheckpointError
 from paceline.storage import catalog
-from paceline.storage.base import Status
+from paceline.storage.base import Status, writing
 from paceline.storage.choose import storage_for
 
 _ATTACHED = "paceline-metric.json"
@@ -49,11 +49,8 @@ class _Record:
 def attach(checkpoint: str, keeping: Keeping) -> None:
     """Replace a committed checkpoint's `Keeping`."""
     draft = storage_for(checkpoint).begin(checkpoint, uuid.uuid4().hex, _ATTACHED)
-    try:
-        draft.open()
+    with writing(draft):
         draft.commit({"id": catalog.info(checkpoint)["id"], "keeping": keeping.stored()}, {})
-    finally:
-        draft.abort()
 
 
 def keeping_of(checkpoint: str, info: dict[str, Any]) -> Keeping:

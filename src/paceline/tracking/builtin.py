@@ -85,7 +85,7 @@ class BuiltInTracker(GeneralTracker):
             if not self._is_gone():
                 raise
             warn(f"The {self.name} run has been deleted or moved, so a new one begins.", TrackingWarning)
-            with suppress(Exception):
+            with suppress(Exception):  # Its last flush may fail as the write did, which the warning has told.
                 self._close(discard=False)
             self._handle = self._run_id = self._ahead = None
             self._begin_anew()

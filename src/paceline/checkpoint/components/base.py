@@ -96,7 +96,7 @@ class SavedCheckpoint:
         self.is_resized = self.grid != topology.grid
         self.was_saved_alone = None in self.info["parts"]["process"]
         """The main rank saved it without the others."""
-        self.resharder = Resharder() if run_has_shards or reader.manifest.version > 1 else None
+        self.resharder = Resharder() if run_has_shards or reader.manifest.has_shards else None
         """None if the tensors are whole both in the files and in the run."""
         self._rank = topology.world.rank
         self._data_rank = topology.data.rank

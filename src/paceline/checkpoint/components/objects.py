@@ -1,6 +1,7 @@
 """The components for schedulers, and for the script's own objects that have a `state_dict`."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,11 +81,11 @@ class Carried(Component):
 
     def capture(self, capture: Capture) -> None:
         if self.holders:
-            states = {name: _state_of(holder) for name, holder in self._by_name().items()}
+            states = {name: _state_of(holder) for name, holder in by_class(self.holders).items()}
             capture.snapshot.own["carried"] = codec.encode(states, "An object that was passed to prepare()")
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
-        holders = self._by_name()
+        holders = by_class(self.holders)
         is_needed = "carried" in saved.info["parts"] and (holders or options.is_resume)
         states = saved.reader.of_rank("carried", self.engine.topology.world.rank) if is_needed else {}
         names = [name for name in holders if name in states]
@@ -99,14 +100,16 @@ class Carried(Component):
             )
         return replace(restore, warnings=warnings)
 
-    def _by_name(self) -> dict[str, Any]:
-        counts: Counter[str] = Counter()
-        named = {}
-        for holder in self.holders:
-            kind = type(holder).__name__
-            named[f"{counts[kind]}.{kind}"] = holder
-            counts[kind] += 1
-        return named
+
+def by_class(holders: Iterable[Any]) -> dict[str, Any]:
+    """Each under the name that a checkpoint has for it: its number within its class, and that class's name."""
+    counts: Counter[str] = Counter()
+    named = {}
+    for holder in holders:
+        kind = type(holder).__name__
+        named[f"{counts[kind]}.{kind}"] = holder
+        counts[kind] += 1
+    return named
 
 
 def _state_of(holder: Any) -> Any:

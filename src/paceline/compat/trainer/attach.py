@@ -46,8 +46,8 @@ def adopt(trainer: Any, accelerator: Any) -> None:
                 ConfigurationWarning,
             )
         return
-    # It applies only inside training steps. Otherwise it would take a loader for evaluation for the training one.
     mirror = None if engine.loop.observer.is_rehearsal else Mirror.from_environment()
+    # The global batch applies only inside training steps, or a loader for evaluation would pass for the training one.
     accelerator._for_trainer = {"global_batch_size": engine.global_batch_size, "mirror": mirror}
     engine.global_batch_size = None
     engine.loop.weighs_losses = False

@@ -104,11 +104,15 @@ def clear_leftovers(run: Path) -> None:
         shutil.rmtree(run / name, ignore_errors=True)
 
 
+def by_step(names: Iterable[str]) -> list[str]:
+    """Those names that are a checkpoint's, the latest step first."""
+    checkpoints = [name for name in names if re.fullmatch("checkpoint-[0-9]+", name)]
+    return sorted(checkpoints, key=lambda name: int(name.partition("-")[2]), reverse=True)
+
+
 def newest_first(run: Path) -> list[Path]:
     """The checkpoint folders, by their steps."""
-    paths = [run / name for name in local_files.names_in(run) if re.fullmatch("checkpoint-[0-9]+", name)]
-    folders = [path for path in paths if path.is_dir()]
-    return sorted(folders, key=lambda path: int(path.name.partition("-")[2]), reverse=True)
+    return [run / name for name in by_step(local_files.names_in(run)) if (run / name).is_dir()]
 
 
 def verified(folder: Path, ranks: Runtime) -> OpenCheckpoint | None:

@@ -4,7 +4,6 @@
 """
 
 import json
-import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from paceline.compat.trainer import folders
 from paceline.config import environment
 from paceline.core.errors import CheckpointError, DamagedCheckpointError, ResumeWarning, warn
 from paceline.storage import catalog
+from paceline.storage.base import writing
 from paceline.storage.choose import checked_location, storage_for
 from paceline.storage.opened import OpenCheckpoint
 
@@ -40,11 +40,8 @@ class Mirror:
         if stamps == self._uploaded or not (info := catalog.info(str(folder))):
             return
         draft = self._storage.begin(self._storage.join(self.location, folder.name), uuid.uuid4().hex)
-        try:
-            draft.open()
+        with writing(draft):
             draft.commit(info, {name: draft.put_file(name, folder / name) for name in stamps})
-        finally:
-            draft.abort()
         self._uploaded = stamps
 
     def rotate(self, newest: str, limit: int | None, best: str | None) -> None:
@@ -80,8 +77,7 @@ class Mirror:
             fetch(self._storage.join(self.location, best), folder.parent)
 
     def _names(self) -> list[str]:
-        names = [name for name in self._storage.folders(self.location) if re.fullmatch("checkpoint-[0-9]+", name)]
-        return sorted(names, key=lambda name: int(name.partition("-")[2]), reverse=True)
+        return folders.by_step(self._storage.folders(self.location))
 
     def _whole_names(self) -> Iterator[str]:
         return (name for name in self._names() if catalog.is_checkpoint(self._storage.join(self.location, name)))
@@ -98,10 +94,7 @@ def fetch(location: str, run: Path) -> Path:
         if not local.faults(local.files):
             return folder
     draft = folders.FolderDraft(folder, lambda: None)
-    try:
-        draft.open()
+    with writing(draft):
         stored.copy_to(draft.staging)
         draft.commit({key: value for key, value in stored.manifest.info.items() if key != "folder"}, {})
-    finally:
-        draft.abort()
     return folder

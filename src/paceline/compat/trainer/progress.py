@@ -1,12 +1,12 @@
 """The component for where a `Trainer`'s run stands. It adds `trainer` to the parts `state` and `process`."""
 
 from dataclasses import asdict, dataclass
-from itertools import count
 from typing import Any
 
 import torch
 
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint
+from paceline.checkpoint.components.objects import by_class
 from paceline.checkpoint.components.position import loader_summary
 from paceline.compat.trainer import private
 from paceline.compat.trainer.layout import Layout
@@ -85,11 +85,7 @@ class Progress(Component):
         return self.after_epoch is not None or position["finished"] or position["epoch"] > self.epoch
 
     def _callbacks(self) -> dict[str, Any]:
-        named: dict[str, Any] = {}
-        for callback in private.stateful_callbacks(self.trainer):
-            names = (f"{number}.{type(callback).__name__}" for number in count())
-            named[next(name for name in names if name not in named)] = callback
-        return named
+        return by_class(private.stateful_callbacks(self.trainer))
 
     def _seek(self, loader: PreparedLoader, state: dict[str, Any], saved_layout: Layout) -> None:
         """`Trainer` will skip so many batches from the start of the epoch, and must find that they are behind it."""

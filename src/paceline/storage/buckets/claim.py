@@ -15,9 +15,9 @@ from itertools import count
 from typing import Any
 
 from paceline.core import system
-from paceline.storage.base import JobClaim
+from paceline.core.errors import CheckpointError
+from paceline.storage.base import JobClaim, taken
 from paceline.storage.buckets.client import Client, ConflictError, Version
-from paceline.storage.local_claim import taken
 
 NAME = ".paceline.claim"
 _RENEWAL_SECONDS = 3
@@ -84,7 +84,7 @@ class _Lease:
 
     def _keep_renewing(self) -> None:
         while not self._ended.wait(_RENEWAL_SECONDS):
-            with suppress(Exception):  # The next save finds out for itself.
+            with suppress(OSError, CheckpointError):  # The next save finds out for itself.
                 self.renew(Client(patience=0))
 
 

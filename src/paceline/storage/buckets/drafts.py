@@ -17,9 +17,8 @@ import xxhash
 
 from paceline.core.errors import CheckpointError
 from paceline.storage import local_files
-from paceline.storage.base import Draft
+from paceline.storage.base import Draft, taken
 from paceline.storage.buckets.client import Client, ConflictError, Version
-from paceline.storage.local_claim import taken
 from paceline.storage.manifest import MANIFEST, Checksum, Entry, Manifest
 
 SAVE_FOLDER = re.compile(r"paceline-save-[0-9a-f]{16}")
