@@ -25,7 +25,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
 from paceline.core import dtensor, nested, torch_private
 from paceline.core.errors import ConfigurationError, DataError, TrainingWarning, warn
-from paceline.distributed import objects
 from paceline.distributed.topology import Topology
 from paceline.loop.batch_info import BatchInfo
 from paceline.loop.iteration import Iteration
@@ -33,13 +32,9 @@ from paceline.loop.state import Loop
 from paceline.training import hidden_state, loss_weighting, wrappers
 from paceline.training.optimizer import has_shards, parameters_of
 from paceline.training.prepared import Prepared
+from paceline.training.strategies import fsdp_checks
 from paceline.training.strategies.base import TRAINED_MARK, ModelSettings, Strategy, with_precision_and_compiler
 from paceline.training.strategies.ddp import average_gradients
-
-_MIXED_UP = (
-    "The processes ran different parts of a sharded model, so its weights and gradients are mixed up. Take the same "
-    "path on each, or wrap only modules that all of them run."
-)
 
 
 def is_to_be_sharded(model: Module, topology: Topology, evaluation_mode: bool) -> bool:
@@ -182,10 +177,9 @@ class FSDPStrategy(Strategy):
         self._units_run = hash((self._units_run, number))
 
     def _after_model(self, units: list[Any], *_: Any) -> None:
-        units_run = objects.exchange(self._topology.loss, self._units_run)
+        units_run = self._units_run
         self._units_run = 0
-        if len(set(units_run)) > 1:
-            raise DataError(_MIXED_UP)
+        fsdp_checks.check_same_units(self._topology.loss, units_run)
         if not torch.is_grad_enabled():
             for unit in units:
                 unit.reshard()
@@ -225,10 +219,8 @@ class FSDPStrategy(Strategy):
 
     def _used_on_any_rank(self, may_differ: bool) -> set[int]:
         """Raises if FSDP has added one layer's gradient to another's."""
-        units_run, used = zip(*objects.exchange(self._topology.loss, (self._units_run, self._used)), strict=True)
-        if len(set(units_run)) > 1 or (not may_differ and any(numbers != used[0] for numbers in used)):
-            raise DataError(_MIXED_UP)
-        return set().union(*used)
+        count = len(self._parameters)
+        return fsdp_checks.used_on_any_rank(self._topology.loss, self._units_run, self._used, count, may_differ)
 
     def _has_unmanaged_to_average(self) -> bool:
         return bool(self._unmanaged) and self._topology.loss.size > 1
