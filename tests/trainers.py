@@ -58,7 +58,7 @@ def text(numbers):
     return "".join(f"{number} " for number in numbers)
 
 
-def build(folder, kind="rows", dropout=0.1, subclass=None, **arguments):
+def build(folder, kind="rows", dropout=0.1, subclass=None, dtype=torch.float32, **arguments):
     paceline.compat.activate()
     import datasets
     import transformers
@@ -66,7 +66,7 @@ def build(folder, kind="rows", dropout=0.1, subclass=None, **arguments):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
-    model = network(dropout)
+    model = network(dropout).to(dtype)
     defaults = {"max_steps": 9, "save_steps": 100, "logging_steps": 3, "learning_rate": 1e-2, "warmup_steps": 2}
     defaults |= {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "use_cpu": True, "bf16": False}
     arguments = {"output_dir": str(folder), "report_to": [], "disable_tqdm": True} | defaults | arguments

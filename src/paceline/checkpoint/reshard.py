@@ -11,6 +11,7 @@ from paceline.checkpoint import optimizer_state
 from paceline.core import dtensor, nested, ties
 from paceline.core.errors import ResumeError
 from paceline.storage.sharded_tensors import SavedTensor
+from paceline.training import master_weights
 from paceline.training.engine import Engine
 
 
@@ -121,8 +122,9 @@ def gathered(state: Any, keeps: bool) -> Any:
 
 
 def whole_weights(model: torch.nn.Module, keeps: bool) -> dict[str, Any]:
-    """A model's `state_dict` with all values, also those that are offloaded or on other ranks."""
+    """A model's `state_dict` for export: in its own types, and with the values that are offloaded or on other ranks."""
     state = get_state_dict_offloaded_model(model) if offloaded_sources(model) else model.state_dict()
+    state = master_weights.in_own_dtypes(model, state)
     return gathered(state, keeps) if any(map(dtensor.is_sharded, state.values())) else state
 
 

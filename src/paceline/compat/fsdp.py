@@ -1,6 +1,7 @@
 """How `Trainer` saves and loads sharded models and optimizers, in the files that it looks for."""
 
 import importlib
+import json
 import re
 import shutil
 import sys
@@ -17,7 +18,7 @@ from paceline.config import environment
 from paceline.config.options import StrPath
 from paceline.storage import export, merge
 from paceline.storage.choose import checked_location
-from paceline.training import wrappers
+from paceline.training import master_weights, wrappers
 from paceline.training.optimizer import parameters_of
 
 MODEL_NAME = "pytorch_model_fsdp"
@@ -44,6 +45,10 @@ def save_fsdp_model(
         use_dcp: Accepted, and has no effect.
     """
     _save(fsdp_plugin, accelerator, "model", _weights(model, adapter_only), Path(output_dir, MODEL_NAME), model_index)
+    _, folder = _places(Path(output_dir, MODEL_NAME), model_index)
+    own_dtypes = master_weights.own_dtypes(wrappers.bare(model))
+    if own_dtypes and accelerator.is_main_process and folder.is_dir():
+        Path(folder, merge.OWN_DTYPES).write_text(json.dumps(own_dtypes))
 
 
 def load_fsdp_model(

@@ -1,14 +1,21 @@
 """Exporting a checkpoint's weights, however they were sharded."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from paceline.core import ties
 from paceline.core.errors import ConfigurationError
 from paceline.storage import catalog, export, reader
 from paceline.storage.opened import OpenCheckpoint
+from paceline.storage.sharded_tensors import SavedTensor
+
+OWN_DTYPES = "paceline_own_dtypes.json"
+"""In a folder of torch's that holds master weights: the types that the model came in."""
 
 
 def merge(source: str, target: str, limit: int, safe: bool = True, model: int = 0) -> str:
@@ -20,10 +27,12 @@ def merge(source: str, target: str, limit: int, safe: bool = True, model: int = 
     with OpenCheckpoint(source) as checkpoint:
         checkpoint.verify(checkpoint.files)
         saved = reader.CheckpointReader(checkpoint, weights_only=True)
-        described = saved.part("state")["models"]
+        state = saved.part("state")
+        described = state["models"]
         if model >= len(described):
             raise ConfigurationError(f"{source} has {len(described)} models, numbered from 0, so there is no {model}.")
-        export.save_model(saved.weights(described[model]), target, limit, safe)
+        own_dtypes = state["own_dtypes"][model] if "own_dtypes" in state else {}
+        export.save_model(_converted(saved.weights(described[model]), own_dtypes), target, limit, safe)
         checkpoint.confirm()
     return source
 
@@ -35,4 +44,18 @@ def _from_torch(source: str) -> dict[str, Any]:
     with TemporaryDirectory() as folder:
         dcp_to_torch_save(source, Path(folder, "unsharded"))
         state = torch.load(Path(folder, "unsharded"), weights_only=True, mmap=True)
-    return dict(state["model"] if list(state) == ["model"] else state)
+    record = Path(source, OWN_DTYPES)
+    own_dtypes = json.loads(record.read_text()) if record.is_file() else {}
+    return _converted(dict(state["model"] if list(state) == ["model"] else state), own_dtypes)
+
+
+def _converted(weights: dict[str, Any], dtypes: dict[str, str]) -> dict[str, Any]:
+    """The weights, of which those in `dtypes` are converted as they are read. Ties stay."""
+    converted: dict[Any, SavedTensor] = {}
+    result = weights.copy()
+    for key in weights.keys() & dtypes.keys():
+        value = weights[key]
+        is_read = isinstance(value, torch.Tensor)
+        unread = replace(SavedTensor.of(value) if is_read else value, dtype=getattr(torch, dtypes[key]))
+        result[key] = converted.setdefault(ties.identity(value) if is_read else value, unread)
+    return result

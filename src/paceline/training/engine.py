@@ -18,7 +18,7 @@ from paceline.distributed.topology import Topology
 from paceline.loop.batch_info import BatchInfo
 from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
-from paceline.training import global_batch, hidden_state, loss_weighting, wrappers
+from paceline.training import global_batch, hidden_state, loss_weighting, master_weights, wrappers
 from paceline.training.optimizer import PreparedOptimizer, accumulating, has_shards, is_optimizer
 from paceline.training.prepared import Prepared
 from paceline.training.scheduler import PreparedScheduler, is_scheduler
@@ -55,6 +55,8 @@ class Engine:
         """The ids of the models that have entered `accumulate()` with it."""
         self._repeats = False
         """The micro-batch before that one had the same models."""
+        self._without_masters: dict[str, torch.Tensor] = {}
+        """Frozen half-precision parameters of models that have master weights."""
 
     def __getstate__(self) -> dict[str, Any]:
         prepared = self.prepared
@@ -115,6 +117,11 @@ class Engine:
             models.append(model)
         else:
             models[known] = model
+        self._without_masters |= {
+            f"{name} of model {models.index(model)}": one for name, one in master_weights.left_in_half(module).items()
+        }
+        for optimizer in self.prepared.optimizers:
+            master_weights.widen_state(optimizer.optimizer, [module])
         self.prepared.freezing.note_prepared(self.prepared.named_parameters())
         return model
 
@@ -138,6 +145,7 @@ class Engine:
             optimizer.join(self.loop)
         else:
             self.strategy.adopt(optimizer)
+            master_weights.widen_state(optimizer, self.prepared.models)
             if place and self.topology.world.device.type != "cpu":
                 _move_state(optimizer)
             optimizer = PreparedOptimizer(optimizer, self.loop)
@@ -226,6 +234,7 @@ class Engine:
     def backward(self, loss: torch.Tensor, given_weight: Any, options: dict[str, Any]) -> None:
         """Add a loss's gradient to the update."""
         loop = self.loop
+        master_weights.check_still_frozen(self._without_masters)
         loop.note_backward()
         if not self.prepared.freezing.has_begun:
             self.prepared.freezing.begin(self.prepared.named_parameters())

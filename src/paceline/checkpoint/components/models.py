@@ -16,7 +16,7 @@ from paceline.checkpoint.reshard import Resharder
 from paceline.core import differences
 from paceline.core.errors import CheckpointWarning, ResumeError, warn
 from paceline.storage import codec, export
-from paceline.training import wrappers
+from paceline.training import master_weights, wrappers
 from paceline.training.engine import Engine
 
 Hooks = dict[int, Callable[..., None]]
@@ -41,6 +41,8 @@ class Models(Component):
         if capture.stores_shared_state:
             frozen = _frozen_addresses(modules) if capture.sets_frozen_apart else set()
             capture.state["models"] = [_add_weights(n, state, capture, frozen) for n, state in enumerate(states)]
+            if any(own_dtypes := list(map(master_weights.own_dtypes, modules))):  # For `merge-weights`.
+                capture.state["own_dtypes"] = own_dtypes
             capture.state["freezing"] = engine.prepared.freezing.changes(engine.prepared.named_parameters())
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:

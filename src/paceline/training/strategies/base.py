@@ -30,7 +30,7 @@ from paceline.distributed.topology import Topology
 from paceline.loop.batch_info import BatchInfo
 from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
-from paceline.training import loss_weighting, precision, replicas, wrappers
+from paceline.training import loss_weighting, master_weights, precision, replicas, wrappers
 from paceline.training.precision import Precision
 from paceline.training.prepared import Prepared
 from paceline.training.strategies import activation_checkpoint
@@ -139,6 +139,8 @@ class SingleProcessStrategy(Strategy):
             activation_checkpoint.apply(module, plugin)
         if place and not hasattr(module, "hf_device_map"):
             model.to(self._topology.world.device)
+        if is_trained and plugin and self._settings.precision.mode != "no":
+            master_weights.widen(module.modules())  # As it would be if the job were large enough to shard it.
         # Inside DDP, not around it: there torch compiles nothing of a model that is made of its own modules only.
         model = with_precision_and_compiler(model, self._settings, self._topology.world)
         if evaluation_mode:

@@ -29,7 +29,7 @@ from paceline.distributed.topology import Topology
 from paceline.loop.batch_info import BatchInfo
 from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
-from paceline.training import hidden_state, loss_weighting, wrappers
+from paceline.training import hidden_state, loss_weighting, master_weights, wrappers
 from paceline.training.optimizer import has_shards, parameters_of
 from paceline.training.prepared import Prepared
 from paceline.training.strategies import fsdp_checks
@@ -124,6 +124,8 @@ class FSDPStrategy(Strategy):
             plugin = self._settings.fsdp or FullyShardedDataParallelPlugin()
             for old, new in fsdp_wrap.shard(model, self._topology, plugin, self._settings.precision.mode):
                 self._successors[old] = new
+        elif self._settings.precision.mode != "no" and not evaluation_mode:
+            master_weights.warn_if_missing(model)
         vars(model).pop(TRAINED_MARK, None)  # It may be a copy of a model that DDP averages.
         self._watch(model)
         self._topology.level_rngs()

@@ -2,7 +2,7 @@
 
 First the ranks check that they have built the same model. Then, for each unit from the innermost out:
 
-1. Its tensors go to the device, with the main rank's values.
+1. Its tensors go to the device, with the main rank's values. Under mixed precision the trained ones become fp32.
 2. Its layers are split over `tp`.
 3. It is sharded over `dp_shard`.
 4. The parameters that this replaced are emptied, since the script's optimizer may still refer to them.
@@ -24,6 +24,7 @@ from paceline.core.fingerprint import tensor_bytes
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
 from paceline.distributed.topology import Topology
+from paceline.training import master_weights
 from paceline.training.precision import DTYPES
 from paceline.training.strategies import activation_checkpoint, fsdp_units, tensor_parallel
 
@@ -48,6 +49,8 @@ def shard(
         modules = [module for module in unit.modules() if module not in done]
         done.update(modules)
         _receive(modules, topology)
+        if precision != "no":
+            master_weights.widen(modules)
         for module in filter(styles.__contains__, modules):
             parallelize_module(module, topology.mesh["tp"], styles[module], src_data_rank=None)
         ignored = {parameter for name, parameter in unit.named_parameters(names[unit]) if name in unmanaged}
