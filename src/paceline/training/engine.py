@@ -3,7 +3,7 @@
 The engine keeps the `Loop` informed, weighs and scales the loss, and leaves all work among the ranks to its `Strategy`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ContextDecorator, nullcontext
 from contextvars import Token
 from typing import Any, NoReturn
@@ -125,7 +125,12 @@ class Engine:
         self.prepared.freezing.note_prepared(self.prepared.named_parameters())
         return model
 
-    def prepare_optimizer(self, optimizer: Optimizer, place: bool) -> PreparedOptimizer:
+    def prepare_optimizer(
+        self,
+        optimizer: Optimizer,
+        place: bool,
+        wrap: Callable[[Optimizer, Loop], PreparedOptimizer] = PreparedOptimizer,
+    ) -> PreparedOptimizer:
         """Wrap an optimizer, or take over one that is wrapped."""
         if not is_optimizer(optimizer):
             raise ConfigurationError(
@@ -148,7 +153,7 @@ class Engine:
             master_weights.widen_state(optimizer, self.prepared.models)
             if place and self.topology.world.device.type != "cpu":
                 _move_state(optimizer)
-            optimizer = PreparedOptimizer(optimizer, self.loop)
+            optimizer = wrap(optimizer, self.loop)
         self.prepared.optimizers.append(optimizer)
         for scheduler in self.prepared.schedulers:
             scheduler.optimizers = scheduler.optimizers or self._optimizers_of(scheduler.scheduler)
