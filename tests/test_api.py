@@ -82,7 +82,7 @@ def test_bad_argument_is_named_with_the_valid_values(call, message):
         call()
 
 
-@pytest.mark.parametrize("name", ["megatron_lm_plugin", "deepspeed_plugin", "torch_tp_plugin", "mixed_precision"])
+@pytest.mark.parametrize("name", ["megatron_lm_plugin", "torch_tp_plugin", "mixed_precision"])
 def test_option_that_is_not_implemented_names_itself(name):
     with pytest.raises(UnsupportedError, match=name):
         Accelerator(**{name: "fp8"})
@@ -97,7 +97,9 @@ def test_environment_gives_defaults_and_arguments_win(monkeypatch):
         ("no", 2),
     ]
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    with pytest.raises(UnsupportedError, match="ACCELERATE_USE_DEEPSPEED"):
+    assert Accelerator().deepspeed_plugin.gradient_accumulation_steps == 4
+    monkeypatch.setenv("ACCELERATE_USE_MEGATRON_LM", "true")
+    with pytest.raises(UnsupportedError, match="ACCELERATE_USE_MEGATRON_LM"):
         Accelerator()
 
 

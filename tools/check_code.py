@@ -103,6 +103,11 @@ def code_of(member: Any) -> Any:
     return inspect.unwrap(member) if inspect.isfunction(member) else member
 
 
+def is_prepared(kind: type) -> bool:
+    """Whether only `prepare` makes this class's objects. Users build those of `compat` themselves."""
+    return issubclass(kind, PREPARED) and not kind.__module__.startswith("paceline.compat.")
+
+
 def is_property(member: Any) -> bool:
     """`property` or `functools.cached_property`."""
     return type(member).__name__ in ("property", "cached_property")
@@ -165,7 +170,7 @@ def public_api() -> dict[Any, bool]:
 def parameters_of(value: Any) -> list[str]:
     """The arguments that a user passes."""
     if inspect.isclass(value):
-        is_built_by_users = not issubclass(value, (enum.Enum, BaseException)) and value not in PREPARED
+        is_built_by_users = not issubclass(value, (enum.Enum, BaseException)) and not is_prepared(value)
         if not is_built_by_users or not (dataclasses.is_dataclass(value) or is_paceline(value.__init__)):
             return []
     return [name for name in inspect.signature(value).parameters if name not in ("self", "cls") and name[0] != "_"]

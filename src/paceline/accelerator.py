@@ -12,7 +12,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 from tqdm.auto import tqdm
 
-from paceline import _preparing, _setup
+from paceline import _deepspeed, _preparing, _setup
 from paceline._preparing import ObjectKind
 from paceline.bigmodel.dispatch import why_not_wrappable
 from paceline.checkpoint import load, model_state, reshard, schedule
@@ -36,6 +36,7 @@ from paceline.checkpoint.components.models import Hooks
 from paceline.checkpoint.run_state import RunState
 from paceline.checkpoint.schedule import Checkpointer
 from paceline.config import environment
+from paceline.config.deepspeed.plugin import DeepSpeedPlugin
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
 from paceline.config.options import (
     AutocastKwargs,
@@ -112,7 +113,7 @@ class Accelerator(ProcessControl):
             setting holds.
         cpu: Train on the CPU even if there is a GPU.
         dataloader_config: How prepared loaders divide and shuffle their data. It is copied.
-        deepspeed_plugin: Not implemented. Use `fsdp_plugin`.
+        deepspeed_plugin: A DeepSpeed config, which is translated to FSDP2. By default the launcher's setting.
         fsdp_plugin: Shard the trained models with FSDP2, in this way. By default the launcher's setting.
         torch_tp_plugin: Not implemented. Use `parallelism_config`.
         megatron_lm_plugin: Not implemented.
@@ -128,7 +129,7 @@ class Accelerator(ProcessControl):
             `InitProcessGroupKwargs` and `ProfileKwargs`.
         dynamo_backend: Compile each prepared model with this back end of `torch.compile`, such as `"inductor"`.
         dynamo_plugin: The same, with more options. Give one of the two.
-        deepspeed_plugins: Not implemented.
+        deepspeed_plugins: The same, or a dict with one such plugin. Give one of the two.
         parallelism_config: How many ranks replicate a model, shard it, and split its layers.
         global_batch_size: The samples in each update, on any number of ranks. It must be a multiple of the training
             loader's batch size, and it decides `gradient_accumulation_steps`.
@@ -138,7 +139,7 @@ class Accelerator(ProcessControl):
     Raises:
         ConfigurationError: An argument is invalid, or contradicts another.
         UnsupportedError: An argument or the launcher asks for something that Paceline does not implement, such as
-            DeepSpeed, fp8, or a URL of an unknown scheme.
+            Megatron-LM, fp8, or a URL of an unknown scheme.
     """
 
     parallelism_config: ParallelismConfig | None = None
@@ -157,7 +158,7 @@ class Accelerator(ProcessControl):
         gradient_accumulation_steps: int = 1,
         cpu: bool = False,
         dataloader_config: DataLoaderConfiguration | None = None,
-        deepspeed_plugin: None = None,
+        deepspeed_plugin: DeepSpeedPlugin | None = None,
         fsdp_plugin: FullyShardedDataParallelPlugin | None = None,
         torch_tp_plugin: None = None,
         megatron_lm_plugin: None = None,
@@ -170,26 +171,26 @@ class Accelerator(ProcessControl):
         kwargs_handlers: Sequence[KwargsHandler] | None = None,
         dynamo_backend: str | None = None,
         dynamo_plugin: TorchDynamoPlugin | None = None,
-        deepspeed_plugins: None = None,
+        deepspeed_plugins: DeepSpeedPlugin | dict[str, DeepSpeedPlugin] | None = None,
         parallelism_config: ParallelismConfig | None = None,
         *,
         global_batch_size: int | None = None,
         reproducible: bool = False,
     ) -> None:
         # All arguments are checked before the ranks meet.
-        checks.unsupported(
-            deepspeed_plugin=deepspeed_plugin,
-            deepspeed_plugins=deepspeed_plugins,
-            torch_tp_plugin=torch_tp_plugin,
-            megatron_lm_plugin=megatron_lm_plugin,
-        )
+        checks.unsupported(torch_tp_plugin=torch_tp_plugin, megatron_lm_plugin=megatron_lm_plugin)
         environment.refuse_other_back_ends()
         global_batch_size, reproducible = _setup.global_batch(global_batch_size, reproducible)
         self.dataloader_config = _setup.loader_config(dataloader_config, split_batches)
         self.device_placement = checks.flag("device_placement", device_placement)
         self.step_scheduler_with_optimizer = checks.flag("step_scheduler_with_optimizer", step_scheduler_with_optimizer)
         self._handlers = handlers = _setup.handlers(kwargs_handlers)
-        precision = Precision(_setup.precision_mode(mixed_precision), handlers[AutocastKwargs])
+        mode = _setup.precision_mode(mixed_precision)
+        self._deepspeed = deepspeed = _deepspeed.translator(deepspeed_plugin, deepspeed_plugins, mode)
+        if deepspeed:
+            mode = deepspeed.settings.precision
+            fsdp_plugin = deepspeed.sharding(fsdp_plugin)
+        precision = Precision(mode, handlers[AutocastKwargs])
         plugin = _setup.accumulation(gradient_accumulation_steps, gradient_accumulation_plugin, global_batch_size)
         dynamo = _setup.dynamo(dynamo_backend, dynamo_plugin)
         project = _setup.project(project_dir, project_config)
@@ -199,8 +200,12 @@ class Accelerator(ProcessControl):
         self.rng_types = _setup.rng_types(rng_types, self.device)
 
         self._runtime.start()
+        if deepspeed:
+            deepspeed.check_job(self._runtime)
         topology = _setup.topology(self._runtime, fsdp_plugin, self.parallelism_config)
         scaling = _setup.loss_scaling(precision.mode, handlers[GradScalerKwargs], self.device)
+        if deepspeed and mode == "fp16":
+            scaling = deepspeed.loss_scaling(handlers[GradScalerKwargs], self.device)
         self._loop = Loop(plugin, scaling, weighs_losses=global_batch_size is not None)
         self._loop.owner = weakref.ref(self)
         self._engine = Engine(self._loop, topology, settings, global_batch_size)
@@ -209,14 +214,17 @@ class Accelerator(ProcessControl):
         self._checkpointer = Checkpointer(self._run, project)
         self._loop.observer = _setup.observer(self._engine, self._checkpointer)
         self._trigger = False
+        if deepspeed:
+            deepspeed.start(self._engine)
 
     # Copies
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.pack_with_added(self, Accelerator._PICKLED, Accelerator._NOT_PICKLED)
+        return pickling.pack_with_added(self, (*Accelerator._PICKLED, "_deepspeed"), Accelerator._NOT_PICKLED)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        pickling.unpack(self, state, Accelerator._PICKLED)
+        state = pickling.unpack(self, state, Accelerator._PICKLED)
+        self._deepspeed = state.get("_deepspeed")  # Older pickles lack it.
         self.parallelism_config = None
         self._loop.owner = weakref.ref(self)
 
@@ -246,7 +254,8 @@ class Accelerator(ProcessControl):
             step_scheduler_with_optimizer=self.step_scheduler_with_optimizer,
             kwargs_handlers=copy.deepcopy(list(self._handlers.values())),
             dynamo_plugin=self._engine.settings.dynamo,
-            fsdp_plugin=self._engine.settings.fsdp,
+            deepspeed_plugin=self.deepspeed_plugin,
+            fsdp_plugin=None if self._deepspeed else self._engine.settings.fsdp,
             parallelism_config=self.parallelism_config,
             global_batch_size=self.global_batch_size,
             reproducible=self.reproducible,
@@ -267,11 +276,18 @@ class Accelerator(ProcessControl):
     def state(self) -> AcceleratorState:
         """The process's place in the job, with this accelerator's precision and sharding."""
         plugin = self._engine.settings.fsdp
-        return AcceleratorState(self._runtime, self.mixed_precision, plugin, self.parallelism_config)
+        return AcceleratorState(
+            self._runtime, self.mixed_precision, plugin, self.parallelism_config, self.deepspeed_plugin
+        )
+
+    @property
+    def deepspeed_plugin(self) -> DeepSpeedPlugin | None:
+        """The DeepSpeed config that this accelerator has translated, if it has one."""
+        return self._deepspeed.plugin if self._deepspeed else None
 
     @property
     def distributed_type(self) -> DistributedType:
-        """How the job trains: on one process, on several CPUs or GPUs, or with FSDP."""
+        """How the job trains: on one process, on several CPUs or GPUs, with FSDP, or by a DeepSpeed config."""
         return self.state.distributed_type
 
     @property
@@ -387,10 +403,18 @@ class Accelerator(ProcessControl):
             ObjectKind.LOADER_WRAPPER: partial(_preparing.with_prepared_loaders, prepare_loader),
             ObjectKind.STATEFUL: lambda holder, _: self._run.carry(holder),
         }
+        prepare_all = partial(_preparing.prepare_all, places=places, preparers=preparers)
         with _preparing.noting_what_once_passed_through(args, self._engine.prepared):
-            prepared = _preparing.prepare_all(args, places, preparers)
-        if self.global_batch_size and any(map(is_optimizer, _preparing.members_of(args))):
+            if self._deepspeed:
+                prepared = self._deepspeed.prepare(args, prepare_all, self._engine, self.split_batches)
+            else:
+                _deepspeed.refuse_stand_ins(args)
+                prepared = prepare_all(args)
+        has_optimizer = any(map(is_optimizer, _preparing.members_of(prepared)))
+        if self.global_batch_size and has_optimizer:
             self._run.loaders.designate_training_loader(loaders)
+        if self._deepspeed and has_optimizer:
+            self._deepspeed.check_batch_sizes(self._engine, loaders, self.split_batches)
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def _prepare_any_scheduler(self, scheduler: Any) -> PreparedScheduler:
@@ -421,7 +445,8 @@ class Accelerator(ProcessControl):
         if why_spread and self.use_distributed and not evaluation_mode:
             raise ConfigurationError(why_spread)
         place = not why_spread and self._places(device_placement)
-        with self._claiming("models"):
+        units = self._deepspeed.choosing_units(model, self._engine) if self._deepspeed else nullcontext()
+        with self._claiming("models"), units:
             return self._engine.prepare_model(model, place, evaluation_mode)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> PreparedOptimizer:
@@ -437,8 +462,9 @@ class Accelerator(ProcessControl):
         Raises:
             ConfigurationError: `optimizer` lacks the `param_groups` or the methods of a `torch.optim.Optimizer`.
         """
+        wrap = self._deepspeed.wrap if self._deepspeed else PreparedOptimizer
         with self._claiming("optimizers"):
-            return self._engine.prepare_optimizer(optimizer, self._places(device_placement))
+            return self._engine.prepare_optimizer(optimizer, self._places(device_placement), wrap)
 
     def prepare_scheduler(self, scheduler: Any) -> PreparedScheduler:
         """Make a learning-rate scheduler step when its optimizer has. Every rank must call this.
@@ -752,6 +778,8 @@ class Accelerator(ProcessControl):
             ConfigurationError: The weight is negative or not finite, only some micro-batches of an update have one, or
                 the call needs an `accumulate()` block and is in none.
         """
+        if self._deepspeed:
+            self._deepspeed.before_backward(self._engine)
         self._engine.backward(loss, weight, kwargs)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
@@ -761,12 +789,14 @@ class Accelerator(ProcessControl):
 
         Args:
             parameters: A tensor, or an iterable of them.
-            max_norm: The largest norm to let through.
+            max_norm: The largest norm to let through. Under a DeepSpeed config, its `gradient_clipping` decides.
             norm_type: The norm's order, which may be `inf`.
 
         Returns:
             The norm before clipping. Inside a window, that of the gradients so far.
         """
+        if self._deepspeed:
+            return self._deepspeed.clip_grad_norm(self._engine, parameters, max_norm, norm_type)
         return self._engine.clip_grad_norm(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:

@@ -41,6 +41,12 @@ from paceline.bigmodel.ties import (
     find_tied_parameters as find_tied_parameters,
     retie_parameters as retie_parameters,
 )
+from paceline.config.deepspeed.plugin import (
+    DeepSpeedPlugin as DeepSpeedPlugin,
+    DummyOptim as DummyOptim,
+    DummyScheduler as DummyScheduler,
+    HfDeepSpeedConfig as HfDeepSpeedConfig,
+)
 from paceline.config.fsdp import FullyShardedDataParallelPlugin as FullyShardedDataParallelPlugin
 from paceline.config.options import (
     AutocastKwargs as AutocastKwargs,

@@ -66,7 +66,7 @@ def test_exit_leaves_no_thread_of_the_process_group(tmp_path):
     [
         (["launch", "--num_processes", "0", "x"], "--num_processes.*at least 1"),
         (["launch", "--mixed_precision", "fp4", "x"], "no.*fp16.*bf16"),
-        (["launch", "--use_deepspeed", "x"], "--use_deepspeed"),
+        (["launch", "--use_megatron_lm", "x"], "--use_megatron_lm"),
         (["launch", "missing.py"], "missing.py does not exist"),
         (["launch"], "Name the script"),
         (["launch", "--num_proceses=2", "x"], r"Did you mean --num_processes\?"),

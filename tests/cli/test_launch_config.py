@@ -138,8 +138,8 @@ def test_fault_in_a_file_is_named_with_its_line(write, typed, message):
 @pytest.mark.parametrize(
     ("typed", "name"),
     [
-        ("distributed_type: deepspeed\ndeepspeed_config:\n  zero_stage: 2", "DeepSpeed"),
-        ("deepspeed_config:\n  zero_stage: 2", "DeepSpeed"),
+        ("distributed_type: deepspeed\ndeepspeed_config:\n  offload_param_device: nvme", "NVMe"),
+        ("num_machines: 2\ndeepspeed_config:\n  deepspeed_multinode_launcher: pdsh", "DeepSpeed's launcher"),
         ("distributed_type: MEGATRON_LM", "Megatron"),
         ("distributed_type: XLA\ntpu_name: mine", "TPU"),
         ("distributed_type: TPU", "TPU"),
@@ -176,8 +176,8 @@ def test_each_of_accelerates_flags_is_taken_or_refused_by_name(capsys):
     for flag in set(flags) - ours:
         assert "does not implement" in (settings.refusal(flag) or ""), flag
     with pytest.raises(SystemExit):
-        main(["launch", "--zero_stage", "3", "x.py"])
-    assert "--zero_stage asks for DeepSpeed" in capsys.readouterr().err
+        main(["launch", "--megatron_lm_tp_degree", "3", "x.py"])
+    assert "--megatron_lm_tp_degree asks for Megatron-LM" in capsys.readouterr().err
 
 
 def test_flags_give_the_variables_that_accelerate_gives():

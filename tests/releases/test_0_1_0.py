@@ -111,10 +111,16 @@ def test_loader_state_resumes_as_it_did_and_is_still_written_alike(kind, monkeyp
     assert includes(written, stored)
 
 
+ONCE_REFUSED = {"fsdp2_prepare_model", "get_active_deepspeed_plugin"}
+"""These took any arguments, and raised whatever those were. They work now, with Accelerate's parameters."""
+
+
 def losses(now, then, name):
     """What a program that used `then` could miss in `now`."""
     if now is None:
         yield f"{name} is gone"
+        return
+    if name.rpartition(":")[2] in ONCE_REFUSED:
         return
     before, after = then.get("parameters", []), now.get("parameters", [])
     by_position = [parameter for parameter in before if " POSITIONAL_" in parameter]

@@ -3,8 +3,8 @@
 from typing import Any
 
 from paceline.cli.arguments import at_least, nearest
-from paceline.cli.parsers import boolean, one_of
-from paceline.cli.settings import SETTINGS
+from paceline.cli.parsers import boolean, one_of, steps_or_auto
+from paceline.cli.settings import DEEPSPEED_OPTIONS, SETTINGS
 
 Keys = dict[str, Any]
 """For each key: what reads its value, the keys of its section, or None where the value is not looked at."""
@@ -16,7 +16,6 @@ _DISTRIBUTED_TYPES = ("NO", "MULTI_CPU", *DEVICE_TYPES, "FSDP", "TP", "DEEPSPEED
 _PREFIXES = {"fsdp_config": "fsdp_", "parallelism_config": "parallelism_config_", "dynamo_config": "dynamo_"}
 """The sections that hold launch settings, and how the names in each begin."""
 _OF_OTHER_BACK_ENDS = (
-    "deepspeed_config",
     "megatron_lm_config",
     "fp8_config",
     "tpu_name",
@@ -41,6 +40,8 @@ def _launch_settings() -> Keys:
     for name, setting in SETTINGS.items():
         home = next((keys[section] for section, prefix in _PREFIXES.items() if name.startswith(prefix)), keys)
         home[name] = setting.parse or boolean
+    keys["deepspeed_config"] = {name: keys.pop(name) for name in DEEPSPEED_OPTIONS}
+    keys["deepspeed_config"]["gradient_accumulation_steps"] = steps_or_auto
     # Older files have these two.
     keys["dynamo_backend"] = SETTINGS["dynamo_backend"].parse
     keys["fsdp_config"]["fsdp_backward_prefetch_policy"] = SETTINGS["fsdp_backward_prefetch"].parse
@@ -69,7 +70,7 @@ def explain_unknown(typed: str, key: str, section: str | None) -> str:
     `key` is the normal spelling of `typed`. The top level is the section `None`.
     """
     homes = _section_of_each_key()
-    valid_here = [name for name, home in homes.items() if home == section]
+    valid_here = list(KEYS[section] if section else KEYS)
     # A section's keys repeat its name, which people leave out.
     prefix = _PREFIXES.get(section or "", "")
     prefixed = prefix + key.removeprefix(prefix)

@@ -59,6 +59,25 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def norm(text: str) -> float | None:
+    """A number that is not negative. `auto` and `none` give none."""
+    if _plain(text) in ("auto", "none"):
+        return None
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text.strip()):
+        raise ArgumentTypeError(f"{text!r} is not valid. Use a number of at least 0, such as 1.0.")
+    return float(text)
+
+
+def steps_or_auto(text: str) -> int | None:
+    """A positive integer. `auto` gives none."""
+    return None if _plain(text) == "auto" else at_least(1)(text)
+
+
+def optional(text: str) -> str | None:
+    """Any text but `none`, which gives none."""
+    return None if _plain(text) == "none" else text.strip()
+
+
 def count(text: str) -> int:
     """A whole number that may be large, and so is typed as 1e8 or 100_000_000."""
     if re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", text.strip()):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from paceline.cli import parsers
+from paceline.cli import deepspeed, parsers
 from paceline.cli.config_file import Config
 from paceline.cli.config_keys import DEVICE_TYPES
 from paceline.cli.settings import SETTINGS, Given, refusal
@@ -27,19 +27,18 @@ def merge(flags: Given, config: Config | None, note: Note) -> Given:
         raise UnsupportedError(refusal("dynamo_use_regional_compilation"))
     if given.get("enable_cpu_affinity"):
         note("enable_cpu_affinity has no effect: Paceline does not bind processes to cores.")
-    return given
+    return deepspeed.checked(given, flags)
 
 
 def _from_file(config: Config, flags: Given, note: Note) -> Given:
     """The file's settings under their flags' names, without those that `flags` rule out."""
     contents = config.to_dict()
-    if flags.get("multi_gpu") or flags.get("use_fsdp"):
-        # As in Accelerate, a flag that names a kind of job replaces the file's kind.
-        for key in ("distributed_type", "deepspeed_config", "megatron_lm_config"):
-            contents.pop(key, None)
+    for key in _replaced_by(flags):
+        contents.pop(key, None)
     _check_back_end(config, contents, note)
     given: Given = {key: value for key, value in contents.items() if key in SETTINGS}
     given |= contents.get("dynamo_config", {})
+    given |= deepspeed.from_file(contents, config.path)
     if flags.get("use_fsdp") or not flags.get("multi_gpu"):
         given |= _sharding(contents, flags)
         if contents.get("fsdp_config") and contents.get("distributed_type") == "MULTI_CPU":
@@ -53,12 +52,20 @@ def _from_file(config: Config, flags: Given, note: Note) -> Given:
     return given | _kind_of_job(contents, flags)
 
 
+def _replaced_by(flags: Given) -> tuple[str, ...]:
+    """As in Accelerate, a flag that names a kind of job replaces the file's kind."""
+    if flags.get("multi_gpu") or flags.get("use_fsdp"):
+        return "distributed_type", "deepspeed_config", "megatron_lm_config"
+    return ("distributed_type", "fsdp_config", "megatron_lm_config") if flags.get("use_deepspeed") else ()
+
+
 def _check_back_end(config: Config, contents: dict[str, Any], note: Note) -> None:
     """Refuse a file that asks for a back end that Paceline lacks, or whose type contradicts its sections."""
     requests = [
         (contents.get(key), f"{key}: {contents.get(key)}") for key in ("compute_environment", "distributed_type")
     ]
-    requests += [(key, key) for key in ("deepspeed_config", "megatron_lm_config") if contents.get(key)]
+    if contents.get("megatron_lm_config"):
+        requests.append(("megatron_lm_config", "megatron_lm_config"))
     if contents.get("mpirun_config", {}).get("mpirun_hostfile"):
         requests.append(("mpirun_hostfile", "mpirun_hostfile"))
     for name, as_written in requests:

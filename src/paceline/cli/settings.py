@@ -33,6 +33,12 @@ def _mesh(name: str, parse: Callable[[str], Any], help: str = "", metavar: str =
     return Setting(f"parallelism_config_{name}", parse, help, f"PARALLELISM_CONFIG_{name.upper()}", metavar)
 
 
+def _zero(name: str, parse: Callable[[str], Any], help: str, metavar: str) -> Setting:
+    return Setting(name, parse, help, environment.DEEPSPEED_FIELDS[name], metavar)
+
+
+_DEEPSPEED = "DeepSpeed's configs, which are translated to FSDP2"
+_OFFLOAD_DEVICES = one_of("none", "cpu", "nvme")  # nvme is read so that it can be refused by name.
 _UNLESS = "unless the script sets it"
 _POLICIES = one_of(*choices.WRAP_POLICIES)
 _STATE_DICTS = one_of(*choices.STATE_DICT_TYPES)
@@ -113,6 +119,23 @@ GROUPS = {
         _fsdp("use_orig_params", boolean, ""),
         _fsdp("sync_module_states", boolean, ""),
     ),
+    _DEEPSPEED: (
+        Setting("use_deepspeed", None, "a stage, an offload or a file implies it", environment.USE_DEEPSPEED),
+        Setting("deepspeed_config_file", parsers.optional, "its JSON file", environment.DEEPSPEED_CONFIG_FILE, "FILE"),
+        _zero("zero_stage", at_least(0, 3), "default: 2", "0..3"),
+        _zero("offload_optimizer_device", _OFFLOAD_DEVICES, "none or cpu", "DEVICE"),
+        _zero("offload_param_device", _OFFLOAD_DEVICES, "none or cpu, at stage 3", "DEVICE"),
+        _zero("gradient_clipping", parsers.norm, "the largest norm, or 0 for no limit (default: 1.0)", "NORM"),
+        Setting("offload_optimizer_nvme_path", parsers.optional),
+        Setting("offload_param_nvme_path", parsers.optional),
+        Setting("zero3_init_flag", boolean),
+        Setting("zero3_save_16bit_model", boolean),
+        Setting("deepspeed_moe_layer_cls_names", parsers.names),
+        Setting("deepspeed_multinode_launcher", one_of(*choices.DEEPSPEED_LAUNCHERS)),
+        Setting("deepspeed_hostfile", parsers.optional),
+        Setting("deepspeed_exclusion_filter", parsers.optional),
+        Setting("deepspeed_inclusion_filter", parsers.optional),
+    ),
     "parallelism": (
         Setting("use_parallelism_config", None, "any --parallelism_config_ option implies it"),
         _mesh("dp_replicate_size", at_least(1), "how many copies of the model"),
@@ -131,9 +154,10 @@ GROUPS = {
 """Those without help are there for Accelerate's sake, and `--help` leaves them out."""
 
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
+DEEPSPEED_OPTIONS = tuple(setting.name for setting in GROUPS[_DEEPSPEED] if setting.name != "use_deepspeed")
+"""In a config file these go under `deepspeed_config`."""
 
 _REFUSED = {
-    "DeepSpeed": ("deepspeed", "zero_stage", "zero3_", "offload_optimizer_", "offload_param_", "gradient_clipping"),
     "Megatron-LM": ("megatron_lm",),
     "TPU training": ("tpu", "no_tpu", "xla", "vm$", "env$", "main_training_function", "downcast_bf16"),
     "SageMaker": ("amazon_sagemaker", "aws_"),
@@ -144,7 +168,6 @@ _REFUSED = {
 """How the names begin. A `$` stands for the end of one."""
 
 _INSTEAD = {
-    "DeepSpeed": "To shard a model, use FSDP.",
     "Megatron-LM": "To shard a model, use FSDP or tensor parallelism.",
     "FP8": "Use bf16.",
     "starting mpirun": "Run `mpirun python SCRIPT`: the processes take their ranks from it.",

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from paceline import accelerator
-from paceline.compat import loaders, state
+from paceline.compat import deepspeed, loaders, state
 from paceline.compat.refusals import refused
 from paceline.compat.trainer import attach
 from paceline.data.loader import PreparedLoader
@@ -21,7 +21,7 @@ from paceline.training.scheduler import PreparedScheduler
 class Accelerator(accelerator.Accelerator):
     __doc__ = accelerator.Accelerator.__doc__
 
-    deepspeed_plugin = fp8_backend = None
+    fp8_backend = None
     lomo_backward = staticmethod(refused("lomo_backward"))
     deepspeed_ulysses_dl_adapter = staticmethod(refused("DeepSpeed's sequence parallelism"))
 
@@ -31,11 +31,17 @@ class Accelerator(accelerator.Accelerator):
         shared = state.PartialState._shared_state.get("runtime")
         if shared is not None and shared.cpu and len(args) < 5:
             kwargs["cpu"] = True
+        trainer = attach.trainer_that_is_calling()
+        trainers_plugin = None if trainer is None else kwargs.get("deepspeed_plugin")
+        if trainers_plugin is not None:
+            kwargs["deepspeed_plugin"] = deepspeed.plugin_for(trainer, trainers_plugin)
         super().__init__(*args, **kwargs)
         state.PartialState._shared_state.setdefault("runtime", self._runtime)
         vars(self).pop("state", None)  # A clone starts from its original's attributes.
+        if trainers_plugin is not None:
+            deepspeed.adopt(trainer, self, trainers_plugin)
         state.publish(self.state, self._loop)
-        if (trainer := attach.trainer_that_is_calling()) is not None:
+        if trainer is not None:
             attach.adopt(trainer, self)
 
     @functools.cached_property
@@ -136,6 +142,23 @@ class Accelerator(accelerator.Accelerator):
         if is_too_long and values.is_floating_point() and not values.diff().nan_to_num().any():
             return values[: counts.rows]
         return values
+
+
+def fsdp2_prepare_model(accelerator: Accelerator, model: Module) -> Module:
+    """Shard a model that checkpoints are not to hold, such as trl's reference model. Every rank must call this.
+
+    Args:
+        accelerator: Its `fsdp_plugin` says how.
+        model: The model, which is changed in place.
+
+    Returns:
+        The model to call from now on.
+    """
+    known = list(accelerator._models)
+    prepared = accelerator.prepare_model(model)
+    # `Trainer` takes any model in this list for its own, and would then evaluate that without preparing it.
+    accelerator._models[:] = known
+    return prepared
 
 
 class AcceleratedOptimizer(PreparedOptimizer, metaclass=loaders.StandsFor):

@@ -4,6 +4,7 @@ import weakref
 from typing import Any, ClassVar
 
 from paceline import _setup
+from paceline.compat import deepspeed
 from paceline.compat.refusals import refused
 from paceline.config import environment
 from paceline.config.options import GradientAccumulationPlugin, InitProcessGroupKwargs
@@ -33,6 +34,7 @@ class PartialState(partial_state.PartialState):
 
     def __init__(self, cpu: bool = False, **kwargs: Any) -> None:
         environment.refuse_other_back_ends()
+        deepspeed.stand_in_for_transformers()
         if kwargs.pop("_use_sagemaker_dp", False):
             raise UnsupportedError("Paceline does not implement SageMaker's data parallelism.")
         known = PartialState._shared_state.get("runtime")
@@ -67,7 +69,7 @@ class AcceleratorState(partial_state.AcceleratorState, PartialState):
         mixed_precision: `"no"`, `"fp16"` or `"bf16"`.
         cpu: Use the CPU even if there is a GPU.
         dynamo_plugin: Accepted, and has no effect.
-        deepspeed_plugin: Not implemented.
+        deepspeed_plugin: The DeepSpeed config to show.
         fsdp_plugin: The sharding to show.
         torch_tp_plugin: Not implemented.
         megatron_lm_plugin: Not implemented.
@@ -81,7 +83,7 @@ class AcceleratorState(partial_state.AcceleratorState, PartialState):
 
     _shared_state: ClassVar[dict[str, Any]] = {}
     dynamo_plugin = None
-    get_deepspeed_plugin = select_deepspeed_plugin = staticmethod(refused("DeepSpeed"))
+    get_deepspeed_plugin = select_deepspeed_plugin = staticmethod(refused("several deepspeed_plugins"))
 
     def __init__(
         self,
@@ -96,15 +98,18 @@ class AcceleratorState(partial_state.AcceleratorState, PartialState):
         _from_accelerator: bool = False,
         **kwargs: Any,
     ) -> None:
-        if deepspeed_plugin or torch_tp_plugin or megatron_lm_plugin:
-            raise UnsupportedError("Paceline does not implement DeepSpeed, Megatron-LM or torch_tp_plugin.")
+        if torch_tp_plugin or megatron_lm_plugin:
+            raise UnsupportedError("Paceline does not implement Megatron-LM or torch_tp_plugin.")
         shared = AcceleratorState._shared_state
         if not (shared or _from_accelerator):
             raise ConfigurationError("AcceleratorState shows an accelerator's state. Create an Accelerator first.")
         if not shared:
             runtime = PartialState(cpu, **kwargs)._runtime
             precision = _setup.precision_mode(mixed_precision)
-            shared.update(vars(partial_state.AcceleratorState(runtime, precision, fsdp_plugin, parallelism_config)))
+            shown = partial_state.AcceleratorState(
+                runtime, precision, fsdp_plugin, parallelism_config, deepspeed_plugin
+            )
+            shared.update(vars(shown))
         vars(self).update(shared)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -164,6 +169,23 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
         *args: Ignored.
         **kwargs: Ignored.
     """
+
+
+def get_active_deepspeed_plugin(state: partial_state.AcceleratorState) -> Any:
+    """Get an accelerator's DeepSpeed config.
+
+    Args:
+        state: That accelerator's state.
+
+    Returns:
+        Its `DeepSpeedPlugin`.
+
+    Raises:
+        ConfigurationError: It shows none.
+    """
+    if state.deepspeed_plugin is None:
+        raise ConfigurationError("This accelerator shows no DeepSpeed config. Pass it a deepspeed_plugin.")
+    return state.deepspeed_plugin
 
 
 def publish(state: partial_state.AcceleratorState, loop: Loop) -> None:

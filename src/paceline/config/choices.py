@@ -8,4 +8,5 @@ STATE_DICT_TYPES = ["FULL_STATE_DICT", "LOCAL_STATE_DICT", "SHARDED_STATE_DICT"]
 
 PRECISIONS = ["no", "fp16", "bf16"]
 COMPILE_MODES = ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+DEEPSPEED_LAUNCHERS = ["standard", "nossh", "pdsh", "openmpi", "mvapich", "mpich", "slurm"]
 RENDEZVOUS_BACKENDS = ["static", "c10d", "etcd", "etcd-v2"]

@@ -17,7 +17,8 @@ class DistributedType(StrEnum):
     """How a job is spread over processes: the value of `Accelerator.distributed_type`.
 
     `NO` is one process, `MULTI_*` is several on that kind of device, and `FSDP` is several that shard their models.
-    `DEEPSPEED`, `MEGATRON_LM` and `XLA` never occur. They exist because scripts compare with them.
+    `DEEPSPEED` is any job with a DeepSpeed config. `MEGATRON_LM` and `XLA` never occur. They exist because
+    scripts compare with them.
     """
 
     NO = "NO"

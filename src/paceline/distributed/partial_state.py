@@ -297,6 +297,7 @@ class AcceleratorState(PartialState):
         mixed_precision: `"no"`, `"fp16"` or `"bf16"`.
         fsdp_plugin: The accelerator's `FullyShardedDataParallelPlugin`, if it has one.
         parallelism_config: The accelerator's `ParallelismConfig`, if it has one.
+        deepspeed_plugin: The accelerator's `DeepSpeedPlugin`, if it has one. `fsdp_plugin` is then its translation.
     """
 
     _PICKLED = ("_runtime", "mixed_precision", "fsdp_plugin", "parallelism_config")
@@ -306,16 +307,24 @@ class AcceleratorState(PartialState):
     parallelism_config = None
 
     def __init__(
-        self, runtime: Runtime, mixed_precision: str, fsdp_plugin: Any = None, parallelism_config: Any = None
+        self,
+        runtime: Runtime,
+        mixed_precision: str,
+        fsdp_plugin: Any = None,
+        parallelism_config: Any = None,
+        deepspeed_plugin: Any = None,
     ) -> None:
         self._runtime = runtime
         self.mixed_precision = mixed_precision
         self.fsdp_plugin = fsdp_plugin
         self.parallelism_config = parallelism_config
+        self.deepspeed_plugin = deepspeed_plugin
 
     @property
     def distributed_type(self) -> DistributedType:
-        """`FSDP` on several processes with an `fsdp_plugin`, and otherwise as for `PartialState`."""
+        """`DEEPSPEED` or, on several processes, `FSDP` if there is that plugin. Otherwise as for `PartialState`."""
+        if self.deepspeed_plugin is not None:
+            return DistributedType.DEEPSPEED
         return DistributedType.FSDP if self.fsdp_plugin and self.use_distributed else super().distributed_type
 
     def __repr__(self) -> str:

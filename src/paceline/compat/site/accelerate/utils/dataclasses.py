@@ -14,6 +14,7 @@ from paceline.utils import (
     CustomDtype,
     DataLoaderConfiguration,
     DDPCommunicationHookType,
+    DeepSpeedPlugin,
     DistributedDataParallelKwargs,
     DistributedType,
     FullyShardedDataParallelPlugin,
@@ -31,9 +32,6 @@ class AORecipeKwargs(Refused): ...
 
 
 class BnbQuantizationConfig(Refused): ...
-
-
-class DeepSpeedPlugin(Refused): ...
 
 
 class DeepSpeedSequenceParallelConfig(Refused): ...

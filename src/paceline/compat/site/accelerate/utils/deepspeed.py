@@ -1,26 +1,12 @@
-"""DeepSpeed's names, which Paceline refuses."""
+"""DeepSpeed's configs, which Paceline translates. There is no engine."""
 
-from paceline.compat.refusals import Refused, refused, stand_ins
-
-get_active_deepspeed_plugin = refused("get_active_deepspeed_plugin")
+from paceline.compat.refusals import Refused, refused
+from paceline.compat.state import get_active_deepspeed_plugin
+from paceline.config.deepspeed.plugin import DummyOptim, DummyScheduler, HfDeepSpeedConfig
+from paceline.training.deepspeed.stepping import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper
 
 
 class DeepSpeedEngineWrapper(Refused): ...
 
 
-class DeepSpeedOptimizerWrapper(Refused): ...
-
-
-class DeepSpeedSchedulerWrapper(Refused): ...
-
-
-class DummyOptim(Refused): ...
-
-
-class DummyScheduler(Refused): ...
-
-
-class HfDeepSpeedConfig(Refused): ...
-
-
-globals().update(stand_ins("map_pytorch_optim_to_deepspeed"))
+map_pytorch_optim_to_deepspeed = refused("map_pytorch_optim_to_deepspeed")

@@ -2,6 +2,7 @@
 
 from logging import getLogger
 
+from paceline.compat.accelerator import fsdp2_prepare_model
 from paceline.compat.fsdp import (
     disable_fsdp_ram_efficient_loading,
     enable_fsdp_ram_efficient_loading,
@@ -18,7 +19,6 @@ from paceline.compat.refusals import refused, stand_ins
 ensure_weights_retied = refused("ensure_weights_retied")
 fsdp2_load_full_state_dict = refused("fsdp2_load_full_state_dict")
 fsdp2_prepare_auto_wrap_policy = refused("fsdp2_prepare_auto_wrap_policy")
-fsdp2_prepare_model = refused("fsdp2_prepare_model")
 fsdp2_switch_optimizer_parameters = refused("fsdp2_switch_optimizer_parameters")
 
 logger = getLogger(__name__)
