@@ -33,10 +33,10 @@ class Network(nn.Module):
         self.tokens, self.block, self.norm = nn.Embedding(11, 7), sharded.Block(0.0), nn.BatchNorm1d(7)
         self.head, self.gain = nn.Linear(7, 11), nn.Parameter(torch.tensor(1.0))
         self.head.weight = self.tokens.weight
-        self.head.bias.requires_grad_(False)
+        self.frozen = nn.Sequential(nn.LayerNorm(7), nn.Linear(7, 7)).requires_grad_(False)
 
     def forward(self, tokens):
-        return self.head(self.norm(self.block(self.tokens(tokens)))) * self.gain
+        return self.head(self.norm(self.block(self.frozen(hidden := self.tokens(tokens)) + hidden))) * self.gain
 
 
 class Job:
@@ -50,7 +50,7 @@ class Job:
         if dtype is torch.float16:  # Loss scaling needs all gradients in shards.
             model.gain = nn.Parameter(torch.ones(1, dtype=dtype))
         if widened:
-            model.float().head.bias.data = model.head.bias.detach()
+            model.float().frozen[1].weight.data = model.frozen[1].weight.detach()
         members = [model, kind(model.parameters(), 1e-5)][::order]
         self.model, self.optimizer = [accelerator.prepare(member) for member in members][::order]
 
@@ -79,7 +79,7 @@ def check_against_the_fp32_copy(layout, **options):
     masters = job.train().masters()
     assert_equal(masters, Job(layout, widened=True, **options).train().masters())
     assert (masters["block.up.weight"] != start["block.up.weight"]).float().mean() > 0.9
-    assert masters["head.bias"].dtype == options.get("dtype", BF16)
+    assert masters["frozen.1.weight"].dtype == options.get("dtype", BF16)
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -135,8 +135,10 @@ def test_checkpoint_without_master_weights_resumes_and_what_cannot_have_them_is_
         assert any("saved as torch.bfloat16" in str(warning.message) for warning in caught)
         assert_equal(job.masters()["tokens.weight"], old.masters()["tokens.weight"].float())
         assert {state["exp_avg"].dtype for state in job.train(1).optimizer.state.values()} == {torch.float32}
-        job.model.head.bias.requires_grad_()
-        with pytest.raises(ConfigurationError, match=r"head\.bias of model 0 was frozen .* Freeze it only after"):
+        job.model.frozen.requires_grad_()
+        with pytest.raises(
+            ConfigurationError, match=r"frozen\.1\.weight of model 0 was frozen .* Freeze it only after"
+        ):
             job.train(1)
         accelerator = Accelerator(mixed_precision="bf16", **sharded.settings({}))
         with pytest.warns(TrainingWarning, match="came sharded, with weight in torch.bfloat16"):

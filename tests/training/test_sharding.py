@@ -313,8 +313,8 @@ def test_what_would_go_wrong_in_silence_is_refused():
             Accelerator(parallelism_config=ParallelismConfig(2, 2))
 
     ranks.run(2, work)
-    with pytest.raises(ConfigurationError, match="cannot train a sharded model"):
-        Accelerator(fsdp_plugin=Plugin(), global_batch_size=4, reproducible=True)
+    with pytest.raises(ConfigurationError, match=r"reproducible=True cannot"):
+        Accelerator(parallelism_config=ParallelismConfig(tp_size=2), global_batch_size=4, reproducible=True)
 
 
 def test_settings_come_from_the_environment_unless_they_are_given(monkeypatch):

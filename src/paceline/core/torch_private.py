@@ -3,16 +3,18 @@
 tests/core/test_torch_private.py tests the most fragile ones directly. The tests of their callers cover the rest.
 """
 
+import contextlib
 import copy
 import json
 import multiprocessing.connection
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data._utils import collate as collation
 
 
@@ -47,6 +49,34 @@ class FixedBuckets(DistributedDataParallel):
         if self.find_unused_parameters:  # Then DDP keeps its first buckets, and reverses them itself.
             return parameters, sparse
         return parameters[::-1], sparse[::-1]
+
+
+class OperatorWatch(TorchDispatchMode):
+    """A context in which `see` is told of each ATen operator before it runs."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def see(self, name: str, arguments: Any, is_view: bool, is_random: bool) -> None:
+        """`name` has no namespace and no overload."""
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operators inside run as if nothing watched."""
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        try:
+            yield
+        finally:
+            self.__enter__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.see(func.overloadpacket.__name__, args, func.is_view, torch.Tag.nondeterministic_seeded in func.tags)
+        return func(*args, **(kwargs or {}))
+
+
+def leave_unscaling_to_scaler(optimizer: torch.optim.Optimizer) -> None:
+    """An optimizer that was built with `fused=True` has told `GradScaler` that its kernel unscales the gradients."""
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
 
 
 def default_store() -> Any:

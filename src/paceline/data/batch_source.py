@@ -33,7 +33,8 @@ class BatchPlan:
     dropped_batches: int = 0
     """The user's batches that are left out at the start of each epoch."""
     as_on: int | None = None
-    """As in `LoaderOptions`."""
+    sharing: int = 1
+    """These two are as in `LoaderOptions`."""
 
     @property
     def size(self) -> int:
@@ -122,13 +123,13 @@ class MicroBatch(NamedTuple):
 
 
 def steps_of_update(
-    micro_batches: Sequence[MicroBatch], ranks: int, before: Position, after: Position
+    micro_batches: Sequence[MicroBatch], plan: BatchPlan, before: Position, after: Position
 ) -> Iterator[tuple[list[Any], BatchInfo, Position]]:
     """The remaining steps of one update under `global_batch_size`: each rank's content, the info and the position.
 
     A rank that has no micro-batch in a step repeats the update's first, with no real row.
     """
-    for window in partition.lay_out_window(len(micro_batches), ranks, before.late)[before.offset :]:
+    for window in partition.lay_out_window(len(micro_batches), plan.ranks, before.late, plan.sharing)[before.offset :]:
         dealt = [micro_batches[number or 0] for number in window.micro_batches]
         row_counts = [
             RowCounts(batch.rows, 0 if number is None else batch.rows)

@@ -17,6 +17,7 @@ from paceline.data.user_state import DatasetState
     *("global_batch_size", "is_training_loader", "reproducible"),
     held_seed=None,
     as_on=None,
+    sharing=1,
 )
 @dataclass(frozen=True, slots=True)
 class LoaderOptions:
@@ -42,6 +43,8 @@ class LoaderOptions:
     """Keys the generators that the dataset and the collator hold. It is the fingerprint that they had at `prepare`."""
     as_on: int | None = None
     """Under `global_batch_size`: an epoch's end is filled up or cut as it would be without, on so many ranks."""
+    sharing: int = 1
+    """Under `reproducible=True`: how many neighbouring ranks shard a model, and so take micro-batches in turn."""
 
 
 def micro_batches_in_update(loader: DataLoader[Any], options: LoaderOptions, ranks: int) -> int:

@@ -63,19 +63,23 @@ def deal_batches(batches: Sequence[Sequence[Any]], start: int, ranks: int, filli
     return deal + [None] * (ranks - len(deal))
 
 
-def lay_out_window(size: int, ranks: int, late: bool = False) -> list[Window]:
+def lay_out_window(size: int, ranks: int, late: bool = False, sharing: int = 1) -> list[Window]:
     """The steps in which the ranks work through an update's micro-batches, each rank a contiguous range of them.
 
     With `late` the first step has been dealt in turn already, before the loader was known to drive the training.
+
+    Each run of `sharing` ranks pools its ranges, and takes from them in turn. Ranks that shard a model between them get
+    each other's gradients in every step, and can add those of neighbouring micro-batches at once.
     """
     dealt = min(size, ranks) if late else 0
     each, extra = divmod(size - dealt, ranks)
     by_rank = []
     for rank in range(ranks):
-        first = dealt + rank * each + min(rank, extra)
+        leader = rank - rank % sharing
+        first = dealt + leader * each + min(leader, extra) + rank % sharing
         count = each + 1 if rank < extra else each
         micro_batches = [rank] if rank < dealt else []
-        micro_batches += range(first, first + count)
+        micro_batches += range(first, first + count * sharing, sharing)
         by_rank.append(micro_batches)
     steps = len(by_rank[0])
     return [

@@ -45,6 +45,8 @@ def recognise(loader: DataLoader[Any], options: LoaderOptions, topology: Topolog
     runtime = topology.data
     options = replace(options, custom_iter=_custom_iter(loader), prepared_on=(runtime.rank, runtime.size))
     options = replace(options, held_seed=objects.share(topology.world, _held_seed(loader)))
+    if options.reproducible:
+        options = replace(options, sharing=topology.axes["dp_shard"])
     samplers = [sampler for sampler in sampling.all_samplers(loader) if isinstance(sampler, DistributedSampler)]
     sampler = samplers[0] if samplers else None
     if options.presharded or not _is_split_for_this_rank(loader.dataset, sampler, topology):

@@ -126,6 +126,7 @@ def _plan(
         window,
         options.dropped_batches,
         as_on=options.as_on if options.config.even_batches or sampling.drop_last else None,
+        sharing=options.sharing if ranks % options.sharing == 0 else 1,  # A pickle may have come to another job.
     )
 
 

@@ -123,12 +123,16 @@ class Topology:
             state = rng.capture(group.device) if group.rank == 0 else {}
             rng.restore(objects.share(group, state), group.device)
 
-    def _group(self, purpose: str) -> Runtime:
-        along = _PURPOSES[purpose]
-        if math.prod(self.axes[axis] for axis in along) == self.world.size:
+    def along(self, *axes: str) -> Runtime:
+        """This rank with those that differ from it only along these axes. Every rank must call this."""
+        if math.prod(self.axes[axis] for axis in axes) == self.world.size:
             return self.world
-        group = Group(self.world, self.axes, along)
-        return group.start() if self.axes["tp"] > 1 else group  # Otherwise it is this rank alone, and never talks.
+        group = Group(self.world, self.axes, axes)
+        # A rank that is alone in its group never talks in it, unless that is how it reads data.
+        return group.start() if group.size > 1 or self.axes["tp"] > 1 else group
+
+    def _group(self, purpose: str) -> Runtime:
+        return self.along(*_PURPOSES[purpose])
 
 
 def flat(world: Runtime) -> Topology:

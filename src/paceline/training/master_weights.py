@@ -2,7 +2,7 @@
 
 `widen` converts a model's trained parameters in place, so there is no second copy to keep equal, and a checkpoint holds
 all their bits. Each module records the types that its tensors came in, and an export goes back to those. Frozen
-parameters stay as they are, because a large frozen model would take twice the memory.
+matrices stay as they are, because a large frozen model would take twice the memory.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,14 +22,22 @@ _RECORD = "_paceline_own_dtypes"
 """An attribute of a module: the type that each of its half-precision tensors came in, by name. Copies inherit it."""
 
 
-def widen(modules: Iterable[Module]) -> None:
-    """Convert these modules' own trained parameters to fp32. Ties stay."""
+def are_needed(model: Module) -> bool:
+    """Whether the model trains a parameter in half precision."""
+    return any(parameter.requires_grad and parameter.dtype in _HALF for parameter in model.parameters())
+
+
+def widen(modules: Iterable[Module], with_vectors: bool) -> None:
+    """Convert these modules' own trained parameters to fp32, and perhaps their frozen vectors. Ties stay.
+
+    Master weights can make activations fp32, and the kernel of a frozen norm then wants its weights in fp32 too.
+    """
     found = [(module, name, tensor) for module in modules for name, tensor in _half_tensors(module)]
     for module, name, tensor in found:
         vars(module).setdefault(_RECORD, {})[name] = tensor.dtype
     widened: dict[Tensor, Tensor] = {}
     for module, name, tensor in found:
-        if tensor.requires_grad or not isinstance(tensor, Parameter):
+        if tensor.requires_grad or (with_vectors and tensor.ndim < 2):
             if tensor not in widened:
                 widened[tensor] = _widened(tensor)
             setattr(module, name, widened[tensor])
@@ -93,14 +101,14 @@ def in_own_dtypes(model: Module, state: dict[str, Any]) -> dict[str, Any]:
 def _half_tensors(module: Module) -> Iterator[tuple[str, Tensor]]:
     named: list[tuple[str, Tensor]] = list(module.named_parameters(recurse=False, remove_duplicate=False))
     # A batch norm's kernel wants its statistics in the type of its weights.
-    if getattr(module, "track_running_stats", False) and any(tensor.requires_grad for _, tensor in named):
+    if getattr(module, "track_running_stats", False):
         named += module.named_buffers(recurse=False)
     return ((name, tensor) for name, tensor in named if tensor.dtype in _HALF)
 
 
 def _widened(tensor: Tensor) -> Tensor:
     if dtensor.is_sharded(tensor):  # Its `data` cannot be replaced.
-        return Parameter(tensor.detach().float())
+        return Parameter(tensor.detach().float(), tensor.requires_grad)
     tensor.data = tensor.data.float()
     if tensor.grad is not None:
         tensor.grad = tensor.grad.float()

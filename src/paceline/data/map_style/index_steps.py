@@ -93,7 +93,7 @@ def _in_updates(
         if not following:
             sampler = indices.progress()[1]
         end = start.moved(samples=samples, digest=digest, sampler=sampler, finished=not following, offset=0, late=False)
-        yield from steps_of_update(update, plan.ranks, before, end)
+        yield from steps_of_update(update, plan, before, end)
         before = end
         update = following
 

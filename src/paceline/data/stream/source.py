@@ -222,6 +222,6 @@ def _in_updates(
         end = stream.position
         following = next_group()
         end = (end if following else stream.position).moved(finished=not following, offset=0, late=False)
-        for contents, info, position in steps_of_update(update, plan.ranks, before, end):
+        for contents, info, position in steps_of_update(update, plan, before, end):
             yield Step(dict(enumerate(contents)), info, position)
         before = end

@@ -140,7 +140,8 @@ class SingleProcessStrategy(Strategy):
         if place and not hasattr(module, "hf_device_map"):
             model.to(self._topology.world.device)
         if is_trained and plugin and self._settings.precision.mode != "no":
-            master_weights.widen(module.modules())  # As it would be if the job were large enough to shard it.
+            # As it would be if the job were large enough to shard it.
+            master_weights.widen(module.modules(), with_vectors=master_weights.are_needed(module))
         # Inside DDP, not around it: there torch compiles nothing of a model that is made of its own modules only.
         model = with_precision_and_compiler(model, self._settings, self._topology.world)
         if evaluation_mode:

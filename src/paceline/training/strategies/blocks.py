@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from paceline.core import dtensor
 from paceline.core.errors import ConfigurationError
 from paceline.loop.batch_info import Window
 from paceline.training.prepared import Prepared
@@ -77,13 +78,18 @@ class Blocks:
         self._gradients = {}
         if window.size > 1 and self.has_more():
             for parameter in _parameters(self._models) - self._other_weights.keys():
-                self._other_weights[parameter] = parameter.detach().clone()
+                self._other_weights[parameter] = dtensor.local(parameter).detach().clone()
 
     def _swap_weights(self, uses_old: bool) -> None:
         self._uses_old_weights = uses_old
         for parameter, other in self._other_weights.items():
-            self._other_weights[parameter] = parameter.data
-            parameter.data = other
+            if dtensor.is_sharded(parameter):  # FSDP gathers from the memory that the shard began with.
+                shard = dtensor.local(parameter).detach()
+                self._other_weights[parameter] = shard.clone()
+                shard.copy_(other)
+            else:
+                self._other_weights[parameter] = parameter.data
+                parameter.data = other
 
 
 def _parameters(models: Sequence[Any]) -> set[Tensor]:

@@ -8,6 +8,7 @@ from paceline.training.prepared import Prepared
 from paceline.training.strategies import fsdp
 from paceline.training.strategies.base import ModelSettings, SingleProcessStrategy, Strategy
 from paceline.training.strategies.ddp import DDPStrategy
+from paceline.training.strategies.fsdp_reproducible import ReproducibleFSDPStrategy
 from paceline.training.strategies.reproducible import ReproducibleStrategy
 
 
@@ -31,6 +32,8 @@ def with_model(
     prepared: Prepared,
 ) -> Strategy:
     """The strategy once this model is prepared too. Sharding begins with the first model that is or will be sharded."""
-    if current.has_shards or settings.reproducible or not fsdp.is_to_be_sharded(model, topology, evaluation_mode):
+    if current.has_shards or not fsdp.is_to_be_sharded(model, topology, evaluation_mode):
         return current
+    if isinstance(current, ReproducibleStrategy):
+        return ReproducibleFSDPStrategy(loop, topology, settings, prepared, current)
     return fsdp.FSDPStrategy(loop, topology, settings, prepared, for_whole_models=current)

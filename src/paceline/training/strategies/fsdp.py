@@ -31,6 +31,7 @@ from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
 from paceline.training import hidden_state, loss_weighting, master_weights, wrappers
 from paceline.training.optimizer import has_shards, parameters_of
+from paceline.training.precision import DTYPES
 from paceline.training.prepared import Prepared
 from paceline.training.strategies import fsdp_checks
 from paceline.training.strategies.base import TRAINED_MARK, ModelSettings, Strategy, with_precision_and_compiler
@@ -101,13 +102,16 @@ class FSDPStrategy(Strategy):
                 group["params"][index] = new = self._successors.get(old, old)
                 if new is not old and old in optimizer.state:
                     optimizer.state[new] = nested.map_tensors(partial(_cut_like, new), optimizer.state.pop(old))
-            if len({getattr(parameter, "device_mesh", None) for parameter in group["params"]}) > 1:
-                # torch's kernels for lists of tensors want all of them on one mesh.
-                group.update({name: False for name in ("foreach", "fused") if name in group})
+            self._fit_kernels(group)
         for part in (optimizer, *hidden_state.inner_optimizers(optimizer).values()):
             if isinstance(part, Optimizer) and has_shards(part):
                 part.register_step_pre_hook(lambda *_: self._settle())
                 break
+
+    def _fit_kernels(self, group: dict[str, Any]) -> None:
+        """torch's kernels for lists of tensors want all of them on one mesh."""
+        if len({getattr(parameter, "device_mesh", None) for parameter in group["params"]}) > 1:
+            group.update({name: False for name in ("foreach", "fused") if name in group})
 
     def can_pickle(self, model: Module) -> bool:
         return wrappers.bare(model) not in self._models
@@ -122,13 +126,24 @@ class FSDPStrategy(Strategy):
         fsdp_wrap.check_mesh(model, self._topology)
         if not (fsdp_wrap.has_units(model) or evaluation_mode):
             plugin = self._settings.fsdp or FullyShardedDataParallelPlugin()
-            for old, new in fsdp_wrap.shard(model, self._topology, plugin, self._settings.precision.mode):
+            mode = self._settings.precision.mode
+            for old, new in fsdp_wrap.shard(model, self._topology, plugin, mode, self._precision_policy()):
                 self._successors[old] = new
         elif self._settings.precision.mode != "no" and not evaluation_mode:
             master_weights.warn_if_missing(model)
         vars(model).pop(TRAINED_MARK, None)  # It may be a copy of a model that DDP averages.
         self._watch(model)
         self._topology.level_rngs()
+
+    def _precision_policy(self) -> Any:
+        """The types in which FSDP gathers weights and sums gradients."""
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        plugin = self._settings.fsdp
+        if plugin is not None and plugin.mixed_precision_policy is not None:
+            return plugin.mixed_precision_policy
+        mode = self._settings.precision.mode
+        return MixedPrecisionPolicy() if mode == "no" else MixedPrecisionPolicy(DTYPES[mode], torch.float32)
 
     def _watch(self, model: Module) -> None:
         from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method

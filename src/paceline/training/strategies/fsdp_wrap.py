@@ -25,15 +25,18 @@ from paceline.distributed import objects
 from paceline.distributed.process import Runtime
 from paceline.distributed.topology import Topology
 from paceline.training import master_weights
-from paceline.training.precision import DTYPES
 from paceline.training.strategies import activation_checkpoint, fsdp_units, tensor_parallel
 
 
 def shard(
-    model: Module, topology: Topology, plugin: FullyShardedDataParallelPlugin, precision: str
+    model: Module,
+    topology: Topology,
+    plugin: FullyShardedDataParallelPlugin,
+    precision: str,
+    types: MixedPrecisionPolicy,
 ) -> list[tuple[Parameter, Parameter]]:
     """Shard the main rank's weights. Returns each replaced parameter, now empty, with the one in its place."""
-    units = _units(model, plugin, precision)
+    units = _units(model, plugin, types)
     styles = tensor_parallel.styles_for(model, topology.axes["tp"])
     unmanaged = _unmanaged_names(model, plugin)
     if precision == "fp16":
@@ -44,13 +47,14 @@ def shard(
         activation_checkpoint.apply(model, plugin)
     before = dict(model.named_parameters())
     names = {module: name for name, module in model.named_modules()}
+    needs_masters = master_weights.are_needed(model)
     done: set[Module] = set()
     for unit, policy in units.items():
         modules = [module for module in unit.modules() if module not in done]
         done.update(modules)
         _receive(modules, topology)
         if precision != "no":
-            master_weights.widen(modules)
+            master_weights.widen(modules, with_vectors=needs_masters)
         for module in filter(styles.__contains__, modules):
             parallelize_module(module, topology.mesh["tp"], styles[module], src_data_rank=None)
         ignored = {parameter for name, parameter in unit.named_parameters(names[unit]) if name in unmanaged}
@@ -83,11 +87,10 @@ def check_mesh(model: Module, topology: Topology) -> None:
             )
 
 
-def _units(model: Module, plugin: FullyShardedDataParallelPlugin, precision: str) -> dict[Module, MixedPrecisionPolicy]:
+def _units(
+    model: Module, plugin: FullyShardedDataParallelPlugin, policy: MixedPrecisionPolicy
+) -> dict[Module, MixedPrecisionPolicy]:
     """The units in the order of sharding, each with its precision."""
-    policy = plugin.mixed_precision_policy
-    if policy is None:
-        policy = MixedPrecisionPolicy() if precision == "no" else MixedPrecisionPolicy(DTYPES[precision], torch.float32)
     units = dict.fromkeys(fsdp_units.batch_norms(model) if policy.param_dtype else [], MixedPrecisionPolicy())
     for unit in [*fsdp_units.choose(model, plugin._policy_for(model)), model]:
         units.setdefault(unit, policy)

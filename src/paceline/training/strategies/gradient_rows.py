@@ -13,6 +13,15 @@ from paceline.core.errors import ConfigurationError
 _IS_SPARSE = attrgetter("is_sparse")
 
 
+def check_same_are_trained(now: list[Parameter], before: list[Parameter]) -> None:
+    """Raise unless these are the parameters that were trained when the update began."""
+    if len(now) != len(before) or not all(map(is_, now, before)):
+        raise ConfigurationError(
+            "With reproducible=True the trained parameters must stay the same throughout an update. Freeze, "
+            "unfreeze or add them between updates, when sync_gradients is true."
+        )
+
+
 class GradientRows:
     """The layout of one update. Each row is padded to a multiple of `ranks`."""
 
@@ -34,12 +43,7 @@ class GradientRows:
 
     def check(self, parameters: list[Parameter]) -> None:
         """Raise unless the same parameters are trained as when the update began."""
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        if len(trained) != len(self.trained) or not all(map(is_, trained, self.trained)):
-            raise ConfigurationError(
-                "With reproducible=True the trained parameters must stay the same throughout an update. Freeze, "
-                "unfreeze or add them between updates, when sync_gradients is true."
-            )
+        check_same_are_trained([parameter for parameter in parameters if parameter.requires_grad], self.trained)
 
     def drop_gradients(self) -> None:
         """Set the trained parameters' gradients to None."""

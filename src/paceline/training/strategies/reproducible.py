@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter, SyncBatchNorm
+from torch.optim import Optimizer
 
 from paceline.config import environment
 from paceline.core import dtensor, nested, rng
@@ -33,7 +34,7 @@ from paceline.loop.state import Loop
 from paceline.training import wrappers
 from paceline.training.optimizer import parameters_of
 from paceline.training.prepared import Prepared
-from paceline.training.strategies import ordered_sum
+from paceline.training.strategies import exact_steps, ordered_sum, unit_inputs
 from paceline.training.strategies.base import ModelSettings, SingleProcessStrategy
 from paceline.training.strategies.blocks import Blocks
 from paceline.training.strategies.gradient_rows import GradientRows
@@ -42,11 +43,16 @@ Sums = dict[str, Tensor]
 """All gradients of one type in one row, by the name of the type."""
 
 _STORED_KEYS = ("estimate", "steps", "key", "weights", "partial", "used", "buffers_before", "buffers_after")
+_STORED_IF_SHARDED = ("shard_trees", "used_shards")
+
+CAME_SHARDED = (
+    "reproducible=True cannot train a model that is sharded already. Prepare a whole one, and pass an fsdp_plugin."
+)
 
 
 @dataclass
 class OpenUpdate:
-    """One rank's part in the update that is being accumulated. Checkpoints hold the fields in `_STORED_KEYS`."""
+    """One rank's part in the update that is being accumulated."""
 
     estimate: float = 0.0
     """Of the total weight: the last update's, or else from micro-batch 0. It keeps fp16 gradients in range."""
@@ -59,6 +65,34 @@ class OpenUpdate:
     """The parameters that have had a gradient."""
     buffers_before: list[Tensor] = field(default_factory=list)
     buffers_after: list[Tensor] = field(default_factory=list)
+    shard_trees: dict[int, dict[ordered_sum.Node, Tensor | None]] = field(default_factory=dict)
+    """The partial sums of this rank's shards, by the number of their unit."""
+    used_shards: set[int] = field(default_factory=set)
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        return {key: getattr(self, key) for key in (*_STORED_KEYS, *(_STORED_IF_SHARDED if self.shard_trees else ()))}
+
+
+class ShardSums:
+    """Sums the gradients of sharded parameters along the same tree. This base is for a run that has none."""
+
+    def whole_among(self, parameters: list[Parameter]) -> list[Parameter]:
+        """Those that are not summed here."""
+        return parameters
+
+    def trained_shards(self, begins_update: bool) -> list[Parameter]:
+        """Those that are. Raises if they have changed inside an update."""
+        return []
+
+    def differentiate(
+        self, loss: Tensor, options: dict[str, Any], update: OpenUpdate, window: Window, weight: float
+    ) -> None:
+        """Run a backward pass, and move the shards' gradients into the update."""
+        loss.backward(**options)
+
+    def give_means(self, update: OpenUpdate, window: Window, factor: float) -> None:
+        """Make the finished sums, times `factor`, the shards' gradients."""
 
 
 class ReproducibleStrategy(SingleProcessStrategy):
@@ -66,6 +100,7 @@ class ReproducibleStrategy(SingleProcessStrategy):
 
     def __init__(self, loop: Loop, topology: Topology, settings: ModelSettings, prepared: Prepared) -> None:
         super().__init__(loop, topology, settings, prepared)
+        self.shards = ShardSums()
         self._group = topology.loss
         self._updates = [OpenUpdate()]
         """One for each block of a micro-batch."""
@@ -87,15 +122,16 @@ class ReproducibleStrategy(SingleProcessStrategy):
                 "reproducible=True sums gradients itself. Prepare the model without DDP around it."
             )
         if any(map(dtensor.is_sharded, model.parameters())):
-            raise ConfigurationError("reproducible=True cannot train a sharded model. Prepare a whole one.")
+            raise ConfigurationError(CAME_SHARDED)
+        if self._settings.fsdp and not evaluation_mode and list(model.parameters()):
+            unit_inputs.imitate_fsdp(wrappers.bare(model), self._settings.fsdp)
         return super().prepare(model, place, evaluation_mode)
 
+    def adopt(self, optimizer: Optimizer) -> None:
+        exact_steps.avoid_fused_kernels(optimizer)
+
     def _replicate(self, model: Module) -> Module:
-        if any(isinstance(module, SyncBatchNorm) for module in model.modules()):
-            raise ConfigurationError(
-                "reproducible=True cannot train with SyncBatchNorm, whose statistics depend on the number of "
-                "processes. Use BatchNorm, GroupNorm or LayerNorm."
-            )
+        check_no_sync_batch_norm(model)
         collectives.broadcast(self._group, [*model.parameters(), *model.buffers()], 0)
         return model
 
@@ -132,19 +168,22 @@ class ReproducibleStrategy(SingleProcessStrategy):
             )
         if not self._update.estimate:
             self._update.estimate = self._window.size * (objects.share(self._group, weight) or 1.0)
+        shards = self.shards.trained_shards(begins_update=self._block not in self._rows)
         if (rows := self._rows.get(self._block)) is None:
-            rows = self._rows[self._block] = GradientRows(self._prepared.all_parameters(), self._group.size)
+            rows = self._rows[self._block] = GradientRows(self._whole_parameters(), self._group.size)
         else:
-            rows.check(self._prepared.all_parameters() if self._window.closes else rows.known)
+            rows.check(self._whole_parameters() if self._window.closes else rows.known)
         if self._block and self._window.closes:
-            self._blocks.set_gradients_aside(rows.trained)
+            self._blocks.set_gradients_aside(rows.trained + shards)
         rows.drop_gradients()
+        for shard in shards:
+            shard.grad = None
         return weight / self._update.estimate
 
     def backward(self, loss: Tensor, weight: float | None, options: dict[str, Any]) -> None:
         assert weight is not None and self._window is not None
-        loss.backward(**options)
         window = self._window
+        self.shards.differentiate(loss, options, self._update, window, weight)
         self._window = None
         self._blocks.use_new_weights()
         self._collect(weight, window, self._rows[self._block])
@@ -158,7 +197,7 @@ class ReproducibleStrategy(SingleProcessStrategy):
         )
 
     def window_state(self) -> dict[str, Any]:
-        first, *later = [{key: getattr(update, key) for key in _STORED_KEYS} for update in self._updates]
+        first, *later = [update.state() for update in self._updates]
         return super().window_state() | {"reproducible": first | {"later_blocks": later} if later else first}
 
     def load_window_state(self, state: dict[str, Any]) -> None:
@@ -172,6 +211,9 @@ class ReproducibleStrategy(SingleProcessStrategy):
     @property
     def _update(self) -> OpenUpdate:
         return self._updates[self._block]
+
+    def _whole_parameters(self) -> list[Parameter]:
+        return self.shards.whole_among(self._prepared.all_parameters())
 
     def _key_for(self, key: int, label: rng.Label) -> int:
         return rng.derive(key, label, self._block) if self._block else rng.derive(key, label)
@@ -216,6 +258,7 @@ class ReproducibleStrategy(SingleProcessStrategy):
             own_slice = ordered_sum.reduce_scatter(group, own, list(nodes), window.size, like, length)
             means[name] = ordered_sum.all_gather(group, own_slice).mul_(update.estimate / total)
         rows.give(means, set().union(*used))
+        self.shards.give_means(update, window, update.estimate / total)
         self._replica_check.note_pass(self.replicated_parameters)
         self._replica_check.note_joint_pass()
         if update.buffers_before:
@@ -231,6 +274,15 @@ class ReproducibleStrategy(SingleProcessStrategy):
         if values:
             for buffer, value in zip(self._buffers(), values, strict=True):
                 buffer.data.copy_(value)  # A graph that an earlier block made must stay valid.
+
+
+def check_no_sync_batch_norm(model: Module) -> None:
+    """Raise if the model has one."""
+    if any(isinstance(module, SyncBatchNorm) for module in model.modules()):
+        raise ConfigurationError(
+            "reproducible=True cannot train with SyncBatchNorm, whose statistics depend on the number of "
+            "processes. Use BatchNorm, GroupNorm or LayerNorm."
+        )
 
 
 def _fix_numerics() -> None:
