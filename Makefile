@@ -41,6 +41,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/trainer.py
 	$(BIN)/python benchmarks/protocol.py
 	$(BIN)/python benchmarks/sharding.py
+	$(BIN)/python benchmarks/sharded_bits.py
 	$(BIN)/python benchmarks/bigmodel.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/scale.py

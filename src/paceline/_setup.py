@@ -191,10 +191,10 @@ def sharding_settings(
         checks.instance("fsdp_plugin", plugin, FullyShardedDataParallelPlugin)
     if config is not None:  # This checks the fields that were assigned later.
         config = replace(checks.instance("parallelism_config", config, ParallelismConfig))
-    if reproducible and (plugin or (config and (config.dp_shard_enabled or config.tp_enabled))):
+    if reproducible and config and config.non_data_parallel_size > 1:
         raise ConfigurationError(
-            "reproducible=True cannot train a sharded model, whose sums depend on the number of processes. Leave out "
-            "one of the two: a sharded run still resumes bit for bit on the same layout."
+            "reproducible=True cannot split layers or sequences, whose sums then depend on the number of processes. "
+            "Leave out one of the two: such a run still resumes bit for bit on the same layout."
         )
     return plugin, config
 
