@@ -131,7 +131,7 @@ class OrderedScatter:
                 "from loss.backward() or torch.autograd.grad."
             )
         if self._replicas.size > 1:
-            output_tensor.set_(output_tensor.new_empty(0))  # FSDP would keep it for an all-reduce, which never comes.
+            output_tensor.data = output_tensor.new_empty(0)  # FSDP would keep it for an all-reduce, which never comes.
         if self._has_sent:
             return
         if self._has_new_gradients:
