@@ -46,6 +46,7 @@ def in_bf16(trainer_class):
 RESUMED = {
     "stage 3": {"deepspeed": WHOLE},
     "stage 0 in bf16": {"deepspeed": config(0, **AUTO), "bf16": True, "subclass": in_bf16},
+    "dpo at stage 0": {"deepspeed": config(0, **AUTO), "kind": "dpo"},
     "lora": {"deepspeed": config(2, **AUTO), "kind": "lora"},
     "sft by the launcher": {"env": LAUNCHER, "kind": "sft"},
     "dpo": {"deepspeed": WHOLE, "kind": "dpo"},

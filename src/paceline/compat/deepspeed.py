@@ -12,6 +12,7 @@ import copy
 import importlib
 import importlib.metadata
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from paceline.config.deepspeed.keys import Values
 from paceline.config.deepspeed.plugin import DeepSpeedPlugin, HfDeepSpeedConfig
 from paceline.config.deepspeed.values import AUTO
 from paceline.core.errors import ConfigurationError
+from paceline.training import master_weights
 from paceline.training.deepspeed import building
 
 
@@ -80,13 +82,32 @@ def adopt(trainer: Any, accelerator: Any, given: DeepSpeedPlugin) -> None:
     """Finish an accelerator that was made with `plugin_for` this trainer."""
     state = accelerator.state
     vars(state)["deepspeed_plugin"] = None
-    state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")  # With any other, `save_model` writes nothing.
+    if accelerator._deepspeed.settings.stage:
+        state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")  # With any other, `save_model` writes nothing.
+    else:
+        _show_ddp(trainer, accelerator)
     found = given.hf_ds_config._values()
     # As under DeepSpeed, the config comes before a subclass's methods.
     if "optimizer.type" in found:
         trainer.create_optimizer = partial(_create_optimizer, trainer, given.hf_ds_config)
     if "scheduler.type" in found:
         trainer.create_scheduler = partial(_create_scheduler, trainer, given.hf_ds_config)
+
+
+def _show_ddp(trainer: Any, accelerator: Any) -> None:
+    """With an FSDP plugin in sight, `Trainer` would take DDP's wrapper for the model."""
+    vars(accelerator.state)["fsdp_plugin"] = None
+    if accelerator.mixed_precision != "no":
+        # Without one it loads a checkpoint before `prepare`, which would round the master weights.
+        _with_master_weights(lambda: trainer.model)
+        trainer.call_model_init = partial(_with_master_weights, trainer.call_model_init)
+
+
+def _with_master_weights(get_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    model = get_model(*args, **kwargs)
+    if model is not None:
+        master_weights.widen(model.modules())
+    return model
 
 
 def _create_optimizer(trainer: Any, config: HfDeepSpeedConfig, model: Any = None) -> Any:
