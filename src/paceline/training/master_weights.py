@@ -27,14 +27,16 @@ def are_needed(model: Module) -> bool:
     return any(parameter.requires_grad and parameter.dtype in _HALF for parameter in model.parameters())
 
 
-def widen(modules: Iterable[Module], with_vectors: bool) -> None:
-    """Convert these modules' own trained parameters to fp32, and perhaps their frozen vectors. Ties stay.
+def widen(modules: Iterable[Module], with_vectors: bool = False) -> None:
+    """Convert these modules' own trained parameters to fp32, and with them their frozen vectors. Ties stay.
 
     Master weights can make activations fp32, and the kernel of a frozen norm then wants its weights in fp32 too.
+    `with_vectors` converts those even if the master weights are in another part of the model.
     """
     found = [(module, name, tensor) for module in modules for name, tensor in _half_tensors(module)]
     for module, name, tensor in found:
         vars(module).setdefault(_RECORD, {})[name] = tensor.dtype
+    with_vectors = with_vectors or any(tensor.requires_grad for _, _, tensor in found)
     widened: dict[Tensor, Tensor] = {}
     for module, name, tensor in found:
         if tensor.requires_grad or (with_vectors and tensor.ndim < 2):
