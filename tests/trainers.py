@@ -1,5 +1,6 @@
 """Tiny jobs for transformers' and trl's trainers, and faults for them. They import those late, as `clients` does."""
 
+import functools
 import os
 import signal
 import warnings
@@ -32,8 +33,9 @@ class Stream(IterableDataset):
         return ({"input_ids": tokens(row)} for row in order.tolist())
 
 
-def collate(samples):
+def collate(samples, padded_to=1):
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(sample["input_ids"]) for sample in samples], batch_first=True)
+    ids = torch.nn.functional.pad(ids, (0, -ids.shape[1] % padded_to))
     return {"input_ids": ids, "attention_mask": ids > 0, "labels": ids.where(ids > 0, -100)}
 
 
@@ -58,7 +60,7 @@ def text(numbers):
     return "".join(f"{number} " for number in numbers)
 
 
-def build(folder, kind="rows", dropout=0.1, subclass=None, dtype=torch.float32, **arguments):
+def build(folder, kind="rows", dropout=0.1, subclass=None, dtype=torch.float32, padded_to=1, **arguments):
     paceline.compat.activate()
     import datasets
     import transformers
@@ -75,7 +77,7 @@ def build(folder, kind="rows", dropout=0.1, subclass=None, dtype=torch.float32, 
         import trl
 
         data = datasets.Dataset.from_list([{"text": text(tokens(row))} for row in range(ROWS)])
-        return trl.SFTTrainer(model, trl.SFTConfig(**arguments), train_dataset=data, processing_class=tokenizer())
+        return trl.SFTTrainer(model, trl.SFTConfig(**arguments), None, data, data.take(7), tokenizer())
     if kind == "dpo":
         import trl
 
@@ -101,7 +103,16 @@ def build(folder, kind="rows", dropout=0.1, subclass=None, dtype=torch.float32, 
     callbacks = [transformers.EarlyStoppingCallback(2)] if kind == "impatient" else []
     settings = transformers.TrainingArguments(**arguments)
     kind = subclass(transformers.Trainer) if subclass else transformers.Trainer
-    return kind(model, settings, collate, data, rows[:7], callbacks=callbacks)
+    collator = functools.partial(collate, padded_to=padded_to)
+    metrics = score if padded_to > 1 else None
+    return kind(model, settings, collator, data, rows[:7], callbacks=callbacks, compute_metrics=metrics)
+
+
+def score(results):
+    """It depends on each logit that has a label, and on its place."""
+    logits = torch.tensor(results.predictions)
+    places = torch.arange(logits.shape[1]) * torch.tensor(results.label_ids >= 0)
+    return {"score": (logits.abs().sum(-1) * places).sum().item()}
 
 
 def at_step(step, action):
@@ -178,6 +189,7 @@ def _train(trainer, resume, fault):
         weights=torch.cat([parameter.detach().flatten() for parameter in parameters]).cpu(),
         seen=seen,
         logs=[entry for entry in trainer.state.log_history if "loss" in entry],
+        history=trainer.state.log_history,
         reads=getattr(trainer.train_dataset, "reads", None),
         best=trainer.state.best_model_checkpoint,
         warnings=[str(one.message) for one in caught if issubclass(one.category, paceline.PacelineWarning)],

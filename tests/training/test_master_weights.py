@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import json
 
 import documented
 import pytest
@@ -166,6 +167,7 @@ def test_trainer_resumes_from_the_masters_and_exports_the_models_type(tmp_path):
     exported = load_file(tmp_path / "whole/checkpoint-4/model.safetensors")
     assert_equal(load_file(tmp_path / "merged/model.safetensors"), exported)
     assert {one.dtype for one in exported.values()} == {BF16}
+    assert json.loads((tmp_path / "whole/checkpoint-4/config.json").read_text())["dtype"] == "bfloat16"
 
 
 def test_documented_example_runs(reused_ranks, tmp_path):

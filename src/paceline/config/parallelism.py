@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.config import environment
 from paceline.core import checks
+from paceline.core.errors import ConfigurationError
 from paceline.core.pickling import pickled_with_added
 
 _SIZES = ("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size")
@@ -20,6 +21,48 @@ class TorchTensorParallelConfig:
     """
 
     enable_async_tp: bool = False
+
+
+@pickled_with_added("cp_comm_strategy")
+@dataclass
+class TorchContextParallelConfig:
+    """Accelerate's settings for the `cp_handler` of a `ParallelismConfig`.
+
+    Args:
+        cp_comm_strategy: `"allgather"` or `"alltoall"`. It has no effect: heads are always traded by all-to-all.
+
+    Raises:
+        ConfigurationError: It is neither.
+    """
+
+    cp_comm_strategy: str | None = None
+
+    def __post_init__(self) -> None:
+        given = self.cp_comm_strategy or "allgather"
+        self.cp_comm_strategy = checks.choice("cp_comm_strategy", given, ("allgather", "alltoall"))
+
+
+@pickled_with_added(
+    *("sp_seq_length", "sp_seq_length_is_variable", "sp_attn_implementation"),
+    *("sp_allow_recurrent_layers", "sp_disable_in_eval"),
+)
+@dataclass
+class DeepSpeedSequenceParallelConfig:
+    """Accelerate's settings for the `sp_handler` of a `ParallelismConfig`. None of them has an effect.
+
+    Args:
+        sp_seq_length: Sequences may have any length that `sp_size` divides.
+        sp_seq_length_is_variable: Likewise.
+        sp_attn_implementation: The model must use `"sdpa"`.
+        sp_allow_recurrent_layers: Those are refused.
+        sp_disable_in_eval: Sequences are split wherever `maybe_context_parallel` is entered.
+    """
+
+    sp_seq_length: int | None = None
+    sp_seq_length_is_variable: bool | None = None
+    sp_attn_implementation: str | None = None
+    sp_allow_recurrent_layers: bool | None = None
+    sp_disable_in_eval: bool | None = None
 
 
 @pickled_with_added(
@@ -45,17 +88,18 @@ class ParallelismConfig:
         dp_replicate_size: How many copies of the model there are. Each gets other batches.
         dp_shard_size: Over how many ranks FSDP shards each copy. Each gets other batches.
         tp_size: How many neighbouring ranks split each layer between them, and share a batch.
-        cp_size: The size of context parallelism. Refused above 1.
+        cp_size: How many ranks share a batch, and split its sequences inside `maybe_context_parallel`. If the model is
+            sharded, it is sharded over these too.
         cp_backend: It has no effect. By default, `"torch"`.
-        sp_size: The size of sequence parallelism. Refused above 1.
+        sp_size: Another name for `cp_size`. Only one of them may be above 1.
         sp_backend: It has no effect. By default, `"deepspeed"`.
         tp_handler: A `TorchTensorParallelConfig`.
-        cp_handler: It has no effect.
-        sp_handler: It has no effect.
+        cp_handler: A `TorchContextParallelConfig`. It has no effect.
+        sp_handler: A `DeepSpeedSequenceParallelConfig`. It has no effect.
 
     Raises:
-        ConfigurationError: A size is no integer of at least 1.
-        UnsupportedError: `cp_size` or `sp_size` is above 1, or `tp_handler` has `enable_async_tp`.
+        ConfigurationError: A size is no integer of at least 1, or both `cp_size` and `sp_size` are above 1.
+        UnsupportedError: `tp_handler` has `enable_async_tp`.
     """
 
     dp_replicate_size: int = None  # type: ignore[assignment]
@@ -76,11 +120,12 @@ class ParallelismConfig:
             setattr(self, name, checks.integer(name, size, 1))
         self.cp_backend = self.cp_backend or "torch"
         self.sp_backend = self.sp_backend or "deepspeed"
-        checks.unsupported(
-            cp_size=self.cp_enabled,
-            sp_size=self.sp_enabled,
-            enable_async_tp=getattr(self.tp_handler, "enable_async_tp", False),
-        )
+        if self.cp_enabled and self.sp_enabled:
+            raise ConfigurationError(
+                f"cp_size={self.cp_size} and sp_size={self.sp_size} both say how many processes split a sequence. Give "
+                "one of them."
+            )
+        checks.unsupported(enable_async_tp=getattr(self.tp_handler, "enable_async_tp", False))
 
     def to_json(self) -> dict[str, Any]:
         """List the settings, as for a log.
@@ -137,8 +182,8 @@ class ParallelismConfig:
 
     @property
     def non_dp_dim_names(self) -> list[str]:
-        """The dimension `tp`, if it is longer than 1."""
-        return self._longer_than_one("tp")
+        """Those of the dimensions `cp` and `tp` that are longer than 1. `sp_size` is the length of `cp` too."""
+        return ["cp"] * (self.cp_enabled or self.sp_enabled) + self._longer_than_one("tp")
 
     @property
     def active_mesh_dims(self) -> list[str]:
@@ -147,7 +192,7 @@ class ParallelismConfig:
 
     @property
     def fsdp_dim_names(self) -> list[str]:
-        """The dimensions of `Accelerator.torch_device_mesh` that FSDP works over."""
+        """The dimensions of `Accelerator.torch_device_mesh` that FSDP works over, apart from `cp`."""
         return [*self._longer_than_one("dp_replicate"), "dp_shard"]
 
     def _longer_than_one(self, *dimensions: str) -> list[str]:

@@ -20,9 +20,10 @@ from paceline.distributed.process import Runtime, placement
 
 _PURPOSES = {
     "data": ("dp_replicate", "dp_shard"),
-    "loss": ("dp_replicate", "dp_shard"),
-    "batch": ("tp",),
-    "rng": ("tp",),
+    "loss": ("dp_replicate", "dp_shard", "cp"),
+    "batch": ("cp", "tp"),
+    "rng": ("cp", "tp"),
+    "sequence": ("cp",),
 }
 
 # Like the process group itself, what is derived from it belongs to the process, and goes when it does.
@@ -68,11 +69,18 @@ class Group(Runtime):
 
 
 class Topology:
-    """A job's ranks along the axes `dp_replicate`, `dp_shard` and `tp`. Making one with `tp` is a collective call."""
+    """A job's ranks along the axes `dp_replicate`, `dp_shard`, `cp` and `tp`.
 
-    def __init__(self, world: Runtime, dp_replicate: int, dp_shard: int, tp: int) -> None:
+    Making one with `cp` or `tp` is a collective call. With `shards_over_cp`, the ranks that split a sequence also share
+    the weights' shards, as they always do if `dp_shard` is above 1. Otherwise they are replicas.
+    """
+
+    def __init__(
+        self, world: Runtime, dp_replicate: int, dp_shard: int, tp: int, cp: int = 1, shards_over_cp: bool = False
+    ) -> None:
         self.world = world
-        self.axes = {"dp_replicate": dp_replicate, "dp_shard": dp_shard, "tp": tp}
+        self.axes = {"dp_replicate": dp_replicate, "dp_shard": dp_shard, "cp": cp, "tp": tp}
+        self._shards = dp_shard * cp if shards_over_cp or dp_shard > 1 else 1
         self.data = self._group("data")
         """Ranks that get different batches."""
         self.loss = self._group("loss")
@@ -81,31 +89,34 @@ class Topology:
         """Ranks that must get the same batch."""
         self.rng = self._group("rng")
         """Ranks that must draw the same random numbers."""
+        # Not the job's own group, even if it has all ranks: DDP's calls in that come at times that may differ by rank.
+        self.sequence = self._started(Group(world, self.axes, _PURPOSES["sequence"]))
+        """Ranks that each have one stretch of a batch's sequences."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return flat, (self.world,)
 
     @property
     def grid(self) -> list[int]:
-        """The sizes as a manifest stores them."""
-        return [self.axes["dp_replicate"], self.axes["dp_shard"], self.axes["tp"]]
+        """The sizes as a manifest stores them. The third is the ranks that share a batch."""
+        sizes = [self.axes["dp_replicate"], self.axes["dp_shard"], self.batch.size]
+        return sizes if self.sequence.size == 1 else [*sizes, self.sequence.size, self._shards]
 
     @property
     def splits_models(self) -> bool:
         """Whether a rank holds only a part of each trained model."""
-        return self.axes["dp_replicate"] < self.world.size
+        return self._shards * self.axes["tp"] > 1
 
     @property
     def mesh(self) -> Any:
         """torch's `DeviceMesh`, with `dp_shard` and the axes that are longer than 1."""
-        from torch.distributed.device_mesh import init_device_mesh
+        return self._mesh_of(self.axes)
 
-        known = _derived.setdefault(dist.group.WORLD, {})
-        key = self.world.device.type, *self.grid
-        if key not in known:
-            sizes = {name: size for name, size in self.axes.items() if size > 1 or name == "dp_shard"}
-            known[key] = init_device_mesh(self.world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        return known[key]
+    @property
+    def weight_mesh(self) -> Any:
+        """The mesh on which weights lie. In it, `cp` is a part of `dp_shard` or of `dp_replicate`."""
+        replicas = self.loss.size // self._shards
+        return self._mesh_of({"dp_replicate": replicas, "dp_shard": self._shards, "tp": self.axes["tp"]})
 
     def coordinate(self, axis: str) -> int:
         """This rank's place along an axis."""
@@ -115,6 +126,18 @@ class Topology:
     def ranks_with_batches_of(self, data_ranks: Sequence[int]) -> list[int]:
         """The job's ranks that have one of these ranks in their `data` group."""
         return sorted(_groups_along(self.axes, _PURPOSES["data"])[:, list(data_ranks)].flatten().tolist())
+
+    def loss_ranks_of(self, data_ranks: Sequence[int]) -> Sequence[int]:
+        """The ranks of the `loss` group that have one of these ranks in their `data` group."""
+        stretches = self.sequence.size
+        if stretches == 1:
+            return data_ranks
+        return [rank * stretches + stretch for rank in data_ranks for stretch in range(stretches)]
+
+    def ranks_along(self, axis: str) -> list[int]:
+        """The job's ranks that differ from this one at most along this axis."""
+        groups: list[list[int]] = _groups_along(self.axes, [axis]).tolist()
+        return next(ranks for ranks in groups if self.world.rank in ranks)
 
     def level_rngs(self) -> None:
         """Give the `rng` group its first rank's generators, so that all draw the same dropout."""
@@ -128,8 +151,22 @@ class Topology:
         if math.prod(self.axes[axis] for axis in axes) == self.world.size:
             return self.world
         group = Group(self.world, self.axes, axes)
-        # A rank that is alone in its group never talks in it, unless that is how it reads data.
-        return group.start() if group.size > 1 or self.axes["tp"] > 1 else group
+        shares_batches = self.axes["cp"] * self.axes["tp"] > 1  # Then a `data` group of one rank may be asked for.
+        return group.start() if shares_batches else self._started(group)
+
+    @staticmethod
+    def _started(group: Group) -> Runtime:
+        return group.start() if group.size > 1 else group  # A rank that is alone never talks.
+
+    def _mesh_of(self, axes: dict[str, int]) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        known = _derived.setdefault(dist.group.WORLD, {})
+        sizes = {name: size for name, size in axes.items() if size > 1 or name == "dp_shard"}
+        key = self.world.device.type, *sizes.items()
+        if key not in known:
+            known[key] = init_device_mesh(self.world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return known[key]
 
     def _group(self, purpose: str) -> Runtime:
         return self.along(*_PURPOSES[purpose])

@@ -22,6 +22,7 @@ from paceline.training import global_batch, hidden_state, loss_weighting, master
 from paceline.training.optimizer import PreparedOptimizer, accumulating, has_shards, is_optimizer
 from paceline.training.prepared import Prepared
 from paceline.training.scheduler import PreparedScheduler, is_scheduler
+from paceline.training.sequences.splitter import SequenceSplitter
 from paceline.training.strategies import choose
 from paceline.training.strategies.base import ModelSettings
 
@@ -47,6 +48,7 @@ class Engine:
     def _start_with(self, prepared: Prepared) -> None:
         self.prepared = prepared
         self.strategy = choose.for_whole_models(self.loop, self.topology, self.settings, prepared)
+        self.sequences = SequenceSplitter(self.topology, prepared)
         self._iteration: Iteration | None = None
         """The one whose batch last entered `accumulate()`."""
         self._entered = 0
@@ -255,7 +257,10 @@ class Engine:
             loss = loss * self.strategy.loss_factor(weight, batch)
         if loop.scaling:
             loss = loop.scaling.scale(loss)
-        self.strategy.backward(loss, weight, options)
+        if self.topology.sequence.size == 1:
+            self.strategy.backward(loss, weight, options)
+        else:
+            self.sequences.backward(self.strategy, loss, weight, options)
 
     def _weighted_batch(self) -> BatchInfo | None:
         loop = self.loop

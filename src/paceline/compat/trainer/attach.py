@@ -5,7 +5,7 @@ import inspect
 import sys
 from typing import Any
 
-from paceline.compat.trainer import private
+from paceline.compat.trainer import exports, private, sequences
 from paceline.compat.trainer.mirror import Mirror
 from paceline.compat.trainer.session import Session
 from paceline.config import environment
@@ -33,6 +33,7 @@ def adopt(trainer: Any, accelerator: Any) -> None:
         raise ConfigurationError(
             f"Trainer's output_dir must be a local folder. Put the bucket's URL in {environment.CHECKPOINT_URL}."
         )
+    sequences.adopt(accelerator, private.base_class())
     why_not = private.misfit(trainer)
     if environment.switch(environment.STOCK_TRAINER) or why_not:
         if engine.global_batch_size or environment.text(environment.CHECKPOINT_URL):
@@ -84,3 +85,4 @@ def _wrap_once(base: Any) -> None:
     setattr(train, _MARK, True)
     base.train = train
     setattr(base, private.SAVE, save)
+    setattr(base, private.WRITE_MODEL, exports.with_own_dtype(getattr(base, private.WRITE_MODEL)))

@@ -16,6 +16,7 @@ from paceline.core import nested
 TRAINING_LOOP = "_inner_training_loop"
 AFTER_STEP = "_maybe_log_save_evaluate"
 SAVE = "_save_checkpoint"
+WRITE_MODEL = "_save"
 RUN_FOLDER = "_get_output_dir"
 PUSH = "_push_from_checkpoint"
 LOAD_GENERATORS = "_load_rng_state"
@@ -25,6 +26,7 @@ METHODS = {
     TRAINING_LOOP: ("batch_size", "args", "resume_from_checkpoint", "trial"),
     AFTER_STEP: ("tr_loss", "grad_norm", "model", "trial"),
     SAVE: ("model", "trial"),
+    WRITE_MODEL: ("output_dir", "state_dict"),
     RUN_FOLDER: ("trial",),
     PUSH: ("checkpoint_folder",),
     LOAD_GENERATORS: ("checkpoint",),

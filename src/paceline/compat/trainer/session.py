@@ -26,7 +26,7 @@ from paceline.checkpoint.components.position import Accumulation, RandomGenerato
 from paceline.checkpoint.components.records import EqualReplicas, RunSettings
 from paceline.checkpoint.preemption import Poll, SignalTrap, Votes
 from paceline.checkpoint.run_state import Components
-from paceline.compat.trainer import choice, folders, layout, private, windows
+from paceline.compat.trainer import choice, folders, layout, private, sequences, windows
 from paceline.compat.trainer.layout import Layout
 from paceline.compat.trainer.progress import Progress
 from paceline.compat.trainer.saves import Saves
@@ -284,6 +284,7 @@ class Session:
             self._idle_steps -= 1
             private.set_micro_batches(self._trainer, self._micro_batches)
             return torch.zeros((), device=self._trainer.args.device)
+        stock = partial(sequences.checked_step, self._trainer, stock)
         loss = stock(*args, **kwargs) if self._windows is None else self._windows.step(stock, *args, **kwargs)
         if self._carried_loss:
             loss = loss.float() + self._carried_loss

@@ -57,6 +57,8 @@ class Windows:
         self._global_batch = layout.global_batch
         self._ranks = layout.ranks or 1
         """Those whose arithmetic is kept."""
+        self._stretches: int = self._engine.topology.sequence.size
+        """The ranks that split each sequence. `Trainer` counts them as processes, and divides its tokens by them."""
         self._items_by_rank: list[Any] = []
         """If each of those counted only its own tokens: the counts."""
         self._waiting: deque[_Taken | None] = deque()
@@ -121,7 +123,7 @@ class Windows:
             self._put_in_hand(taken, stack)
             stack.enter_context(private.replaced(self._engine, "global_batch_size", self._global_batch))
             stack.enter_context(private.replaced(accelerator, "backward", weighted_backward))
-            stack.enter_context(private.replaced(accelerator, "_processes_shown", self._ranks))
+            stack.enter_context(private.replaced(accelerator, "_processes_shown", self._ranks * self._stretches))
             stack.enter_context(accelerator.accumulate(model))
             loss = stock(model, taken.batch, num_items_in_batch)
         if self._engine.loop.backwards == passes:
@@ -158,9 +160,15 @@ class Windows:
         stack.callback(show, *now)
 
     def _total(self, own: Any, device: Any) -> Any:
-        counts = objects.exchange(self._engine.topology.data, None if own is None else int(own))
+        if own is not None:
+            own = round(float(own) * self._stretches) if self._stretches > 1 else int(own)
+        counts = objects.exchange(self._engine.topology.data, own)
         known = [count for count in counts if count is not None]
-        return torch.tensor(sum(known), device=device) if known else None
+        if not known:
+            return None
+        total = torch.tensor(sum(known), device=device)
+        is_whole = self._stretches == 1 or self._trainer.args.average_tokens_across_devices
+        return total if is_whole else total / self._stretches
 
 
 def _why_not(trainer: Any, loader: Any, layout: Layout) -> str | None:

@@ -140,8 +140,7 @@ class SingleProcessStrategy(Strategy):
         if place and not hasattr(module, "hf_device_map"):
             model.to(self._topology.world.device)
         if is_trained and plugin and self._settings.precision.mode != "no":
-            # As it would be if the job were large enough to shard it.
-            master_weights.widen(module.modules(), with_vectors=master_weights.are_needed(module))
+            master_weights.widen(module.modules())  # As it would be if the job were large enough to shard it.
         # Inside DDP, not around it: there torch compiles nothing of a model that is made of its own modules only.
         model = with_precision_and_compiler(model, self._settings, self._topology.world)
         if evaluation_mode:
@@ -169,7 +168,7 @@ class SingleProcessStrategy(Strategy):
         return None
 
     def loss_factor(self, weight: float, batch: BatchInfo | None) -> float:
-        ranks = batch.ranks if batch else None
+        ranks = self._topology.loss_ranks_of(batch.ranks) if batch else None
         return self._mean.next_factor(weight, self._loop, self._topology.loss, self._prepared.parameters, ranks)
 
     def backward(self, loss: Tensor, weight: float | None, options: dict[str, Any]) -> None:

@@ -56,7 +56,7 @@ def shard(
         if precision != "no":
             master_weights.widen(modules, with_vectors=needs_masters)
         for module in filter(styles.__contains__, modules):
-            parallelize_module(module, topology.mesh["tp"], styles[module], src_data_rank=None)
+            parallelize_module(module, topology.weight_mesh["tp"], styles[module], src_data_rank=None)
         ignored = {parameter for name, parameter in unit.named_parameters(names[unit]) if name in unmanaged}
         _shard_unit(unit, topology, plugin, policy, ignored)
         _empty_replaced(before, dict(unit.named_parameters(names[unit])))
@@ -71,7 +71,7 @@ def has_units(model: Module) -> bool:
 
 def check_mesh(model: Module, topology: Topology) -> None:
     """A model whose layers came split must have them on ranks that get the same batch."""
-    same_batch = topology.ranks_with_batches_of([topology.data.rank])
+    same_batch = topology.ranks_along("tp")
     is_fsdp = has_units(model)
     for parameter in filter(dtensor.is_sharded, model.parameters()):
         mesh = parameter.device_mesh  # type: ignore[attr-defined]
@@ -150,7 +150,7 @@ def _receive(modules: list[Module], topology: Topology) -> None:
 
 
 def _received(tensor: torch.Tensor, topology: Topology) -> torch.Tensor:
-    group = topology.data if dtensor.is_sharded(tensor) else topology.world
+    group = topology.loss if dtensor.is_sharded(tensor) else topology.world
     if tensor.is_meta:
         empty = torch.empty_like(tensor, device=group.device, memory_format=torch.contiguous_format)
         tensor = Parameter(empty, tensor.requires_grad) if isinstance(tensor, Parameter) else empty
@@ -164,15 +164,15 @@ def _received(tensor: torch.Tensor, topology: Topology) -> torch.Tensor:
 def _shard_unit(
     unit: Module, topology: Topology, plugin: FullyShardedDataParallelPlugin, policy: Any, ignored: set[Parameter]
 ) -> None:
-    if topology.data.size == 1:
+    if topology.loss.size == 1:
         return
     offload = plugin.cpu_offload
     if isinstance(offload, CPUOffloadPolicy) and topology.world.device.type == "cpu":
         offload = replace(offload, pin_memory=False)
-    axes = ("dp_replicate", "dp_shard") if topology.axes["dp_replicate"] > 1 else ("dp_shard",)
+    axes = tuple(axis for axis in topology.weight_mesh.mesh_dim_names if axis != "tp")
     fully_shard(
         unit,
-        mesh=topology.mesh[axes],
+        mesh=topology.weight_mesh[axes],
         reshard_after_forward=plugin.reshard_after_forward,
         mp_policy=policy,
         offload_policy=offload,
