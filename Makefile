@@ -42,6 +42,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/protocol.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/sharded_bits.py
+	$(BIN)/python benchmarks/long_sequences.py
 	$(BIN)/python benchmarks/bigmodel.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/scale.py

@@ -204,19 +204,21 @@ def topology(
 ) -> Topology:
     """Arrange the job's ranks. Every rank must call this."""
     # Accelerate's files may hold a config that arranges nothing.
-    arranged = _by_config(world, config) if config and config.total_size > 1 else _by_plugin(world, plugin)
+    arranged = _by_config(world, config, plugin) if config and config.total_size > 1 else _by_plugin(world, plugin)
     make_newest(arranged)
     return arranged
 
 
-def _by_config(world: Runtime, config: ParallelismConfig) -> Topology:
+def _by_config(world: Runtime, config: ParallelismConfig, plugin: FullyShardedDataParallelPlugin | None) -> Topology:
+    cp_size = config.cp_size * config.sp_size
     if config.total_size != world.size:
         raise ConfigurationError(
-            f"dp_replicate_size={config.dp_replicate_size}, dp_shard_size={config.dp_shard_size} and "
-            f"tp_size={config.tp_size} need {config.total_size} processes, but the job has {world.size}. Make them "
+            f"dp_replicate_size={config.dp_replicate_size}, dp_shard_size={config.dp_shard_size}, cp_size={cp_size} "
+            f"and tp_size={config.tp_size} need {config.total_size} processes, but the job has {world.size}. Make them "
             "multiply to that."
         )
-    return Topology(world, config.dp_replicate_size, config.dp_shard_size, config.tp_size)
+    shards = plugin is not None and plugin.sharding_strategy.name != "NO_SHARD"
+    return Topology(world, config.dp_replicate_size, config.dp_shard_size, config.tp_size, cp_size, shards)
 
 
 def _by_plugin(world: Runtime, plugin: FullyShardedDataParallelPlugin | None) -> Topology:

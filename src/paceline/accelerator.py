@@ -130,7 +130,7 @@ class Accelerator(ProcessControl):
         dynamo_backend: Compile each prepared model with this back end of `torch.compile`, such as `"inductor"`.
         dynamo_plugin: The same, with more options. Give one of the two.
         deepspeed_plugins: The same, or a dict with one such plugin. Give one of the two.
-        parallelism_config: How many ranks replicate a model, shard it, and split its layers.
+        parallelism_config: How many ranks replicate a model, shard it, and split its layers and sequences.
         global_batch_size: The samples in each update, on any number of ranks. It must be a multiple of the training
             loader's batch size, and it decides `gradient_accumulation_steps`.
         reproducible: Give the same weights, bit for bit, on any number of ranks. It needs `global_batch_size`, and
@@ -302,7 +302,7 @@ class Accelerator(ProcessControl):
 
     @property
     def torch_device_mesh(self) -> Any:
-        """The ranks by `dp_replicate`, `dp_shard` and `tp`, if models are sharded or a config arranges them.
+        """The ranks by `dp_replicate`, `dp_shard`, `cp` and `tp`, if models are sharded or a config arranges them.
 
         The first use makes process groups, so every rank must make it.
         """
@@ -742,6 +742,29 @@ class Accelerator(ProcessControl):
         """
         return AccumulateBlock(self._engine, models)
 
+    def maybe_context_parallel(
+        self, buffers: Any = None, buffer_seq_dims: Any = None, no_restore_buffers: Any = None
+    ) -> AbstractContextManager[None]:
+        """Give each of `cp_size` or `sp_size` ranks one stretch of a batch's sequences. Every rank must enter this.
+
+        Inside, `scaled_dot_product_attention` covers the whole sequences. Without such a size it does nothing.
+
+        Args:
+            buffers: A list of all tensors that have the sequence, such as tokens, positions and shifted labels. They
+                are cut in place.
+            buffer_seq_dims: The dimension of the sequence in each.
+            no_restore_buffers: Those that stay cut after the block.
+
+        Returns:
+            A context for the forward pass and `backward`. Give that the count of this rank's tokens as its `weight`.
+
+        Raises:
+            ConfigurationError: An argument is invalid, the ranks do not divide attention's heads, or the model works
+                along the sequence in another way than by that function.
+            DataError: The ranks do not divide a sequence's length, or have different buffers.
+        """
+        return self._engine.sequences.split(buffers, buffer_seq_dims, no_restore_buffers)
+
     def no_sync(self, model: Module) -> AbstractContextManager[None]:
         """Keep gradients on this rank, for a script that accumulates by itself. Every rank must do so alike.
 
@@ -890,12 +913,14 @@ class Accelerator(ProcessControl):
 
         Returns:
             The rows of all ranks in the data's order, without those that were repeated to fill the last batch.
+            Inside `maybe_context_parallel`, those of each stretch of the sequences in turn.
 
         Raises:
             DataError: It cannot be told which rows are repeats.
         """
         self._checked_runtime("gather_for_metrics")
-        return metrics.gather(self._loop, self._engine.topology.data, input_data, use_gather_object, loader)
+        rows = metrics.gather(self._loop, self._engine.topology.data, input_data, use_gather_object, loader)
+        return self._engine.sequences.of_all_stretches(rows, use_gather_object)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """Combine tensors over all ranks. Every rank must call this.

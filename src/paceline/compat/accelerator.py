@@ -1,7 +1,6 @@
 """The `Accelerator` of `import accelerate`: Paceline's, with what clients reach into."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -90,21 +89,6 @@ class Accelerator(accelerator.Accelerator):
     def should_save_model(self) -> bool:
         """Whether this rank has to take part in saving the weights."""
         return self.is_main_process or self._engine.topology.splits_models
-
-    def maybe_context_parallel(
-        self, buffers: Any = None, buffer_seq_dims: Any = None, no_restore_buffers: Any = None
-    ) -> AbstractContextManager[None]:
-        """Do nothing: `ParallelismConfig` refuses a `cp_size` above 1. It needs no other rank.
-
-        Args:
-            buffers: The tensors that would be split along the sequence.
-            buffer_seq_dims: The dimension of the sequence in each.
-            no_restore_buffers: Those that would stay split afterwards.
-
-        Returns:
-            A context that does nothing.
-        """
-        return nullcontext()
 
     def prepare_model(
         self, model: Module, device_placement: bool | None = None, evaluation_mode: bool = False

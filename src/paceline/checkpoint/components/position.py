@@ -150,6 +150,8 @@ class Accumulation(Component):
 
 
 def _described(grid: list[int]) -> str:
+    if grid[3:]:
+        return f"{grid[0] * grid[1]} x {grid[2]} ({grid[3]} to a sequence, weights in {grid[4]} shards)"
     return str(grid[0]) if grid[1:] == [1, 1] else "{} replicated x {} sharded x {} tensor-parallel".format(*grid)
 
 

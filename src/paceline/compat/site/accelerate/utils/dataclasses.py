@@ -8,7 +8,11 @@ from paceline.compat.fsdp import get_module_class_from_name
 from paceline.compat.refusals import Refused, stand_ins
 from paceline.compat.shapes import TensorInformation
 from paceline.config.options import KwargsHandler
-from paceline.config.parallelism import TorchTensorParallelConfig
+from paceline.config.parallelism import (
+    DeepSpeedSequenceParallelConfig,
+    TorchContextParallelConfig,
+    TorchTensorParallelConfig,
+)
 from paceline.utils import (
     AutocastKwargs,
     CustomDtype,
@@ -34,9 +38,6 @@ class AORecipeKwargs(Refused): ...
 class BnbQuantizationConfig(Refused): ...
 
 
-class DeepSpeedSequenceParallelConfig(Refused): ...
-
-
 class FP8RecipeKwargs(Refused): ...
 
 
@@ -47,9 +48,6 @@ class MSAMPRecipeKwargs(Refused): ...
 
 
 class TERecipeKwargs(Refused): ...
-
-
-class TorchContextParallelConfig(Refused): ...
 
 
 class TorchTensorParallelPlugin(Refused): ...
