@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 LITDATA := 'litdata==0.2.78'
 # It goes into a folder of its own, because Accelerate imports all of timm wherever it finds that.
 TIMM := 'timm==1.0.32'
+# Likewise, because transformers imports it wherever it finds it.
+TORCHAO := 'torchao==0.18.0'
 
 # The packages hold thousands of modules that are never imported. Python compiles the others on first use.
 unexport PYTHONDONTWRITEBYTECODE
@@ -57,4 +59,5 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -e '.[dev]'
 	$(BIN)/pip install --quiet --no-compile --no-deps $(LITDATA)
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/apart $(TIMM)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/apart-torchao $(TORCHAO)
 	touch $@

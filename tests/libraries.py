@@ -14,3 +14,10 @@ def timm(name):
         return importlib.import_module(f"timm.{name}")
     finally:
         del sys.modules["timm"]
+
+
+def torchao():
+    """Make it importable. Call this in a rank: transformers would import it wherever it finds it."""
+    if (folder := f"{sys.prefix}/apart-torchao") not in sys.path:
+        sys.path.append(folder)
+    return importlib.import_module("torchao")

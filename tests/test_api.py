@@ -82,7 +82,7 @@ def test_bad_argument_is_named_with_the_valid_values(call, message):
         call()
 
 
-@pytest.mark.parametrize("name", ["megatron_lm_plugin", "torch_tp_plugin", "mixed_precision"])
+@pytest.mark.parametrize("name", ["megatron_lm_plugin", "torch_tp_plugin"])
 def test_option_that_is_not_implemented_names_itself(name):
     with pytest.raises(UnsupportedError, match=name):
         Accelerator(**{name: "fp8"})

@@ -69,7 +69,7 @@ def refuse_stand_ins(arguments: Sequence[Any]) -> None:
             )
 
 
-@pickling.pickled("plugin", "settings", "_steps_in_config", "_has_closed_window", "_expected")
+@pickling.pickled("plugin", "settings", "precision", "_steps_in_config", "_has_closed_window", "_expected")
 class Translator:
     """One accelerator's DeepSpeed config. Making it fills in the config's precision."""
 
@@ -77,6 +77,8 @@ class Translator:
         self.plugin = plugin
         plugin.set_mixed_precision(precision)
         self.settings = translation.translate(self._config)
+        self.precision = "fp8" if (precision, self.settings.precision) == ("fp8", "bf16") else self.settings.precision
+        """The accelerator's. A config has no word for fp8, which goes with its bf16."""
         self._steps_in_config: int | None = None
         """The accumulation that the config had when it was last read."""
         self._has_closed_window = False
@@ -93,7 +95,7 @@ class Translator:
     # As the accelerator is made
 
     def _check_precision(self, asked: str) -> None:
-        decided = self.settings.precision
+        decided = self.precision
         if asked in ("no", decided):
             return
         if decided != "no":
@@ -136,7 +138,7 @@ class Translator:
             clipping = f"gradients clipped to {limit:g}" if limit else "no clipping"
             print(
                 f"Paceline: the DeepSpeed config is translated, and DeepSpeed is not used. "
-                f"{self.settings.described(world.size)} and {clipping}.",
+                f"{self.settings.described(world.size)}, with mixed_precision={self.precision} and {clipping}.",
                 file=sys.stderr,
             )
 

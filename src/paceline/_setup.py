@@ -10,6 +10,7 @@ import torch
 from paceline.checkpoint.schedule import Checkpointer
 from paceline.config import environment
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
+from paceline.config.low_precision import AORecipeKwargs
 from paceline.config.options import (
     AutocastKwargs,
     DataLoaderConfiguration,
@@ -32,29 +33,31 @@ from paceline.loop.observer import NoObserver, Observer
 from paceline.storage import catalog
 from paceline.storage.choose import checked_location, refuse_url, storage_for
 from paceline.tracking.profiler import ProfileKwargs
+from paceline.training import fp8
 from paceline.training.engine import Engine
 from paceline.training.loss_scaling import LossScaling
 from paceline.training.precision import DTYPES
 from paceline.verify.recorder import Recorder
 
 _HANDLERS = (AutocastKwargs, DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs, ProfileKwargs)
+_OPTIONAL_HANDLERS = (AORecipeKwargs,)
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 def handlers(given: Sequence[KwargsHandler] | None) -> dict[type, Any]:
-    """One handler of each kind: the user's, or the default."""
+    """One handler of each kind: the user's, or the default. An optional kind has none."""
     if not isinstance(given, list | tuple | None):
         raise ConfigurationError(f"kwargs_handlers must be a list, but is a {type(given).__name__}.")
     found: dict[type, Any] = {}
     for handler in given or ():
-        kind = next((kind for kind in _HANDLERS if isinstance(handler, kind)), None)
+        kind = next((kind for kind in _HANDLERS + _OPTIONAL_HANDLERS if isinstance(handler, kind)), None)
         if kind is None:
-            valid = ", ".join(kind.__name__ for kind in _HANDLERS)
+            valid = ", ".join(kind.__name__ for kind in _HANDLERS + _OPTIONAL_HANDLERS)
             raise ConfigurationError(f"kwargs_handlers holds a {type(handler).__name__}. Use any of: {valid}.")
         if kind in found:
             raise ConfigurationError(f"kwargs_handlers holds two {kind.__name__}. Merge them into one.")
         found[kind] = handler
-    return {kind: found.get(kind) or kind() for kind in _HANDLERS}
+    return {kind: found.get(kind) or kind() for kind in _HANDLERS} | found
 
 
 def global_batch(size: int | None, reproducible: bool) -> tuple[int | None, bool]:
@@ -82,8 +85,18 @@ def precision_mode(given: str | None) -> str:
     if given is None:
         name = environment.MIXED_PRECISION
         given = environment.text(name) or "no"
-    checks.unsupported(**{f"{name}='fp8' (it has {', '.join(DTYPES)})": given == "fp8"})
     return checks.choice(name, given, DTYPES)
+
+
+def check_fp8(mode: str, has_recipe: bool) -> None:
+    """Refuse before any model is built what `prepare` would."""
+    if mode != "fp8":
+        if has_recipe:
+            raise ConfigurationError(f"AORecipeKwargs need mixed_precision='fp8', but that is {mode!r}. Set it.")
+        return
+    backend = (environment.text(environment.FP8_BACKEND) or "AO").upper()
+    checks.unsupported(**{f"{environment.FP8_BACKEND}={backend} (its fp8 is torchao's)": backend not in ("AO", "NO")})
+    fp8.library()
 
 
 def accumulation(

@@ -38,6 +38,7 @@ from paceline.checkpoint.schedule import Checkpointer
 from paceline.config import environment
 from paceline.config.deepspeed.plugin import DeepSpeedPlugin
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
+from paceline.config.low_precision import AORecipeKwargs
 from paceline.config.options import (
     AutocastKwargs,
     DataLoaderConfiguration,
@@ -71,7 +72,7 @@ from paceline.tracking.general import GeneralTracker
 from paceline.tracking.profiler import ProfileKwargs, profiling
 from paceline.tracking.registry import LoggerType, LogWith, filter_trackers
 from paceline.tracking.session import Options as TrackerOptions, Trackers
-from paceline.training import wrappers
+from paceline.training import fp8, quantized, wrappers
 from paceline.training.engine import AccumulateBlock, Engine
 from paceline.training.optimizer import PreparedOptimizer, is_optimizer
 from paceline.training.precision import Precision
@@ -108,7 +109,8 @@ class Accelerator(ProcessControl):
     Args:
         device_placement: Whether `prepare` moves models, optimizers' state and batches to `device`.
         split_batches: Sets the field of that name in `dataloader_config`.
-        mixed_precision: `"no"`, `"fp16"` or `"bf16"`. By default the launcher's setting, or else `"no"`.
+        mixed_precision: `"no"`, `"fp16"`, `"bf16"` or, with torchao, `"fp8"`. By default the launcher's setting, or
+            else `"no"`.
         gradient_accumulation_steps: The micro-batches that each rank adds up for one update. If it is 1, the launcher's
             setting holds.
         cpu: Train on the CPU even if there is a GPU.
@@ -126,7 +128,7 @@ class Accelerator(ProcessControl):
         step_scheduler_with_optimizer: Whether a prepared scheduler steps only when its optimizer has, and then once
             for each rank. If false, each call is one step.
         kwargs_handlers: At most one each of `AutocastKwargs`, `DistributedDataParallelKwargs`, `GradScalerKwargs`,
-            `InitProcessGroupKwargs` and `ProfileKwargs`.
+            `InitProcessGroupKwargs`, `ProfileKwargs` and `AORecipeKwargs`.
         dynamo_backend: Compile each prepared model with this back end of `torch.compile`, such as `"inductor"`.
         dynamo_plugin: The same, with more options. Give one of the two.
         deepspeed_plugins: The same, or a dict with one such plugin. Give one of the two.
@@ -139,7 +141,7 @@ class Accelerator(ProcessControl):
     Raises:
         ConfigurationError: An argument is invalid, or contradicts another.
         UnsupportedError: An argument or the launcher asks for something that Paceline does not implement, such as
-            Megatron-LM, fp8, or a URL of an unknown scheme.
+            Megatron-LM or a URL of an unknown scheme.
     """
 
     parallelism_config: ParallelismConfig | None = None
@@ -188,8 +190,9 @@ class Accelerator(ProcessControl):
         mode = _setup.precision_mode(mixed_precision)
         self._deepspeed = deepspeed = _deepspeed.translator(deepspeed_plugin, deepspeed_plugins, mode)
         if deepspeed:
-            mode = deepspeed.settings.precision
+            mode = deepspeed.precision
             fsdp_plugin = deepspeed.sharding(fsdp_plugin)
+        _setup.check_fp8(mode, has_recipe=AORecipeKwargs in handlers)
         precision = Precision(mode, handlers[AutocastKwargs])
         plugin = _setup.accumulation(gradient_accumulation_steps, gradient_accumulation_plugin, global_batch_size)
         dynamo = _setup.dynamo(dynamo_backend, dynamo_plugin)
@@ -326,7 +329,7 @@ class Accelerator(ProcessControl):
 
     @property
     def mixed_precision(self) -> str:
-        """`"no"`, `"fp16"` or `"bf16"`."""
+        """`"no"`, `"fp16"`, `"bf16"` or `"fp8"`."""
         return self._engine.settings.precision.mode
 
     @property
@@ -445,9 +448,15 @@ class Accelerator(ProcessControl):
         if why_spread and self.use_distributed and not evaluation_mode:
             raise ConfigurationError(why_spread)
         place = not why_spread and self._places(device_placement)
+        if not evaluation_mode:
+            quantized.get_ready(wrappers.bare(model), self._runtime, place)
+            if self.mixed_precision == "fp8":
+                fp8.convert(wrappers.bare(model), self._handlers.get(AORecipeKwargs) or AORecipeKwargs(), self.device)
         units = self._deepspeed.choosing_units(model, self._engine) if self._deepspeed else nullcontext()
         with self._claiming("models"), units:
-            return self._engine.prepare_model(model, place, evaluation_mode)
+            prepared = self._engine.prepare_model(model, place, evaluation_mode)
+        quantized.check_optimizers(self._engine.prepared.optimizers)
+        return prepared
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> PreparedOptimizer:
         """Make an optimizer follow accumulation and loss scaling. Every rank must call this.
@@ -464,7 +473,9 @@ class Accelerator(ProcessControl):
         """
         wrap = self._deepspeed.wrap if self._deepspeed else PreparedOptimizer
         with self._claiming("optimizers"):
-            return self._engine.prepare_optimizer(optimizer, self._places(device_placement), wrap)
+            prepared = self._engine.prepare_optimizer(optimizer, self._places(device_placement), wrap)
+        quantized.check_optimizers([prepared])
+        return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> PreparedScheduler:
         """Make a learning-rate scheduler step when its optimizer has. Every rank must call this.

@@ -47,7 +47,7 @@ def notebook_launcher(
         function: What the ranks call. It may be a closure. Its result is dropped.
         args: Its arguments, as a tuple or list.
         num_processes: How many processes to start on this machine. By default one for each GPU, or 1.
-        mixed_precision: `"no"`, `"fp16"` or `"bf16"`, for each `Accelerator` in `function` that is given none.
+        mixed_precision: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`, for each `Accelerator` in `function` that has none.
         use_port: The port on machine 0 at which the job meets. On a single machine the default means any free port.
         master_addr: The address of machine 0.
         node_rank: This machine's number, from 0.

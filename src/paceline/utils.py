@@ -21,6 +21,7 @@ from paceline.bigmodel.offload import (
     save_offload_index as save_offload_index,
 )
 from paceline.bigmodel.placement import infer_auto_device_map as infer_auto_device_map
+from paceline.bigmodel.quantize import load_and_quantize_model as load_and_quantize_model
 from paceline.bigmodel.sizes import (
     CustomDtype as CustomDtype,
     calculate_maximum_sizes as calculate_maximum_sizes,
@@ -48,6 +49,10 @@ from paceline.config.deepspeed.plugin import (
     HfDeepSpeedConfig as HfDeepSpeedConfig,
 )
 from paceline.config.fsdp import FullyShardedDataParallelPlugin as FullyShardedDataParallelPlugin
+from paceline.config.low_precision import (
+    AORecipeKwargs as AORecipeKwargs,
+    BnbQuantizationConfig as BnbQuantizationConfig,
+)
 from paceline.config.options import (
     AutocastKwargs as AutocastKwargs,
     DataLoaderConfiguration as DataLoaderConfiguration,

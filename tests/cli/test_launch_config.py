@@ -342,3 +342,14 @@ def test_either_name_of_the_strategy_as_a_flag_overrides_both_in_the_file(write)
     variables = job("--fsdp_reshard_after_forward true", file, notes).variables
     assert sharding(variables) == {"ACCELERATE_USE_FSDP": "true", "FSDP_RESHARD_AFTER_FORWARD": "true"}
     assert "shard the model" in notes[0]
+
+
+def test_fp8_goes_to_the_ranks_if_it_is_torchaos(write):
+    typed = "mixed_precision: fp8\nfp8_config:\n  backend: AO\n  pad_inner_dim: false\n"
+    want = {"ACCELERATE_MIXED_PRECISION": "fp8", "ACCELERATE_FP8_PAD_INNER_DIM": "false"}
+    assert job(file=write(typed + "  enable_fsdp_float8_all_gather: true")).variables == want
+    assert job("--mixed_precision fp8 --fp8_backend ao --fp8_pad_inner_dim false").variables == want
+    other = "mixed_precision: fp8\nfp8_config:\n  fp8_format: HYBRID\n  override_linear_precision: [no, no, no]"
+    with pytest.raises(UnsupportedError, match=r"Transformer Engine.*--fp8_backend ao"):
+        job(file=write(other))
+    assert job("--mixed_precision bf16", write(other)).variables == {"ACCELERATE_MIXED_PRECISION": "bf16"}

@@ -80,8 +80,8 @@ def test_every_name_that_clients_import_is_there_with_accelerates_signature():
                 operations.recursive_getattr(importlib.import_module(f"accelerate.{module}".rstrip(".")), name)
         from accelerate import __version__, utils
 
-        for refused in (utils.DeepSpeedEngineWrapper, utils.MegatronLMPlugin, utils.load_and_quantize_model):
-            with pytest.raises(UnsupportedError, match=r"not implement (DeepSpeedEngine|Megatron|load_and)"):
+        for refused in (utils.DeepSpeedEngineWrapper, utils.MegatronLMPlugin, utils.TERecipeKwargs):
+            with pytest.raises(UnsupportedError, match=r"not implement (DeepSpeedEngine|Megatron|TERecipe)"):
                 refused()
         metadata = importlib.metadata.metadata("accelerate")
         assert __version__ == metadata["Version"] == "1.16.0+paceline" and "Paceline" in metadata["Summary"]

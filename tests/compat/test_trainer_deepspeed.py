@@ -124,3 +124,35 @@ def test_config_that_contradicts_the_arguments_is_refused(reused_ranks, tmp_path
                 trainers.run(tmp_path, deepspeed=config(2, **AUTO | keys))
 
     reused_ranks.run(2, work)
+
+
+def test_trainer_resumes_pefts_qlora_exactly_with_and_without_a_config(reused_ranks, tmp_path):
+    def work():
+        paceline.compat.activate()
+        import peft
+        import transformers
+
+        folder = tmp_path / "base"
+        sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+        transformers.set_seed(0)
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes)).save_pretrained(folder)
+        paceline.wait_for_everyone()
+        four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+
+        def with_qlora(trainer_class):
+            def build(_, *args, **kwargs):
+                base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=four_bits)
+                model = peft.get_peft_model(peft.prepare_model_for_kbit_training(base, False), peft.LoraConfig(r=64))
+                return trainer_class(model, *args, **kwargs)
+
+            return build
+
+        zero = {"deepspeed": {"zero_optimization": {"stage": 2}}}
+        for name, settings in {"ddp": {"optim": "adamw_bnb_8bit"}, "zero": zero}.items():
+            settings = settings | {"subclass": with_qlora, "max_steps": 3}
+            whole = trainers.run(tmp_path / name, save_steps=2, **settings)
+            resumed = trainers.run(tmp_path / "resumed", tmp_path / name / "checkpoint-2", **settings)
+            assert torch.equal(resumed.weights, whole.weights) and whole.logs[0]["grad_norm"] > 0
+            assert whole.warnings == resumed.warnings == []
+
+    reused_ranks.run(2, work)

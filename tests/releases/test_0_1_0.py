@@ -111,7 +111,7 @@ def test_loader_state_resumes_as_it_did_and_is_still_written_alike(kind, monkeyp
     assert includes(written, stored)
 
 
-ONCE_REFUSED = {"fsdp2_prepare_model", "get_active_deepspeed_plugin"}
+ONCE_REFUSED = {"compile_regions", "fsdp2_prepare_model", "get_active_deepspeed_plugin", "load_and_quantize_model"}
 """These took any arguments, and raised whatever those were. They work now, with Accelerate's parameters."""
 
 

@@ -62,7 +62,9 @@ class LoadPlan:
         dtype: torch.dtype | str | None = None,
         offload_buffers: bool = False,
         keep_in_fp32: Collection[str] = (),
+        apart: Collection[str] = (),
     ) -> None:
+        """The caller fills the slots whose names are `apart`, and uses the checkpoint's tensors whose keys are."""
         _check_model(model, device_map)
         self._model = model
         self._checkpoint = checkpoint
@@ -71,10 +73,11 @@ class LoadPlan:
         self._dtype = None if dtype is None else torch_dtype(dtype)
         self._offload_buffers = offload_buffers
         self._keep_in_fp32 = keep_in_fp32
+        self._apart = apart
         self._offloaded = offloaded_sources(model)
         self._contents, self._files = formats.read_checkpoint(checkpoint)
         tied = aliases(model)
-        self._unexpected = [key for key in self._contents if key not in tied]
+        self._unexpected = [key for key in self._contents if key not in tied and key not in apart]
         self._loads, self._missing = self._match(tied)
         if folder is None:
             self._check_nothing_is_copied()
@@ -84,6 +87,8 @@ class LoadPlan:
         loads: dict[tuple[str, Place | None], _TensorLoad] = {}
         missing = []
         for slot in slots(self._model):
+            if slot.name in self._apart:
+                continue
             if keys := [key for key in tied[slot.name] if key in self._contents]:
                 dtype = self._dtype_for(slot, self._checked_source(keys, slot))
                 place = self._place_for(slot)
@@ -153,7 +158,7 @@ class LoadPlan:
         if not faults:
             return
         message = f"{self._checkpoint} {', and '.join(faults)}."
-        if strict or without_value or not self._loads:
+        if strict or without_value or not (self._loads or self._apart):
             raise ResumeError(f"{message} Build the model as it was saved, or rename the checkpoint's tensors.")
         warn(f"{message} The rest is loaded.", CheckpointWarning)
 

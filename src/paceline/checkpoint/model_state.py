@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from paceline.checkpoint import loading
+from paceline.training import quantized
 from paceline.training.wrappers import plain_name
 
 
@@ -36,6 +37,7 @@ def named_for(module: Module, state: dict[str, Any], own_keys: Iterable[str]) ->
 
 def load(module: Module, state: Any, strict: bool) -> None:
     """Call a model's `load_state_dict`, in the way that it takes. The names must have been checked."""
+    quantized.load_scales(module, state)
     if not loading.accepts(module.load_state_dict, state, strict=strict):
         module.load_state_dict(state)
         return

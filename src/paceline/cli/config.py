@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: ask nothing, and use all of this machine's GPUs; update: write a file again in clean spelling",
     )
     add(parser, "config_file", type=Path, metavar="FILE", help="default: Accelerate's file, which launch reads")
-    add(parser, "mixed_precision", type=_PRECISION, default="no", metavar="TYPE", help="no, fp16 or bf16")
+    add(parser, "mixed_precision", type=_PRECISION, default="no", metavar="TYPE", help="no, fp16, bf16 or fp8")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -50,7 +50,7 @@ def write_basic_config(mixed_precision: str = "no", save_location: str | Path | 
     It prints what it has done. Call it from one process: it waits for no other rank.
 
     Args:
-        mixed_precision: `"no"`, `"fp16"` or `"bf16"`.
+        mixed_precision: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`.
         save_location: The file to write: JSON if its name ends in `.json`, and else YAML. By default, the one that
             `paceline launch` reads.
 
@@ -103,7 +103,7 @@ def _interview(precision: str) -> dict[str, Any]:
             "main_process_port": _ask("A free port on machine 0?", at_least(1, 65535), str(environment.DEFAULT_PORT)),
         }
     processes = machines * _ask("How many processes on each machine?", at_least(1), "1" if cpu else str(gpus or 1))
-    precision = _ask("Mixed precision: no, fp16 or bf16?", _PRECISION, precision)
+    precision = _ask("Mixed precision: no, fp16, bf16 or fp8?", _PRECISION, precision)
     contents = _basic(cpu, processes, precision) | network
     if processes > 1 and _ask("Shard the model with FSDP?", parsers.boolean, "no"):
         contents |= {"distributed_type": "FSDP", "fsdp_config": _sharding()}

@@ -17,7 +17,6 @@ _PREFIXES = {"fsdp_config": "fsdp_", "parallelism_config": "parallelism_config_"
 """The sections that hold launch settings, and how the names in each begin."""
 _OF_OTHER_BACK_ENDS = (
     "megatron_lm_config",
-    "fp8_config",
     "tpu_name",
     "tpu_zone",
     "tpu_use_cluster",
@@ -26,6 +25,10 @@ _OF_OTHER_BACK_ENDS = (
     "tpu_env",
     "command_file",
     "commands",
+)
+_OF_OTHER_FP8_BACK_ENDS = (
+    *("amax_compute_algorithm", "amax_compute_algo", "amax_history_length", "amax_history_len", "fp8_format"),
+    *("interval", "margin", "override_linear_precision", "use_autocast_during_eval", "opt_level", "optimization_level"),
 )
 
 
@@ -42,6 +45,8 @@ def _launch_settings() -> Keys:
         home[name] = setting.parse or boolean
     keys["deepspeed_config"] = {name: keys.pop(name) for name in DEEPSPEED_OPTIONS}
     keys["deepspeed_config"]["gradient_accumulation_steps"] = steps_or_auto
+    keys["fp8_config"] = {name.removeprefix("fp8_"): keys.pop(name) for name in SETTINGS if name.startswith("fp8_")}
+    keys["fp8_config"] |= dict.fromkeys(_OF_OTHER_FP8_BACK_ENDS)
     # Older files have these two.
     keys["dynamo_backend"] = SETTINGS["dynamo_backend"].parse
     keys["fsdp_config"]["fsdp_backward_prefetch_policy"] = SETTINGS["fsdp_backward_prefetch"].parse

@@ -21,8 +21,8 @@ def merge(flags: Given, config: Config | None, note: Note) -> Given:
     """The settings that count, of all that were given. What Paceline does not implement is refused."""
     from_file = {} if config is None else _from_file(config, flags, note)
     given = from_file | _from_scheduler(flags, from_file) | flags
-    if given.get("mixed_precision") == "fp8":
-        raise UnsupportedError(refusal("fp8", "mixed_precision fp8"))
+    if given.get("mixed_precision") == "fp8" and given.get("fp8_backend") in ("TE", "MSAMP"):
+        raise UnsupportedError(refusal("fp8", f"fp8_backend {given['fp8_backend']}"))
     if given.get("dynamo_use_regional_compilation"):
         raise UnsupportedError(refusal("dynamo_use_regional_compilation"))
     if given.get("enable_cpu_affinity"):
@@ -37,7 +37,7 @@ def _from_file(config: Config, flags: Given, note: Note) -> Given:
         contents.pop(key, None)
     _check_back_end(config, contents, note)
     given: Given = {key: value for key, value in contents.items() if key in SETTINGS}
-    given |= contents.get("dynamo_config", {})
+    given |= contents.get("dynamo_config", {}) | _fp8(contents)
     given |= deepspeed.from_file(contents, config.path)
     if flags.get("use_fsdp") or not flags.get("multi_gpu"):
         given |= _sharding(contents, flags)
@@ -80,6 +80,13 @@ def _check_back_end(config: Config, contents: dict[str, Any], note: Note) -> Non
             f"{config.path} has an fsdp_config, but its distributed_type is {kind}. Make that FSDP, or remove the "
             "section."
         )
+
+
+def _fp8(contents: dict[str, Any]) -> Given:
+    """The section `fp8_config`, whose keys lack the flags' prefix. Those of the other back ends imply theirs."""
+    section = {f"fp8_{key}": value for key, value in contents.get("fp8_config", {}).items()}
+    implied = {"fp8_backend": "TE"} if section.keys() - SETTINGS.keys() else {}
+    return implied | {key: value for key, value in section.items() if key in SETTINGS}
 
 
 def _sharding(contents: dict[str, Any], flags: Given) -> Given:

@@ -42,7 +42,7 @@ _OFFLOAD_DEVICES = one_of("none", "cpu", "nvme")  # nvme is read so that it can 
 _UNLESS = "unless the script sets it"
 _POLICIES = one_of(*choices.WRAP_POLICIES)
 _STATE_DICTS = one_of(*choices.STATE_DICT_TYPES)
-_PRECISIONS = one_of(*choices.PRECISIONS, "fp8")  # fp8 is read so that it can be refused by name.
+_PRECISIONS = one_of(*choices.PRECISIONS)
 _MODES = one_of(*choices.COMPILE_MODES)
 
 GROUPS = {
@@ -55,7 +55,12 @@ GROUPS = {
         Setting("enable_cpu_affinity", None),
     ),
     "training": (
-        Setting("mixed_precision", _PRECISIONS, f"no, fp16 or bf16, {_UNLESS}", environment.MIXED_PRECISION, "TYPE"),
+        Setting(
+            "mixed_precision", _PRECISIONS, f"no, fp16, bf16 or fp8, {_UNLESS}", environment.MIXED_PRECISION, "TYPE"
+        ),
+        Setting("fp8_backend", one_of("AO", "TE", "MSAMP", "NO")),  # TE and MSAMP are read to be refused by name.
+        Setting("fp8_pad_inner_dim", boolean, "", environment.FP8_PAD_INNER_DIM),
+        Setting("fp8_enable_fsdp_float8_all_gather", boolean),
         Setting("gradient_accumulation_steps", at_least(1), _UNLESS, environment.ACCUMULATION_STEPS, "N"),
         Setting(
             "global_batch_size", at_least(1), f"samples in an update, {_UNLESS}", environment.GLOBAL_BATCH_SIZE, "G"
@@ -161,7 +166,7 @@ _REFUSED = {
     "Megatron-LM": ("megatron_lm",),
     "TPU training": ("tpu", "no_tpu", "xla", "vm$", "env$", "main_training_function", "downcast_bf16"),
     "SageMaker": ("amazon_sagemaker", "aws_"),
-    "FP8": ("fp8",),
+    "FP8 by Transformer Engine or MS-AMP": ("fp8",),
     "starting mpirun": ("mpirun",),
     "regional compilation": ("dynamo_use_regional_compilation",),
 }
@@ -169,7 +174,7 @@ _REFUSED = {
 
 _INSTEAD = {
     "Megatron-LM": "To shard a model, use FSDP or tensor parallelism.",
-    "FP8": "Use bf16.",
+    "FP8 by Transformer Engine or MS-AMP": "Use --fp8_backend ao, which is torchao.",
     "starting mpirun": "Run `mpirun python SCRIPT`: the processes take their ranks from it.",
 }
 

@@ -20,7 +20,6 @@ from paceline.training.scheduler import PreparedScheduler
 class Accelerator(accelerator.Accelerator):
     __doc__ = accelerator.Accelerator.__doc__
 
-    fp8_backend = None
     lomo_backward = staticmethod(refused("lomo_backward"))
     deepspeed_ulysses_dl_adapter = staticmethod(refused("DeepSpeed's sequence parallelism"))
 
@@ -74,6 +73,11 @@ class Accelerator(accelerator.Accelerator):
     def num_processes(self) -> int:
         """The job's processes. Inside a step of a `Trainer` that was resized, those that its run began on."""
         return int(vars(self).get("_processes_shown") or super().num_processes)
+
+    @property
+    def fp8_backend(self) -> str | None:
+        """`"AO"`, for torchao, under fp8."""
+        return "AO" if self.mixed_precision == "fp8" else None
 
     @property
     def native_amp(self) -> bool:

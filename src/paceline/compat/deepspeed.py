@@ -37,7 +37,7 @@ class TrainerConfig(HfDeepSpeedConfig):
     def trainer_config_process(self, args: Any, auto_find_batch_size: bool = False) -> None:
         """Fill in the values that scripts read from here. `Trainer` fills all from its arguments as they are then."""
         self._fill("fp16.enabled", args.mixed_precision == "fp16")
-        self._fill("bf16.enabled", args.mixed_precision == "bf16")
+        self._fill("bf16.enabled", args.mixed_precision in ("bf16", "fp8"))
 
 
 def stand_in_for_transformers() -> None:

@@ -24,7 +24,7 @@ class BaseEnum(StrEnum, metaclass=EnumWithContains):
 
 
 class PrecisionType(BaseEnum):
-    """The names for `mixed_precision`. Paceline refuses `FP8`."""
+    """The names for `mixed_precision`."""
 
     NO = "no"
     FP8 = "fp8"

@@ -66,7 +66,7 @@ class AcceleratorState(partial_state.AcceleratorState, PartialState):
     """Without arguments, the state of the newest `Accelerator`. The arguments count only before there is one.
 
     Args:
-        mixed_precision: `"no"`, `"fp16"` or `"bf16"`.
+        mixed_precision: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`.
         cpu: Use the CPU even if there is a GPU.
         dynamo_plugin: Accepted, and has no effect.
         deepspeed_plugin: The DeepSpeed config to show.

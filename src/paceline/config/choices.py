@@ -6,7 +6,7 @@ WRAP_POLICIES = ["TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"]
 BACKWARD_PREFETCHES = ["BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"]
 STATE_DICT_TYPES = ["FULL_STATE_DICT", "LOCAL_STATE_DICT", "SHARDED_STATE_DICT"]
 
-PRECISIONS = ["no", "fp16", "bf16"]
+PRECISIONS = ["no", "fp16", "bf16", "fp8"]
 COMPILE_MODES = ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 DEEPSPEED_LAUNCHERS = ["standard", "nossh", "pdsh", "openmpi", "mvapich", "mpich", "slurm"]
 RENDEZVOUS_BACKENDS = ["static", "c10d", "etcd", "etcd-v2"]

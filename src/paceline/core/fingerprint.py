@@ -52,8 +52,11 @@ def _feed(digest: Any, value: Any) -> None:
 
 
 def _feed_tensor(digest: Any, tensor: torch.Tensor) -> None:
-    if tensor.layout == torch.strided and not tensor.is_nested:
-        digest.update(tensor_bytes(dtensor.local(tensor)).cpu().numpy())
+    part: Any = dtensor.local(tensor)
+    if hasattr(part, "__tensor_flatten__") and not part.is_nested:  # It is made of others, as a quantized state is.
+        _feed(digest, [getattr(part, name) for name in part.__tensor_flatten__()[0]])
+    elif part.layout == torch.strided and not part.is_nested:
+        digest.update(tensor_bytes(part).cpu().numpy())
 
 
 def _feed_sequence(digest: Any, items: list[Any] | tuple[Any, ...]) -> None:

@@ -294,7 +294,7 @@ class AcceleratorState(PartialState):
 
     Args:
         runtime: The accelerator's handle on the job.
-        mixed_precision: `"no"`, `"fp16"` or `"bf16"`.
+        mixed_precision: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`.
         fsdp_plugin: The accelerator's `FullyShardedDataParallelPlugin`, if it has one.
         parallelism_config: The accelerator's `ParallelismConfig`, if it has one.
         deepspeed_plugin: The accelerator's `DeepSpeedPlugin`, if it has one. `fsdp_plugin` is then its translation.

@@ -10,7 +10,8 @@ from paceline.config.options import AutocastKwargs
 from paceline.core import nested, pickling
 from paceline.core.forward import ForwardWrapper
 
-DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+"""The type of autocast. Under fp8 that is for all but the layers that `fp8.convert` has replaced."""
 
 
 @pickling.pickled("mode", "options")

@@ -282,7 +282,7 @@ class DeepSpeedPlugin:
         is_decided = True in (found.get("fp16.enabled"), found.get("bf16.enabled"))
         for name in ("fp16", "bf16"):
             enabled = found.get(f"{name}.enabled", AUTO)
-            wanted = not is_decided and name == mode
+            wanted = not is_decided and name == ("bf16" if mode == "fp8" else mode)
             section = self.deepspeed_config.get(name) or (name == "bf16" and self.get_value("bfloat16")) or {}
             self.deepspeed_config[name] = section | {"enabled": wanted if enabled == AUTO else enabled}
 

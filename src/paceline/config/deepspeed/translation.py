@@ -42,7 +42,7 @@ class Translation:
             way = "DDP"
         else:
             way = f"FSDP2 with reshard_after_forward={self.stage == 3}{' and CPU offload' if self.offloads else ''}"
-        return f"ZeRO stage {self.stage} runs as {way}, with mixed_precision={self.precision}"
+        return f"ZeRO stage {self.stage} runs as {way}"
 
 
 def translate(config: HfDeepSpeedConfig) -> Translation:

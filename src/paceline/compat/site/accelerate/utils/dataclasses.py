@@ -14,7 +14,9 @@ from paceline.config.parallelism import (
     TorchTensorParallelConfig,
 )
 from paceline.utils import (
+    AORecipeKwargs,
     AutocastKwargs,
+    BnbQuantizationConfig,
     CustomDtype,
     DataLoaderConfiguration,
     DDPCommunicationHookType,
@@ -30,12 +32,6 @@ from paceline.utils import (
     ProjectConfiguration,
     TorchDynamoPlugin,
 )
-
-
-class AORecipeKwargs(Refused): ...
-
-
-class BnbQuantizationConfig(Refused): ...
 
 
 class FP8RecipeKwargs(Refused): ...

@@ -47,6 +47,8 @@ is_wandb_available = has_package("wandb")
 is_bnb_available = has_package("bitsandbytes")
 is_4bit_bnb_available = is_bnb_available
 is_8bit_bnb_available = is_bnb_available
+is_torchao_available = has_package("torchao")
+is_fp8_available = is_torchao_available
 is_torchdata_stateful_dataloader_available = is_torchdata_available
 is_fp16_available = has_package("torch")
 
@@ -56,13 +58,11 @@ is_clearml_available = never
 is_comet_ml_available = never
 is_deepspeed_available = never
 is_dvclive_available = never
-is_fp8_available = never
 is_lomo_available = never
 is_megatron_lm_available = never
 is_sagemaker_available = never
 is_swanlab_available = never
 is_torch_xla_available = never
-is_torchao_available = never
 is_trackio_available = never
 is_transformer_engine_available = never
 
