@@ -395,3 +395,21 @@ def test_documented_example_prints_the_same_on_any_number(reused_ranks):
 @pytest.mark.parametrize("name", ["adamw", "bf16", "fused"])
 def test_sharded_run_has_the_bits_of_an_unsharded_one_over_nccl(name):
     assert ranks.on_gpus(train, name, {}) == ranks.on_gpus(train, name, (), size=1) * 3
+
+
+@pytest.mark.gpu
+def test_long_accumulation_keeps_two_sums_on_the_device_and_the_bits():
+    def work(layout):
+        accelerator = Accelerator(**sharded.settings(layout), global_batch_size=48, reproducible=True)
+        set_seed(0)
+        model, loader = Model(), DataLoader(sharded.data(48, False), 2)
+        model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(*batch))
+                optimizer.step()
+            trees = accelerator._engine.strategy.window_state()["reproducible"].get("shard_trees", {})
+            assert all(sum(row.is_cuda for row in tree.values()) <= 2 for tree in trees.values())
+        return digest(model)
+
+    assert ranks.on_gpus(work, {}) == ranks.on_gpus(work, (), size=1) * 3

@@ -27,6 +27,9 @@ from paceline.training.strategies.ordered_sum import Node
 Tree = dict[Node, Tensor | None]
 """The partial sums of one shard. None stands for zeros."""
 
+_KEPT_ON_DEVICE = 2
+"""The newest partial sums. Each older one is needed half as often as the next, and waits in host memory."""
+
 
 @dataclass(frozen=True, slots=True)
 class Leaves:
@@ -148,7 +151,8 @@ class OrderedScatter:
 
         replicas = self._replicas
         width = sum(self._sizes)
-        sums = [self._zeros(width) if (row := tree.pop(node)) is None else row for node in nodes[replicas.rank]]
+        rows = [tree.pop(node) for node in nodes[replicas.rank]]
+        sums = [self._zeros(width) if row is None else row.to(self._group.device) for row in rows]
         if padding := -width % replicas.size:
             sums = [torch.nn.functional.pad(row, (0, padding)) for row in sums]
         own_slice = ordered_sum.reduce_scatter(replicas, sums, nodes, count, self._zeros(0), width + padding)
@@ -178,6 +182,8 @@ class OrderedScatter:
         for node, row in self._tree.items():
             if row is not None and row.untyped_storage() is received.untyped_storage():
                 self._tree[node] = row.clone()  # A view would keep the rows of all ranks.
+        for node, row in list(self._tree.items())[:-_KEPT_ON_DEVICE]:
+            self._tree[node] = None if row is None else row.cpu()
 
     def _fold(self, rows: Sequence[Tensor | None], leaves: Leaves) -> None:
         for number, row in zip(leaves.numbers, rows, strict=True):
@@ -195,4 +201,5 @@ def _drop_gradient(shard: Tensor) -> None:
 def _add(left: Tensor | None, right: Tensor | None) -> Tensor | None:
     if left is None or right is None:
         return right if left is None else left
-    return left.add_(right)
+    device = right.device if left.is_cpu else left.device
+    return left.to(device).add_(right.to(device))
