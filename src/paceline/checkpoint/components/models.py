@@ -8,12 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch.nn import Module, Parameter
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from paceline.checkpoint import fit, loading, model_state, reshard
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint, Undo
 from paceline.checkpoint.reshard import Resharder
-from paceline.core import differences
+from paceline.core import differences, ties
 from paceline.core.errors import CheckpointWarning, ResumeError, warn
 from paceline.storage import codec, export
 from paceline.training import master_weights, wrappers
@@ -126,7 +127,9 @@ def _try_to_resize(restore: Restore, buffers: list[str]) -> None:
 
 def _frozen_addresses(modules: list[Module]) -> set[int]:
     parameters = [parameter for module in modules for parameter in module.parameters() if not parameter.requires_grad]
-    return {parameter.data_ptr() for parameter in parameters if type(parameter) is Parameter} - {0}
+    return {parameter.data_ptr() for parameter in parameters if not is_lazy(parameter) and ties.is_plain(parameter)} - {
+        0
+    }
 
 
 def _add_weights(number: int, state: Any, capture: Capture, frozen: set[int]) -> dict[str, Any]:

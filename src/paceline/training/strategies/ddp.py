@@ -110,7 +110,7 @@ class DDPStrategy(SingleProcessStrategy):
         wrapper = wrappers.ddp_of(model)
         if wrapper is None:
             return list(model.parameters()) if _is_marked(model) else []
-        if wrapper.process_group.size() != self._topology.world.size:
+        if wrapper.process_group.size() != self._topology.world.size or getattr(wrapper, "is_local", False):
             return []
         return [one for name, one in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore]
 
@@ -216,6 +216,8 @@ class Replicated(torch_private.FixedBuckets):
     """With gradients, since the last backward pass that reached it."""
     has_run_synced = False
     """That was outside `no_sync`."""
+    is_local = False
+    """`LocalSGD` lets the ranks' weights part."""
 
     def __init__(self, module: Module, runtime: Runtime, options: DistributedDataParallelKwargs, sync: bool) -> None:
         runtime.start()

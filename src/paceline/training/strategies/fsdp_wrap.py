@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn import Module, Parameter
 
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
-from paceline.core import dtensor
+from paceline.core import bnb_private, dtensor
 from paceline.core.errors import ConfigurationError
 from paceline.core.fingerprint import tensor_bytes
 from paceline.distributed import objects
@@ -40,7 +40,7 @@ def shard(
     styles = tensor_parallel.styles_for(model, topology.axes["tp"])
     unmanaged = _unmanaged_names(model, plugin)
     if precision == "fp16":
-        _check_loss_scaling(topology, plugin, bool(unmanaged))
+        _check_loss_scaling(topology, plugin, any(model.get_parameter(name).requires_grad for name in unmanaged))
     _initialize_on_main(model, topology.world, plugin)
     _check_ranks_agree(model, topology.world)
     if plugin.activation_checkpointing:
@@ -98,8 +98,9 @@ def _units(
 
 
 def _unmanaged_names(model: Module, plugin: FullyShardedDataParallelPlugin) -> set[str]:
-    """The parameters that stay unsharded: those of ignored modules, and scalars, which FSDP cannot cut."""
-    ignored = {id(parameter) for module in plugin._ignored_in(model) for parameter in module.parameters()}
+    """The parameters that stay unsharded: those of ignored and quantized modules, and scalars."""
+    whole = [*plugin._ignored_in(model), *bnb_private.layers_in(model).values()]
+    ignored = {id(parameter) for module in whole for parameter in module.parameters()}
     parameters = model.named_parameters(remove_duplicate=False)
     return {name for name, parameter in parameters if not parameter.ndim or id(parameter) in ignored}
 
