@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from paceline.core.lazy import Computed, runs
 from paceline.data import partition
 from paceline.data.state import LoaderSignature, LoaderState, Order, Position, Step
 from paceline.data.user_objects import UserObjects
 from paceline.data.workers.pool import Workers
-from paceline.loop.batch_info import BatchInfo, RowCounts
+from paceline.loop.batch_info import BatchInfo, RowCounts, StepCounts
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,18 +125,36 @@ class MicroBatch(NamedTuple):
 
 def steps_of_update(
     micro_batches: Sequence[MicroBatch], plan: BatchPlan, before: Position, after: Position
-) -> Iterator[tuple[list[Any], BatchInfo, Position]]:
+) -> Iterator[tuple[Sequence[Any], BatchInfo, Position]]:
     """The remaining steps of one update under `global_batch_size`: each rank's content, the info and the position.
 
-    A rank that has no micro-batch in a step repeats the update's first, with no real row.
+    A rank that has no micro-batch in a step repeats the update's first, with no real row. Micro-batches that are
+    `Computed` must all be of one size but for the last.
     """
     for window in partition.lay_out_window(len(micro_batches), plan.ranks, before.late, plan.sharing)[before.offset :]:
-        dealt = [micro_batches[number or 0] for number in window.micro_batches]
-        row_counts = [
-            RowCounts(batch.rows, 0 if number is None else batch.rows)
-            for batch, number in zip(dealt, window.micro_batches, strict=True)
-        ]
-        places = tuple([batch.place for batch in dealt])
-        info = BatchInfo(tuple(row_counts), window.closes and after.finished, False, places, window)
+        step = _StepOfUpdate(micro_batches, window.micro_batches)
+        if isinstance(micro_batches, Computed):
+            row_counts = StepCounts.of_runs(runs(step.row_counts, plan.ranks))
+        else:
+            row_counts = StepCounts.of(map(step.row_counts, range(plan.ranks)))
+        info = BatchInfo(row_counts, window.closes and after.finished, False, Computed(step.place, plan.ranks), window)
         position = after if window.closes else before.moved(offset=window.step + 1)
-        yield [batch.content for batch in dealt], info, position
+        yield Computed(step.content, plan.ranks), info, position
+
+
+class _StepOfUpdate(NamedTuple):
+    """Each method takes a rank."""
+
+    micro_batches: Sequence[MicroBatch]
+    numbers: Sequence[int | None]
+
+    def content(self, rank: int) -> Any:
+        return self.micro_batches[self.numbers[rank] or 0].content
+
+    def place(self, rank: int) -> int:
+        return self.micro_batches[self.numbers[rank] or 0].place
+
+    def row_counts(self, rank: int) -> RowCounts:
+        number = self.numbers[rank]
+        rows = self.micro_batches[number or 0].rows
+        return RowCounts(rows, 0 if number is None else rows)

@@ -1,6 +1,9 @@
 """What comes with each batch: which rows of the step are real, and where the step lies in its update."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from paceline.core.errors import DataError
@@ -17,6 +20,34 @@ class RowCounts:
         return RowCounts, (self.rows, self.real)  # A dataclass's own way is slow, and each dispatched batch has these.
 
 
+Runs = tuple[tuple[RowCounts | None, int], ...]
+"""Row counts, each with the number of neighbouring ranks that have it."""
+
+
+class StepCounts(tuple[RowCounts | None, ...]):
+    """The row counts of all ranks. Equal ones are one object, so a step neither builds nor scans nor sends them all."""
+
+    runs: Runs
+
+    @staticmethod
+    @lru_cache(64)
+    def of_runs(runs: Runs) -> "StepCounts":
+        """Those that these runs describe."""
+        counts = StepCounts(one for one, ranks in runs for _ in range(ranks))
+        counts.runs = runs
+        return counts
+
+    @staticmethod
+    def of(counts: Iterable[RowCounts | None]) -> "StepCounts":
+        """From one for each rank."""
+        if isinstance(counts, StepCounts):
+            return counts
+        return StepCounts.of_runs(tuple([(one, len(list(alike))) for one, alike in groupby(counts)]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepCounts.of_runs, (self.runs,)
+
+
 @dataclass(frozen=True, slots=True)
 class Window:
     """Where a step lies in an update that `global_batch_size` has laid out."""
@@ -25,7 +56,7 @@ class Window:
     """The update's real micro-batches."""
     step: int
     closes: bool
-    micro_batches: tuple[int | None, ...]
+    micro_batches: Sequence[int | None]
     """Which of them each rank has in this step; None for filling."""
 
 
@@ -39,12 +70,13 @@ class BatchInfo:
     """Some rank has no batch after this one."""
     strided: bool = False
     """The samples were dealt one at a time, as `DistributedSampler` does, and not one batch at a time."""
-    places: tuple[int, ...] = field(default=(), compare=False)
-    """The place in the epoch of each rank's first sample."""
+    places: Sequence[int] | Mapping[int, int] = field(default=(), compare=False)
+    """The place in the epoch of each rank's first sample. A rank that is sent its batch has only its own."""
     window: Window | None = field(default=None, compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BatchInfo, (self.row_counts, self.last, self.strided, self.places, self.window)
+        places = self.places if isinstance(self.places, dict) else tuple(self.places)
+        return BatchInfo, (self.row_counts, self.last, self.strided, places, self.window)
 
     @property
     def ranks(self) -> list[int]:
@@ -54,12 +86,19 @@ class BatchInfo:
     @property
     def padded(self) -> bool:
         """Whether some rank's batch is filled up with repeated samples."""
-        return any(counts is not None and counts.real < counts.rows for counts in self.row_counts)
+        return any(
+            counts is not None and counts.real < counts.rows for counts, _ in StepCounts.of(self.row_counts).runs
+        )
 
     @property
     def uneven(self) -> bool:
         """Whether some rank has no batch."""
-        return None in self.row_counts
+        return any(counts is None for counts, _ in StepCounts.of(self.row_counts).runs)
+
+    def for_rank(self, rank: int) -> "BatchInfo":
+        """What one rank needs of it. Its size does not depend on the number of ranks."""
+        places = {rank: self.places[rank]} if rank < len(self.places) else {}
+        return BatchInfo(self.row_counts, self.last, self.strided, places, self.window)
 
 
 def require_one_start(starts: list[str]) -> None:

@@ -1,23 +1,25 @@
-"""Cutting an order of indices into steps, for all ranks at once. No sample is read here.
+"""Cutting an order of indices into steps. No sample is read here.
 
 Each step is planned one ahead, so that the last one is known to be the last.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import chain, cycle, islice
 from typing import Any
 
+from paceline.core.lazy import Computed
 from paceline.data import partition
 from paceline.data.batch_source import BatchPlan, MicroBatch, steps_of_update
 from paceline.data.map_style import index_batch
 from paceline.data.map_style.order import IndexOrder
-from paceline.data.partition import Deal
+from paceline.data.partition import Deal, Slot
 from paceline.data.state import Order, Position
 from paceline.loop.batch_info import BatchInfo
 
 _BURST = 32
 
-IndexStep = tuple[Deal, BatchInfo, Position]
+IndexStep = tuple[Sequence[Slot | None], BatchInfo, Position]
 """Each rank's indices, with the step's info and the position after it."""
 
 
@@ -59,8 +61,8 @@ def _in_turn(plan: BatchPlan, order: Order, indices: IndexOrder, start: Position
         finished = following is None
         if finished:
             sampler = indices.progress()[1]
-        row_counts = tuple([slot.row_counts if slot else None for slot in deal])
-        info = BatchInfo(row_counts, following is None or None in following, strided, _places(deal))
+        is_last = following is None or following.counts[-1] is None  # Those without a batch are the last ranks.
+        info = BatchInfo(deal.counts, is_last, strided, deal.places())
         yield deal, info, start.moved(samples=samples, steps=steps, digest=digest, sampler=sampler, finished=finished)
         deal = following
 
@@ -74,15 +76,16 @@ def _in_updates(
     if not start.samples:
         indices.skip(plan.dropped_batches * size)
 
-    def next_update() -> list[MicroBatch]:
+    def next_update() -> Sequence[MicroBatch]:
         first = indices.samples
         taken = indices.take(window * size)
         if (plan.as_on or 1) > 1 and len(taken) < window * size:
             taken = _as_on_other_ranks(plan, indices, taken, size)
-        batches = taken if batched else [taken[at : at + size] for at in range(0, len(taken), size)]
-        kept = [batch for batch in batches if batched or len(batch) == size or not plan.drop_last]
-        slots = partition.deal_batches(kept, first, len(kept), ())
-        return [MicroBatch(slot, slot.real, place) for slot, place in zip(slots, _places(slots), strict=True) if slot]
+        if not batched:
+            count = len(taken) // size if plan.drop_last else partition.ceil_div(len(taken), size)
+            return Computed(cache(partial(_micro_batch, taken, first, size)), count)
+        slots = partition.deal_batches(taken, first, len(taken), ())
+        return [MicroBatch(slot, slot.real, place) for slot, place in zip(slots, slots.places(), strict=True) if slot]
 
     before = start
     update = next_update()
@@ -96,6 +99,12 @@ def _in_updates(
         yield from steps_of_update(update, plan, before, end)
         before = end
         update = following
+
+
+def _micro_batch(taken: Sequence[Any], first: int, size: int, number: int) -> MicroBatch:
+    indices = taken[number * size : (number + 1) * size]
+    place = first + number * size
+    return MicroBatch(Slot(indices, range(place, place + len(indices)), len(indices)), len(indices), place)
 
 
 def _as_on_other_ranks(plan: BatchPlan, indices: IndexOrder, taken: Sequence[Any], size: int) -> Sequence[Any]:
@@ -120,12 +129,12 @@ def _deal(plan: BatchPlan, order: Order, indices: IndexOrder, taken: Sequence[An
         # Any batch may be too short to go round, and a rank cannot sit out a step in mid-epoch.
         size = partition.ceil_div(len(taken[0]), ranks) or 1
         deal = partition.deal_samples(taken[0], first, ranks, size, indices.head(1)[0])
-        return [slot and slot._replace(indices=index_batch.like(taken[0], slot.indices)) for slot in deal]
+        return Deal(lambda rank: _like_batch(taken[0], deal[rank]), deal.counts)
     filling = indices.head(ranks * plan.size) if is_short and plan.even and ranks > 1 else ()
     if order is Order.BATCH_SAMPLER:
         return partition.deal_batches(taken, first, ranks, filling)
     return partition.deal_samples(taken, first, ranks, plan.size, filling)
 
 
-def _places(deal: Deal) -> tuple[int, ...]:
-    return tuple([slot.positions[0] if slot and slot.positions else 0 for slot in deal])
+def _like_batch(batch: Any, slot: Slot | None) -> Slot | None:
+    return slot and slot._replace(indices=index_batch.like(batch, slot.indices))

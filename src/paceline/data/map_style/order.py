@@ -21,6 +21,7 @@ from paceline.data.state import RESTART, Order, PickledState, Position
 from paceline.data.user_state import SamplerState
 
 _SEEK_CHUNK = 1 << 16
+_SPARSE = 16
 
 
 class IndexOrder(Protocol):
@@ -45,12 +46,14 @@ class IndexOrder(Protocol):
 class SeekableOrder(IndexOrder):
     """An order that can be read at any place."""
 
-    def __init__(self, indices: range | Permutation, samples: int) -> None:
+    def __init__(self, indices: range | Permutation, samples: int, is_read_sparsely: bool = False) -> None:
+        """`is_read_sparsely` says that this process looks at only a small share of what is taken."""
         self._indices = indices
+        self._sparse = indices if is_read_sparsely and isinstance(indices, Permutation) else None
         self.samples = samples
 
     def take(self, count: int) -> Sequence[Any]:
-        indices = self._indices[self.samples : self.samples + count]
+        indices = self._part(self.samples, self.samples + count)
         self.samples += len(indices)
         return indices
 
@@ -58,10 +61,13 @@ class SeekableOrder(IndexOrder):
         self.samples = min(self.samples + count, len(self._indices))
 
     def head(self, count: int) -> Sequence[Any]:
-        return self._indices[:count]
+        return self._part(0, count)
 
     def progress(self) -> tuple[int | None, PickledState]:
         return None, None
+
+    def _part(self, start: int, stop: int) -> Sequence[Any]:
+        return self._indices[start:stop] if self._sparse is None else self._sparse.part(start, stop)
 
 
 class ReplayedOrder(IndexOrder):
@@ -185,14 +191,18 @@ def open_order(
     seed: int,
     position: Position,
     first_draw: torch.Generator | None,
+    ranks_read: int,
 ) -> IndexOrder:
-    """The order, standing at `position`. For Accelerate's seedable order, `seed` is the one that its rule adds to."""
+    """The order, standing at `position`. For Accelerate's seedable order, `seed` is the one that its rule adds to.
+
+    This process reads the batches of `ranks_read` ranks.
+    """
     key = rng.derive(seed, position.epoch, "order")
     sampler = sampling.sampler
     if sampling.order is Order.SEQUENTIAL:
         return SeekableOrder(range(len(sampler)), position.samples)
     if sampling.order is Order.SHUFFLED:
-        return SeekableOrder(Permutation(len(sampler), key), position.samples)
+        return SeekableOrder(Permutation(len(sampler), key), position.samples, plan.ranks >= _SPARSE * ranks_read)
     if sampling.order is Order.SEEDABLE:
         generator = torch.Generator().manual_seed(seed + position.epoch)
         sampler = RandomSampler(sampler.data_source, sampler.replacement, len(sampler), generator)

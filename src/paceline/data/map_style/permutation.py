@@ -6,7 +6,8 @@ A short range is sorted by random tags. A long one goes through a Feistel networ
 """
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ Words = NDArray[np.uint64]
 
 _SMALL = 4096
 _BLOCK = 32768
+_MOST_AHEAD = 64
 _ROUNDS = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -28,6 +30,8 @@ class Permutation:
         self._block = -1
         self._values = array("q")
         """Those of `_block`, the latest that was asked for."""
+        self._ahead: dict[tuple[int, ...], tuple[int, Any]] = {}
+        """For each batch of a step that `at` was asked for: the first step that has been computed, and a row each."""
         bits = (length - 1).bit_length()
         self._low_bits = np.uint64(bits // 2)
         self._high_bits = np.uint64(bits - bits // 2)
@@ -52,8 +56,30 @@ class Permutation:
             start += len(part)
         return values
 
+    def part(self, start: int, stop: int) -> Sequence[int]:
+        """A slice that is computed only where it is read, as for a rank that wants only its own batch of a step."""
+        positions = range(self.length)[start:stop]
+        return _LazySlice(self, positions) if self.length > _SMALL and positions else self[start:stop]
+
+    def at(self, positions: range, stride: int) -> "array[int]":
+        """The numbers at a few places of a long range. Those `stride` further on, and so on, are computed with them."""
+        if not 0 < len(positions) <= _SMALL:
+            return array("q", self._values_at(np.array(positions, dtype=np.uint64)).tobytes())
+        turn, offset = divmod(positions.start, stride)
+        key = offset, len(positions), positions.step, stride
+        first, rows = self._ahead.get(key, (turn, ()))
+        if not first <= turn < first + len(rows):
+            first = turn
+            count = min(_SMALL // len(positions), _MOST_AHEAD, (self.length - 1 - max(positions)) // stride + 1)
+            places = np.add.outer(np.arange(count) * stride, np.array(positions)).astype(np.uint64)
+            rows = self._values_at(places.ravel()).reshape(places.shape)
+            self._ahead[key] = first, rows
+        return array("q", rows[turn - first].tobytes())
+
     def _compute(self, block: int) -> Words:
-        positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self.length), dtype=np.uint64)
+        return self._values_at(np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self.length), dtype=np.uint64))
+
+    def _values_at(self, positions: Words) -> Words:
         if self.length <= _SMALL:
             # A Feistel network over a few bits is visibly biased. Sorting by random tags is not.
             return np.argsort(_mix(_mix(positions * _GOLDEN + self._key) ^ self._key), kind="stable").astype(np.uint64)
@@ -85,6 +111,23 @@ class Permutation:
             rounds.append(_round(key, bits_in, bits_out))
             bits_in, bits_out = bits_out, bits_in  # The halves change places in each round.
         return rounds
+
+
+class _LazySlice(Sequence[int]):
+    def __init__(self, permutation: Permutation, positions: range) -> None:
+        self._permutation = permutation
+        self._positions = positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self._permutation.at(self._positions[index], len(self))
+        return self[index : index + 1 or None][0]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._permutation.at(self._positions, len(self)))
 
 
 def _round(key: np.uint64, bits_in: np.uint64, bits_out: np.uint64) -> Callable[[Words], Words]:

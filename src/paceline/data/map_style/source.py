@@ -111,7 +111,8 @@ class MapStyleSource(BatchSource):
         generator = self._loader.generator
         is_shared = draws_first and any(generator is other for other in self.user.sampler.rngs)
         first_draw = generator if is_shared else None
-        return open_order(self._sampling, self._plan, self.user.sampler, seed, start, first_draw)
+        ranks_read = len(self._distribution.reads_for)
+        return open_order(self._sampling, self._plan, self.user.sampler, seed, start, first_draw, ranks_read)
 
     def steps(
         self, seed: int, start: Position, sought: IndexOrder | None, skip: int, workers: Workers

@@ -23,7 +23,7 @@ from paceline.data.user_state import Given, has_state
 from paceline.data.workers.pool import Workers, unchanged
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
-from paceline.loop.batch_info import BatchInfo, RowCounts
+from paceline.loop.batch_info import BatchInfo, RowCounts, StepCounts
 
 
 class StreamSource(BatchSource):
@@ -197,7 +197,7 @@ def _in_turn(plan: BatchPlan, stream: InterleavedWorkers, batches: Iterator[list
         ]
         row_counts += [None] * (plan.ranks - len(dealt))
         is_last = not following or (not even and len(following) < plan.ranks)
-        info = BatchInfo(tuple(row_counts), is_last, places=tuple([piece.place for piece in dealt]))
+        info = BatchInfo(StepCounts.of(row_counts), is_last, places=tuple([piece.place for piece in dealt]))
         by_rank = {rank: piece.content for rank, piece in enumerate(dealt)}
         yield Step(by_rank, info, position if following else stream.position.moved(finished=True))
         pieces = following
