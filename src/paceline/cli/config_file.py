@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from paceline.core import pickling
 from paceline.core.errors import ConfigurationError
 
 _NOTHING = ("", "~", "null", "none")
+_MOST_BYTES = 1 << 18
+_MOST_LEVELS = 20
+_MOST_VALUES = 100_000
 
 
 @pickling.pickled("path", "contents")
@@ -54,7 +58,12 @@ def load_config_from_file(config_file: str | Path | None = None) -> Config:
     path = environment.default_config_file() if config_file is None else Path(config_file).expanduser()
     if not path.exists() or path.is_dir():
         raise ConfigurationError(f"The config file {path} does not exist. `paceline config` writes one.")
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise ConfigurationError(
+            f"{path} has more than {_MOST_BYTES >> 10} kB, which no config file needs. Check the path."
+        )
     try:
         return Config(path, _read(path, data))
     except ConfigurationError:
@@ -69,6 +78,7 @@ def _read(path: Path, data: bytes) -> dict[str, Any]:
     import yaml
 
     try:
+        _check_extent(path, yaml.parse(data, yaml.BaseLoader))
         # Nodes keep their lines and their text: loaded, `no` would be False and the range `1:2` would be 62.
         root = yaml.compose(data, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
@@ -82,6 +92,44 @@ def _read(path: Path, data: bytes) -> dict[str, Any]:
             f"{path} is empty. Write settings such as `num_processes: 2`, or run `paceline config`."
         )
     return _section(path, root, config_keys.KEYS, None)
+
+
+def _check_extent(path: Path, events: Iterable[Any]) -> None:
+    """Refuse what would take long to read or would exhaust the stack. An alias counts as all that it stands for."""
+    import yaml
+
+    anchored: dict[str, tuple[int, int]] = {}
+    around = [_Collection(None)]
+    for event in events:
+        values = levels = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            around.append(_Collection(event.anchor))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            ended = around.pop()
+            values = ended.values
+            levels = ended.levels + 1
+            anchored[ended.anchor or ""] = values, levels
+        elif isinstance(event, yaml.AliasEvent):
+            if any(collection.anchor == event.anchor for collection in around):
+                raise _fault(path, event, f"the alias *{event.anchor} is a part of itself. Write the value out.")
+            values, levels = anchored.get(str(event.anchor), (1, 0))
+        elif isinstance(event, yaml.ScalarEvent):
+            values = 1
+        around[-1].values += values
+        around[-1].levels = max(around[-1].levels, levels)
+        if len(around) - 1 + levels > _MOST_LEVELS:
+            raise _fault(path, event, f"this is nested more than {_MOST_LEVELS} levels deep, which no setting is.")
+        if around[-1].values > _MOST_VALUES:
+            raise _fault(path, event, f"the aliases make more than {_MOST_VALUES:,} values. Write the settings out.")
+
+
+@dataclass
+class _Collection:
+    """A YAML list or mapping, as far as it has been read."""
+
+    anchor: str | None
+    values: int = 1
+    levels: int = 0
 
 
 def _explain_syntax(path: Path, error: Any) -> str:
