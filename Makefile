@@ -12,19 +12,24 @@ TORCHAO := 'torchao==0.18.0'
 # The packages hold thousands of modules that are never imported. Python compiles the others on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench minio
+.PHONY: demo test lint bench minio mpi
 
 demo: $(VENV)/.installed
 	$(BIN)/paceline demo
 
 # Some tests wait for timeouts, so a third process keeps two cores busy.
-test: $(VENV)/.installed-dev minio
+test: $(VENV)/.installed-dev minio mpi
 	$(BIN)/pytest -n 3 --dist worksteal
 
 # A real object store for the tests of buckets. Without micromamba they take a `minio` on the PATH, or else skip.
 minio: $(VENV)/.installed
 	test -x $(VENV)/minio/bin/minio || ! command -v micromamba || \
 		micromamba create --yes --quiet --prefix $(abspath $(VENV))/minio --channel conda-forge minio-server || true
+
+# Likewise Open MPI, for the test of mpirun_hostfile.
+mpi: $(VENV)/.installed
+	test -x $(VENV)/mpi/bin/mpirun || ! command -v micromamba || \
+		micromamba create --yes --quiet --prefix $(abspath $(VENV))/mpi --channel conda-forge openmpi || true
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -48,6 +53,9 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/bigmodel.py
 	$(BIN)/python benchmarks/gpu.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/many_ranks.py
+	$(BIN)/python benchmarks/on_failure.py
+	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/reproducible.py
 
 $(VENV)/.installed: pyproject.toml

@@ -137,7 +137,7 @@ def _command(arguments, variables, cwd, outputs, forking, namespace):
 
 class _Forking(subprocess.Popen):
     def __init__(self, args, env=None, **options):
-        if args[0] == sys.executable:
+        if args[0] == sys.executable and args[1] != "-P":  # That is a bucket's helper, which imports no torch.
             options["preexec_fn"] = functools.partial(_interpret, list(args[1:]), dict(env or os.environ))
         super().__init__(args, env=env, **options)
 

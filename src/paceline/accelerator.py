@@ -1042,6 +1042,7 @@ class Accelerator(ProcessControl):
         keep_best: int | None = None,
         mode: str | None = None,
         keep_every: int | None = None,
+        on_failure: bool = False,
     ) -> str | None:
         """Save under `project_dir`, in the background, if a save is due.
 
@@ -1057,19 +1058,21 @@ class Accelerator(ProcessControl):
             mode: Whether the least metric is the best, `"min"`, or the greatest, `"max"`. By default, what an
                 earlier call or run has said, and otherwise `"min"`.
             keep_every: Each multiple of so many updates is saved, and stays. It holds for later calls too.
+            on_failure: If a process dies or raises, the others save the last update at which this was called. It
+                holds for later calls too, until `end_training`.
 
         Returns:
             The checkpoint's path if a save has begun or a metric was attached, and otherwise None.
 
         Raises:
-            ConfigurationError: There is no `project_dir`, or an argument is invalid.
+            ConfigurationError: There is no `project_dir`, an argument is invalid, or `on_failure` meets a save hook.
             CheckpointError: The save before this one has failed, or another job saves here. Earlier checkpoints are
                 intact.
             SystemExit: With code 75, once the run is saved after a signal.
         """
         is_plain = metric is None and keep_best is None and keep_every is None and mode is None
         asked = None if is_plain else schedule.checked_keeping(metric, keep_best, mode, keep_every)
-        return self._checkpointer.checkpoint(every, keep, asked)
+        return self._checkpointer.checkpoint(every, keep, asked, checks.flag("on_failure", on_failure))
 
     @property
     def best_checkpoint(self) -> str | None:

@@ -1,5 +1,7 @@
 """`paceline demo`."""
 
+import re
+
 import pytest
 from launches import run
 
@@ -34,5 +36,7 @@ def test_demo_learns_and_ends_on_equal_weights():
     losses = [float(line.split()[-1]) for line in lines if "validation loss" in line]
     digests = [line.split()[-1] for line in lines if line.startswith("  ")]
     assert losses[0] > losses[1] > losses[2]
-    assert (len(digests), len(set(digests))) == (3, 1)
+    assert (len(digests), len(set(digests))) == (4, 1)
+    (saved,) = re.findall(r"saved at update (\d+) after a failure", done.stderr) or ["75"]
+    assert re.search(rf"s after the kill, it has resumed from checkpoint_\d+ at update {saved}\n", done.stdout)
     assert sum(line.startswith("resumed from") for line in lines) == 2 and "batch/s" in done.stderr

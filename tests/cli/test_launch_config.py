@@ -145,7 +145,6 @@ def test_fault_in_a_file_is_named_with_its_line(write, typed, message):
         ("distributed_type: TPU", "TPU"),
         ("compute_environment: Amazon_SageMaker\ndistributed_type: DATA_PARALLEL\nregion: eu", "SageMaker"),
         ("mixed_precision: FP8\nfp8_config:\n  backend: TE", "FP8"),
-        ("mpirun_config:\n  mpirun_hostfile: hosts", "mpirun"),
         ("dynamo_config:\n  dynamo_use_regional_compilation: true", "regional"),
     ],
 )
@@ -353,3 +352,27 @@ def test_fp8_goes_to_the_ranks_if_it_is_torchaos(write):
     with pytest.raises(UnsupportedError, match=r"Transformer Engine.*--fp8_backend ao"):
         job(file=write(other))
     assert job("--mixed_precision bf16", write(other)).variables == {"ACCELERATE_MIXED_PRECISION": "bf16"}
+
+
+ALIASES = "".join(f"  l{n}: &l{n} [{', '.join([f'*l{n - 1}' if n else 'x'] * 9)}]\n" for n in range(10))
+CHAIN = "".join(f"  l{n}: &l{n} [{f'*l{n - 1}' if n else 'x'}]\n" for n in range(2000))
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        (f"commands:\n{ALIASES}", "line 7: the aliases make more than 100,000 values"),
+        (f"commands:\n{CHAIN}", "nested more than 20 levels"),
+        ("commands: &all\n  again: *all\n", r"line 2: the alias \*all is a part of itself"),
+        ("commands: " + "[" * 2000 + "]" * 2000, "nested more than 20 levels"),
+        ("commands:\n" + "- a\n" * 100_000, "more than 256 kB"),
+    ],
+    ids=["wide aliases", "deep aliases", "recursive", "deep", "long"],
+)
+def test_file_that_would_take_long_to_read_is_refused(write, typed, message):
+    with pytest.raises(ConfigurationError, match=message):
+        job(file=write(typed))
+
+
+def test_plain_alias_is_read(write):
+    assert job(file=write("num_processes: &n 2\nmax_restarts: *n")).max_restarts == 2

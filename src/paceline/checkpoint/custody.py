@@ -12,7 +12,6 @@ import uuid
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Literal
 
 from paceline.core import threads
 from paceline.core.errors import CheckpointError
@@ -31,7 +30,7 @@ _GRACE_SECONDS = 0.5
 class Series:
     """The numbered checkpoints of one method. Each series is rotated by itself."""
 
-    name: Literal["checkpoint", "save_state"]
+    name: str
     project: str
     number: int
     keep: int | None

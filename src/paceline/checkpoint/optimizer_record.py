@@ -23,10 +23,19 @@ Record = dict[str, Any]
 
 def of(optimizer: PreparedOptimizer, named: dict[str, Parameter]) -> Record:
     """An optimizer's record."""
+    return of_parameters(optimizer, named) | of_options(optimizer)
+
+
+def of_parameters(optimizer: PreparedOptimizer, named: dict[str, Parameter]) -> Record:
+    """The entries that change only with its parameters."""
+    dtypes = [str(parameter.dtype) for parameter in parameters_of(optimizer)]
+    return {"names": _names(optimizer.param_groups, named), "dtypes": dtypes}
+
+
+def of_options(optimizer: PreparedOptimizer) -> Record:
+    """The other entries."""
     origin = optimizer._origin
     return {
-        "names": _names(optimizer.param_groups, named),
-        "dtypes": [str(parameter.dtype) for parameter in parameters_of(optimizer)],
         "options": origin.options_in_force(optimizer.param_groups),
         "hidden": hidden_state.capture(optimizer.optimizer, origin.numbers),
         "handed_out": origin.handed_out,

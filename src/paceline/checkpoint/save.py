@@ -135,7 +135,12 @@ def snapshot_of(
     )
     for component in components:
         component.capture(capture)
+    return finished(run, capture, series)
 
+
+def finished(run: RunState, capture: Capture, series: str | None) -> Snapshot:
+    """The snapshot, once all components have added to it."""
+    engine = run.engine
     snapshot = capture.snapshot
     snapshot.shared["state"] = codec.encode(capture.state, "The state")
     snapshot.own["process"] = codec.encode(capture.process, "A loader's state")

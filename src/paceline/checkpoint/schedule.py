@@ -3,7 +3,8 @@
 Each call of `checkpoint()`:
 
 1. Returns at once inside an accumulation window, or in a step for which some rank has no batch.
-2. Casts this rank's votes and counts those of the call before, so that no rank waits for another.
+2. With `on_failure`, takes a mark for `failure`. Then it casts this rank's votes and counts those of the call before,
+   so that no rank waits for another.
 3. Asks `is_due`. If no save is due, no signal has come and no save has failed, it returns. So it does at a point
    from which the script could not be resumed, if a later batch offers a better one.
 4. Waits for the save in flight, and saves: in the background or, after a signal, at once and then exits.
@@ -22,14 +23,17 @@ from typing import Any, Literal
 
 from paceline.checkpoint import save
 from paceline.checkpoint.custody import Custody, Series, on_main_rank
+from paceline.checkpoint.failure.project import ProjectRescue, SaveAttempt
 from paceline.checkpoint.frozen import FrozenWeights
 from paceline.checkpoint.preemption import Poll, SignalTrap, Votes
 from paceline.checkpoint.run_state import RunState
 from paceline.checkpoint.save import SaveOptions
+from paceline.config import environment
 from paceline.config.options import ProjectConfiguration, StrPath
 from paceline.core import checks, pickling
 from paceline.core.errors import PREEMPTED, CheckpointError, CheckpointWarning, ConfigurationError, warn
-from paceline.distributed import objects
+from paceline.distributed import alarm, objects
+from paceline.launch.error_file import LOST_PEER
 from paceline.storage import catalog, rotation
 from paceline.storage.background import BackgroundSave, HostBuffers, Spares
 from paceline.storage.choose import checked_location, storage_for
@@ -81,6 +85,9 @@ class Checkpointer:
         self._newest: tuple[str, Series] | None = None
         """The checkpoint of `_saved_at`, if it is one of this project's by `checkpoint()`."""
         self._in_flight: BackgroundSave | None = None
+        self._last_attempt: SaveAttempt | None = None
+        self._rescue: ProjectRescue | None = None
+        self._saves_on_failure = environment.switch(environment.SAVE_ON_FAILURE)
         self._poll = Poll(run.engine.topology.world)
         self._trap: SignalTrap | None = None
         self.stand_in: Callable[[str], None] | None = None
@@ -102,12 +109,15 @@ class Checkpointer:
             raise ConfigurationError(f"{caller} needs a directory. Pass project_dir to the Accelerator.")
         return self.output_location("project_dir", self.project.project_dir)
 
-    def checkpoint(self, every: int | timedelta | None, keep: int | None, asked: Keeping | None) -> str | None:
+    def checkpoint(
+        self, every: int | timedelta | None, keep: int | None, asked: Keeping | None, on_failure: bool = False
+    ) -> str | None:
         """`Accelerator.checkpoint`. `asked` has its metric and its other rules, if it was given any."""
         loop = self.run.engine.loop
         if self._trap is None or not self.project.project_dir:
             self.project_dir("checkpoint()")
         keep = None if keep is None else checks.integer("keep", keep, 1)
+        self._saves_on_failure |= on_failure
         loop.note_checkpoint_call()
         self.run.engine.loop.cycles.refuse()
         if not loop.observer.on_checkpoint():
@@ -120,14 +130,29 @@ class Checkpointer:
             if metric is not None and every is None and not attached:
                 warn(_METRIC_IN_WINDOW, CheckpointWarning)
             return attached
-        self._get_ready()
         keep = self._keep_for_call(keep, has_metric=metric is not None)
+        self._mark(keep)
+        self._get_ready()
         return self._save_if_due(every, keep, None if attached else metric, trap) or attached
 
     def best(self) -> str | None:
         """`Accelerator.best_checkpoint`."""
         self.wait()
         return None if self.project.project_dir is None else rotation.best(self.project_dir(""), self.damaged)
+
+    def _mark(self, keep: int | None) -> None:
+        if not self._saves_on_failure:
+            return
+        if self._rescue is None:
+            self._rescue = ProjectRescue(
+                self.run,
+                self._absolute_project(),
+                self._custody,
+                self.project.save_on_each_node,
+                last_attempt=lambda: self._last_attempt,
+                has_signal=lambda: self._trap is not None and self._trap.caught,
+            )
+        self._rescue.mark(keep, self._rules, self.damaged)
 
     def _take_rules(self, asked: Keeping, saves_now: bool) -> float | None:
         """Returns the metric. A call that waits for the others in any case gets the main rank's."""
@@ -189,7 +214,9 @@ class Checkpointer:
     def note_changed(self) -> None:
         """Something has been loaded, so the last checkpoint no longer shows the run."""
         self._custody.saved.clear()
-        self._newest = None
+        self._newest = self._last_attempt = None
+        if self._rescue is not None:
+            self._rescue.rescue.marks.clear()
 
     def note_loaded(self, location: str, info: dict[str, Any], is_as_saved: bool) -> None:
         """The run has gone to this checkpoint's place."""
@@ -224,6 +251,9 @@ class Checkpointer:
         try:
             self.wait()
         finally:
+            if self._rescue is not None and self._rescue.rescue.close():
+                self._rescue = None
+                self._saves_on_failure = environment.switch(environment.SAVE_ON_FAILURE)
             self._custody.release()
             self._has_claim = False
         self._spares.free()
@@ -235,7 +265,7 @@ class Checkpointer:
     def reset(self) -> None:
         """Close, and forget the last save."""
         self.close()
-        self._saved_at = self._newest = None
+        self._saved_at = self._newest = self._last_attempt = None
 
     def _absolute_project(self) -> str:
         project = self.project_dir("Automatic naming")
@@ -362,13 +392,30 @@ class Checkpointer:
         self.run.engine.loop.course.note_save()
         self.run.engine.loop.cycles.refuse()
         options = SaveOptions(location, self.project.save_on_each_node, series, safe, self._frozen_in(location))
+        attempt = self._note_attempt(series)
         write = save.begin(self.run, options, None if blocking else self._buffers, self._custody, self._frozen)
-        if blocking:
+
+        def write_and_note() -> None:
             write()
+            attempt.has_ended_well = True
+
+        if blocking:
+            write_and_note()
         else:
             self._has_spares = True
             self._spares.free()
-            self._in_flight = BackgroundSave(write)
+            self._in_flight = attempt.background = BackgroundSave(write_and_note)
+
+    def _note_attempt(self, series: Series | None) -> SaveAttempt:
+        """The survivors of a failure leave this save's number alone. Once they have begun, no other may."""
+        attempt = SaveAttempt(series)
+        if series is not None and series.name == "checkpoint":
+            before = self._last_attempt
+            self._last_attempt = attempt
+            if self._rescue is not None and alarm.has_sounded():
+                self._last_attempt = before
+                raise CheckpointError(f"The save is left to the survivors, because {LOST_PEER}.")
+        return attempt
 
 
 def _larger(keep: int | None, other: int | None) -> int | None:

@@ -13,7 +13,12 @@ DEVICE_TYPES = tuple(f"MULTI_{device}" for device in ("GPU", "XPU", "NPU", "MLU"
 """The values of `distributed_type` that ask for several devices."""
 
 _DISTRIBUTED_TYPES = ("NO", "MULTI_CPU", *DEVICE_TYPES, "FSDP", "TP", "DEEPSPEED", "MEGATRON_LM", "XLA", "TPU")
-_PREFIXES = {"fsdp_config": "fsdp_", "parallelism_config": "parallelism_config_", "dynamo_config": "dynamo_"}
+_PREFIXES = {
+    "fsdp_config": "fsdp_",
+    "parallelism_config": "parallelism_config_",
+    "dynamo_config": "dynamo_",
+    "mpirun_config": "mpirun_",
+}
 """The sections that hold launch settings, and how the names in each begin."""
 _OF_OTHER_BACK_ENDS = (
     "megatron_lm_config",
@@ -64,7 +69,6 @@ KEYS: Keys = {
     "main_training_function": str,
     "tp_config": {"tp_size": at_least(1)},
     "ipex_config": {"ipex": boolean, "ipex_enabled": boolean, "use_xpu": boolean},
-    "mpirun_config": {"mpirun_hostfile": str, "mpirun_ccl": str},
     **dict.fromkeys(_OF_OTHER_BACK_ENDS),
 }
 

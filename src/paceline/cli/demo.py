@@ -1,8 +1,9 @@
-"""Train a small language model, kill a second run, resume it, and compare the weights."""
+"""Train a small language model, kill other runs of it, resume them, and compare the weights."""
 
 import argparse
 import hashlib
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -39,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
             _say(f"\n{number}. The killed run, resumed on {processes} processes")
             shutil.copytree(folder / "killed", folder / f"resumed-{processes}")
             digests[f"killed on 2, resumed on {processes}"] = _train(folder, f"resumed-{processes}", processes)
+        _say("\n5. A new run on 3 processes, of which one is killed while the launcher goes on")
+        digests["one of 3 killed, healed"] = _train_through_failure(folder, "healed")
     _say("\nSHA-256 of the final weights")
     for name, digest in digests.items():
         _say(f"  {name:<27}{digest}")
@@ -82,17 +85,17 @@ def _train(folder: Path, name: str, processes: int) -> str:
     with jobs.launched(processes, _command(folder, name), ["--cpu"]) as job:
         if job.wait():
             raise PacelineError(f"The training script failed with exit code {job.returncode}.")
+    return _digest(folder, name)
+
+
+def _digest(folder: Path, name: str) -> str:
     return hashlib.sha256((folder / name / "model" / "model.safetensors").read_bytes()).hexdigest()
 
 
 def _train_until_killed(folder: Path, name: str) -> None:
     project = folder / name
     with jobs.launched(2, _command(folder, name), ["--cpu"]) as job:
-        while catalog.next_numbered(str(project), 0) < KILL_AFTER and job.poll() is None:
-            time.sleep(0.05)
-        time.sleep(0.3)  # Some updates after the checkpoint are lost, as they would be.
-        if job.poll() is not None:
-            raise PacelineError(f"The training script ended with exit code {job.returncode} before it could be killed.")
+        _wait_for_moment_to_kill(job, project)
     print(file=sys.stderr)
     info = catalog.info(next(catalog.newest_first(str(project))))
     position = info["loaders"][0]
@@ -100,6 +103,30 @@ def _train_until_killed(folder: Path, name: str) -> None:
         f"Killed. The last checkpoint is at update {info['updates']}: "
         f"{position['samples']:,} of {position['length']:,} samples into epoch {position['epoch']}."
     )
+
+
+def _train_through_failure(folder: Path, name: str) -> str:
+    """Kill one rank, and time the way to the restarted job's resume. Returns the digest of the final weights."""
+    with jobs.launched(3, _command(folder, name), ["--cpu", "--max_restarts=1"], stdout=subprocess.PIPE) as job:
+        _wait_for_moment_to_kill(job, folder / name)
+        jobs.last_rank(job).kill()
+        killed_at = time.monotonic()
+        assert job.stdout is not None
+        for line in map(bytes.decode, job.stdout):
+            if line.startswith("resumed from"):
+                line = f"{time.monotonic() - killed_at:.1f} s after the kill, it has {line}"
+            _say(line.rstrip())
+        if job.wait():
+            raise PacelineError(f"The training script failed with exit code {job.returncode}.")
+    return _digest(folder, name)
+
+
+def _wait_for_moment_to_kill(job: subprocess.Popen[bytes], project: Path) -> None:
+    while catalog.next_numbered(str(project), 0) < KILL_AFTER and job.poll() is None:
+        time.sleep(0.05)
+    time.sleep(0.3)  # So the job is some updates past its checkpoint.
+    if job.poll() is not None:
+        raise PacelineError(f"The training script ended with exit code {job.returncode} before it could be killed.")
 
 
 def _say(text: str) -> None:

@@ -23,6 +23,14 @@ def launched(
             kill(job)
 
 
+def last_rank(job: subprocess.Popen[bytes]) -> Any:
+    """The process of a job's highest rank, in its first attempt. Only the standby starts after that."""
+    import psutil
+
+    children = sorted(psutil.Process(job.pid).children(), key=lambda child: (child.create_time(), child.pid))
+    return children[-2] if sys.platform == "linux" else children[-1]
+
+
 def kill(job: subprocess.Popen[bytes]) -> None:
     """SIGKILL to the launcher, its ranks and their workers, as when a machine is lost."""
     import psutil

@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
     if verdict is None:
         return 128 + (ending_signal or 0)
     if verdict.code not in (0, PREEMPTED):
-        _say(*verdict.summary())
+        _say(*verdict.summary(job.starts_ranks))
     return verdict.code
 
 

@@ -6,6 +6,7 @@ from paceline.cli import parsers
 from paceline.cli.settings import SETTINGS, Given
 from paceline.config import environment
 from paceline.core.errors import ConfigurationError
+from paceline.launch import mpirun
 from paceline.launch.job import Job
 
 _FIELDS_OF_JOB = (
@@ -25,6 +26,8 @@ _FIELDS_OF_JOB = (
 
 def job(given: Given, command: Sequence[str]) -> Job:
     """This machine's part of the job that runs `command`. Settings that do not fit each other are refused."""
+    if given.get("mpirun_hostfile"):
+        return _through_mpirun(given, command)
     fewest, most = parsers.machine_range(given.get("num_machines", 1))
     if given.get("machine_rank", 0) >= most:
         raise ConfigurationError(f"--machine_rank {given['machine_rank']} is not valid. Use 0 to {most - 1}.")
@@ -39,11 +42,44 @@ def job(given: Given, command: Sequence[str]) -> Job:
         port=given.get("main_process_port") or port,
         local_address=given.get("local_addr"),
         rdzv_conf=parsers.pairs(given.get("rdzv_conf", "")),
+        hang_limit=given.get("hang_limit", environment.number(environment.HANG_LIMIT, 0)),
+        standby_imports=_standby_imports(given),
         **{name: given[name] for name in _FIELDS_OF_JOB if name in given},
     )
     if most > 1 and not (planned.address or planned.rdzv_endpoint):
         raise ConfigurationError("Several machines need --main_process_ip, the address of machine 0.")
     return planned
+
+
+def _through_mpirun(given: Given, command: Sequence[str]) -> Job:
+    """A job whose one process is mpirun, which starts the ranks on all machines."""
+    hostfile = mpirun.Hostfile.read(given["mpirun_hostfile"])
+    fewest, most = parsers.machine_range(given.get("num_machines", len(hostfile.hosts)))
+    if fewest != most or most > len(hostfile.hosts):
+        raise ConfigurationError(
+            f"--num_machines is {given['num_machines']}, and {hostfile.path} names {len(hostfile.hosts)} host(s). "
+            "Give one number, up to that."
+        )
+    per_machine = _processes_here(given, most)
+    address = given.get("main_process_ip") or (hostfile.hosts[0] if most > 1 else "127.0.0.1")
+    port = given.get("main_process_port") or (environment.DEFAULT_PORT if most > 1 else mpirun.free_port())
+    variables = _variables(given) | {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    if per_machine > 1 and not environment.text("OMP_NUM_THREADS"):
+        variables.setdefault("OMP_NUM_THREADS", "1")
+    kept = ("max_restarts", "monitor_interval", "grace_period", "role", "tee", "log_dir")
+    return Job(
+        mpirun.command(hostfile, most, per_machine, variables, command),
+        processes=1,
+        variables=variables,
+        starts_ranks=True,
+        **{name: given[name] for name in kept if name in given},
+    )
+
+
+def _standby_imports(given: Given) -> list[str] | None:
+    if given.get("no_standby") or not given.get("max_restarts"):
+        return None
+    return [name for name in given.get("standby_imports", "").split(",") if name]
 
 
 def _variables(given: Given) -> dict[str, str]:

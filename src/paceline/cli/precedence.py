@@ -37,7 +37,7 @@ def _from_file(config: Config, flags: Given, note: Note) -> Given:
         contents.pop(key, None)
     _check_back_end(config, contents, note)
     given: Given = {key: value for key, value in contents.items() if key in SETTINGS}
-    given |= contents.get("dynamo_config", {}) | _fp8(contents)
+    given |= contents.get("dynamo_config", {}) | contents.get("mpirun_config", {}) | _fp8(contents)
     given |= deepspeed.from_file(contents, config.path)
     if flags.get("use_fsdp") or not flags.get("multi_gpu"):
         given |= _sharding(contents, flags)
@@ -66,8 +66,6 @@ def _check_back_end(config: Config, contents: dict[str, Any], note: Note) -> Non
     ]
     if contents.get("megatron_lm_config"):
         requests.append(("megatron_lm_config", "megatron_lm_config"))
-    if contents.get("mpirun_config", {}).get("mpirun_hostfile"):
-        requests.append(("mpirun_hostfile", "mpirun_hostfile"))
     for name, as_written in requests:
         if name and (reason := refusal(name, as_written)):
             raise UnsupportedError(f"{config.path}: {reason}")
@@ -114,7 +112,7 @@ def _kind_of_job(contents: dict[str, Any], flags: Given) -> Given:
 
 
 def _from_scheduler(flags: Given, from_file: Given) -> Given:
-    """This machine's place, where srun or mpirun has started one launcher on each machine."""
+    """This machine's place, where a scheduler has started one launcher on each machine."""
     task = environment.task()
     if task is None or flags.get("num_machines") == 1:
         return {}

@@ -84,16 +84,35 @@ GROUPS = {
         Setting("rdzv_id", str.strip, "tells jobs apart that meet in one place", None, "NAME"),
         Setting("rdzv_conf", parsers.rendezvous_settings, "torch's rendezvous settings", None, "KEY=VALUE,..."),
         Setting("local_addr", str.strip, "where the other machines reach this one", None, "ADDRESS"),
+        Setting("mpirun_hostfile", str, "start the processes through mpirun, on this file's hosts", None, "FILE"),
+        Setting("mpirun_ccl", str),
         Setting("same_network", None),
     ),
     "failures and signals": (
         Setting("max_restarts", at_least(0), "how often to start again after a failure (default: 0)", None, "N"),
+        Setting("save_on_failure", None, "when a process fails, save the last update", environment.SAVE_ON_FAILURE),
+        Setting("no_standby", None, "start each restart's processes cold, and keep no interpreter ready"),
+        Setting("standby_imports", parsers.names, "modules for the standby to import besides torch", None, "A,B"),
+        Setting(
+            "failure_grace",
+            at_least(0),
+            "how long a process may take to end once another has failed (default: 5)",
+            environment.FAILURE_GRACE,
+            "SECONDS",
+        ),
         Setting("grace_period", at_least(0), "from SIGTERM or Ctrl-C to SIGKILL (default: 300)", None, "SECONDS"),
         Setting(
             "hang_report",
             at_least(0),
             "show where each process is when one has waited this long (default: 120; 0 for never)",
             environment.HANG_REPORT,
+            "SECONDS",
+        ),
+        Setting(
+            "hang_limit",
+            at_least(0),
+            "count the job as failed when it has stood still this long (default: 0, for never)",
+            environment.HANG_LIMIT,
             "SECONDS",
         ),
         Setting("debug", None, "stop at the first collective call that the processes do not share"),
@@ -167,7 +186,6 @@ _REFUSED = {
     "TPU training": ("tpu", "no_tpu", "xla", "vm$", "env$", "main_training_function", "downcast_bf16"),
     "SageMaker": ("amazon_sagemaker", "aws_"),
     "FP8 by Transformer Engine or MS-AMP": ("fp8",),
-    "starting mpirun": ("mpirun",),
     "regional compilation": ("dynamo_use_regional_compilation",),
 }
 """How the names begin. A `$` stands for the end of one."""
@@ -175,7 +193,7 @@ _REFUSED = {
 _INSTEAD = {
     "Megatron-LM": "To shard a model, use FSDP or tensor parallelism.",
     "FP8 by Transformer Engine or MS-AMP": "Use --fp8_backend ao, which is torchao.",
-    "starting mpirun": "Run `mpirun python SCRIPT`: the processes take their ranks from it.",
+    "SageMaker": "Submit the job with SageMaker's own SDK. Inside its container, Paceline reads the SM_ variables.",
 }
 
 

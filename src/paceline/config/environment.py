@@ -1,6 +1,7 @@
 """The one place that reads environment variables."""
 
 import contextlib
+import json
 import math
 import os
 import re
@@ -46,6 +47,10 @@ REPRODUCIBLE = "PACELINE_REPRODUCIBLE"
 STOCK_TRAINER = "PACELINE_STOCK_TRAINER"
 LAUNCHED_AT = "PACELINE_LAUNCHED_AT"
 CHECK_REPLICAS = "PACELINE_CHECK_REPLICAS"
+HANG_LIMIT = "PACELINE_HANG_LIMIT"
+SAVE_ON_FAILURE = "PACELINE_SAVE_ON_FAILURE"
+ALARM_PIPE = "PACELINE_ALARM_PIPE"
+FAILURE_GRACE = "PACELINE_FAILURE_GRACE"
 
 _OTHER_BACK_ENDS = (
     "ACCELERATE_USE_MEGATRON_LM",
@@ -88,7 +93,7 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class SchedulerTask:
-    """Where srun or mpirun put this process."""
+    """Where srun, mpirun or SageMaker put this process."""
 
     place: Placement
     source: str
@@ -121,7 +126,7 @@ def take(name: str) -> str | None:
 
 
 def placement() -> Placement:
-    """This process's place: from torchrun's variables, else from srun's or mpirun's, else as a job of its own."""
+    """This process's place: from torchrun's variables, else from a scheduler's, else as a job of its own."""
     size = number("WORLD_SIZE", 0)
     if text("RANK") is None or not size:
         if (found := task()) is not None and size in (0, found.place.size):
@@ -141,9 +146,12 @@ def local_rank(rank: int) -> int:
 
 
 def task() -> SchedulerTask | None:
-    """This process as one of several that srun or mpirun started, if it is that."""
+    """This process as one of several that srun, mpirun or SageMaker started, if it is that."""
     starter = next((starter for starter in _STARTERS if text(starter.size) and text(starter.rank)), None)
     if starter is None:
+        return _sagemaker_task()
+    is_from_srun = starter.local_rank == "SLURM_LOCALID" or not text(starter.local_rank)
+    if is_from_srun and _is_in_interactive_shell():
         return None
     # A batch script sees the size of its allocation, although it runs once. Only srun sets the size of a step.
     if starter.size == "SLURM_NTASKS" and (text("ENVIRONMENT") == "BATCH" or text("MASTER_ADDR") is None):
@@ -158,6 +166,48 @@ def task() -> SchedulerTask | None:
     local_variable = starter.local_rank if text(starter.local_rank) else "SLURM_LOCALID"
     place = Placement(rank, size, number("LOCAL_RANK", number(local_variable, rank)))
     return SchedulerTask(place, starter.size, _machines(starter, size)) if size > 1 else None
+
+
+def _is_in_interactive_shell() -> bool:
+    """`srun --pty bash` gives its shell the size of the step, although the other tasks have ended at once.
+
+    The tasks of a later `srun` inherit the terminal's variable, so this also looks at what the task is running.
+    """
+    if text("SLURM_PTY_PORT") is None or number("SLURM_PROCID", 0) > 0:
+        return False
+    import psutil
+
+    try:
+        arguments = psutil.Process(number("SLURM_TASK_PID", 0)).cmdline()[1:]
+    except psutil.Error:
+        return True
+    return all(argument.startswith("-") for argument in arguments)
+
+
+def _sagemaker_hosts() -> list[str]:
+    """The hosts of a SageMaker training job, with the main one first. Outside one there are none."""
+    listed = text("SM_HOSTS")
+    if listed is None:
+        return []
+    try:
+        hosts = json.loads(listed)
+    except ValueError:
+        hosts = None
+    if not isinstance(hosts, list) or text("SM_CURRENT_HOST") not in hosts:
+        raise ConfigurationError(
+            f"SM_HOSTS is {listed}, and SM_CURRENT_HOST is {text('SM_CURRENT_HOST')}. The first must be a JSON list "
+            "that holds the second. Outside SageMaker, unset both."
+        )
+    return sorted(map(str, hosts), key=lambda host: host != text("SM_MASTER_ADDR"))
+
+
+def _sagemaker_task() -> SchedulerTask | None:
+    """SageMaker runs its command once on each host."""
+    hosts = _sagemaker_hosts()
+    if len(hosts) < 2:
+        return None
+    place = Placement(hosts.index(str(text("SM_CURRENT_HOST"))), len(hosts), number("LOCAL_RANK", 0))
+    return SchedulerTask(place, "The length of SM_HOSTS", len(hosts))
 
 
 def _machines(starter: _Starter, size: int) -> int | None:
@@ -178,6 +228,8 @@ def meeting_point() -> tuple[str | None, int]:
 def _address_of_first_task(found: SchedulerTask) -> str | None:
     if found.machines == 1:
         return "127.0.0.1"
+    if hosts := _sagemaker_hosts():
+        return text("SM_MASTER_ADDR") or hosts[0]
     nodes = text("SLURM_STEP_NODELIST" if found.source.startswith(("SLURM", "PMI")) else "SLURM_JOB_NODELIST")
     return first_host(nodes) if nodes else None
 
@@ -185,10 +237,19 @@ def _address_of_first_task(found: SchedulerTask) -> str | None:
 def _port_of_job(found: SchedulerTask) -> int:
     job = number("SLURM_JOB_ID", 0)
     if not job:
-        return DEFAULT_PORT
+        return number("SM_MASTER_PORT", DEFAULT_PORT)
     # Jobs and steps can share a machine. The range lies below the ports that the system hands out.
     step = number("SLURM_STEP_ID", 0) if found.source.startswith("SLURM") else 0
     return 15000 + (job * 37 + step) % 14000
+
+
+def may_see_own_devices_only(count: int) -> bool:
+    """Whether each process of this machine may have been given its own `count` devices, and see no others."""
+    bindings = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURM_GPU_BIND")
+    if text(LAUNCHED_AT):  # The launcher shows all its processes the same ones.
+        return False
+    is_narrowed = task() is not None or text("CUDA_VISIBLE_DEVICES") or text("ROCR_VISIBLE_DEVICES")
+    return any(map(text, bindings)) or (count == 1 and bool(is_narrowed))
 
 
 def first_host(nodes: str) -> str:
@@ -210,8 +271,13 @@ def starting_with(*prefixes: str) -> dict[str, str]:
 def refuse_other_back_ends() -> None:
     """Raise if Accelerate's launcher has asked for a back end that Paceline does not implement."""
     for name in _OTHER_BACK_ENDS:
-        if switch(name):
+        if switch(name) and not (name == "ACCELERATE_USE_SAGEMAKER" and _is_plain_sagemaker_job()):
             raise UnsupportedError(f"{name} is set, but Paceline does not implement that back end. Unset it.")
+
+
+def _is_plain_sagemaker_job() -> bool:
+    """One that needs none of SageMaker's own libraries."""
+    return bool(_sagemaker_hosts()) and text("ACCELERATE_SAGEMAKER_DISTRIBUTED_TYPE") != "MODEL_PARALLEL"
 
 
 def for_children(**variables: str) -> dict[str, str]:

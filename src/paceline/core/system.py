@@ -15,6 +15,7 @@ from paceline.core import threads
 from paceline.core.errors import UnsupportedError
 
 IS_WINDOWS = sys.platform == "win32"
+_SET_CHILD_SUBREAPER = 36
 
 
 @cache
@@ -110,6 +111,30 @@ def process_space() -> str:
     if sys.platform != "linux":
         return socket.gethostname()
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+
+
+def is_known_dead(space: str | None, pid: int, started: float) -> bool:
+    """Whether a process has ended. Of one in another `process_space`, nothing is known."""
+    if space != process_space():
+        return False
+    import psutil  # Late, so that the command line starts quickly.
+
+    try:
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - started) >= 2
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """During the block, a descendant that loses its parent becomes this process's child. Only Linux can do that."""
+    if c_library().prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "This system lets no process adopt another.")
+    try:
+        yield
+    finally:
+        c_library().prctl(_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
 
 def disk_reads() -> int:

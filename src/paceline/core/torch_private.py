@@ -89,6 +89,16 @@ def timeout_seconds(group: Any) -> float:
     return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
 
 
+def timeout_if_known(group: Any) -> float | None:
+    """`timeout_seconds` for a group of any back end. Not all of them tell."""
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
+        if options is not None:
+            return float(options._timeout.total_seconds())
+    return None
+
+
 def found_overflow(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
     """Whether the scaler skipped this optimizer's step. Fused optimizers give no other sign of it."""
     return any(bool(found) for found in scaler._found_inf_per_device(optimizer).values())
@@ -264,9 +274,39 @@ def tensor_table(module: torch.nn.Module, name: str) -> dict[str, Any]:
     return module._parameters if name in module._parameters else module._buffers
 
 
+def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its own parameters, its buffers and its children."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy each tensor into its target. A loop in Python would take longer than small copies do."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     """The names of a module's own buffers that its state dict leaves out."""
     return module._non_persistent_buffers_set
+
+
+def has_state_dict_hooks(optimizer: Any) -> bool:
+    """Whether a hook may change what the `state_dict` of one of torch's optimizers gives."""
+    return bool(optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks)
+
+
+def has_buffers(model: torch.nn.Module) -> bool:
+    """Whether `model.buffers()` would give any, without the time that it spends on names."""
+    modules: list[Any] = [model]
+    seen = {id(model)}
+    for module in modules:
+        if len(module._buffers):
+            return True
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return False
 
 
 def has_forward_pre_hooks(module: torch.nn.Module) -> bool:

@@ -20,6 +20,7 @@ from paceline.core.errors import DataWarning, ResumeError, warn
 from paceline.data import partition, selection, validate
 from paceline.data.claim import Claim, Loader, Place, can_go_back, warn_of_other_workers, with_origin
 from paceline.data.loader_options import LoaderOptions, micro_batches_in_update
+from paceline.data.recent_state import RecentState
 from paceline.data.spec import LoaderSpec, describe
 from paceline.data.state import LoaderState, PassStart, PickledState, Position, UserState
 from paceline.data.user_state import Given
@@ -89,6 +90,7 @@ class Cursor:
         self._sought: Any = None
         """What the source's `seek` gave for `upcoming`."""
         self._for_copy: LoaderState | None = None
+        self._recent = RecentState()
         self._loaded: LoaderState | None = None
         """The last state that was restored, to which a detour comes back."""
         self._after_peek: LoaderState | None = None
@@ -287,6 +289,23 @@ class Cursor:
 
     def capture(self, loader: Loader, at: Place | None = None) -> LoaderState:
         """The state from which a resumed run goes on: after the batch in hand, or else with the batch `at`."""
+        if at is not None:
+            return self._capture(loader, at)
+        state = self._recent.at(self.resumes_at(), self._circumstances(), loader)
+        if state is None:
+            state = self._capture(loader, None)
+            is_own = state is not self._loaded and not self._epochs_seen
+            self._recent.note(state if is_own else None, self._circumstances(), loader)
+        return state
+
+    def _circumstances(self) -> list[Any]:
+        """All of its own that goes into a state, but for the position."""
+        last = self.latest and self.latest.iteration
+        of_pass = [self.latest, last and last.live, last and last.trained, last and last.is_peek]
+        of_load = [self._loaded, self._arrived_with, self._after_peek, self._is_checked, self.is_away]
+        return [*of_pass, *of_load, self.upcoming, self.next_epoch, self.options, self.seed, self.trains]
+
+    def _capture(self, loader: Loader, at: Place | None) -> LoaderState:
         spec = self.refresh(loader)
         if self._loaded is not None and (self.is_away or (not self._is_checked and self.upcoming.started)):
             return self._loaded

@@ -15,10 +15,11 @@ from typing import Any, Protocol
 
 from paceline.core.errors import ConfigurationError, DataError, DataWarning, warn
 from paceline.core.fingerprint import fingerprint
+from paceline.data.dispatch_pace import DispatchPace
 from paceline.data.state import LoaderSignature, MismatchError, Position, Step
 from paceline.distributed import objects
-from paceline.distributed.process import Runtime, first_to_say
-from paceline.loop.batch_info import BatchInfo, RowCounts
+from paceline.distributed.process import Runtime, first_to_say, first_to_say_if_there
+from paceline.loop.batch_info import BatchInfo, RowCounts, StepCounts
 
 READ_AHEAD = 8
 """Steps between two agreements of ranks that each read their own data."""
@@ -99,7 +100,7 @@ class SharedPlan(Distribution):
                 seen = [worker.upcoming for worker in position.worker_positions] if self._compares_samples else []
                 own = f"{fingerprint([position.samples, position.digest, seen]):016x}"
                 label = "last" if position.finished else "first"
-                if (other := first_to_say(self.runtime.store("order"), f"{name}/{label}", own)) != own:
+                if (other := first_to_say_if_there(self.runtime.store("order"), f"{name}/{label}", own)) != own:
                     other_order(own, other)
             yield step
 
@@ -129,8 +130,10 @@ class Dispatched(Distribution):
 
     def _sent(self, steps: Iterator[Step]) -> Iterator[Step]:
         channels = {rank: objects.Channel(self.runtime, rank) for rank in range(1, self.runtime.size)}
+        pace = DispatchPace(self.runtime.size)
         try:
             while True:
+                pace.begin_step()
                 try:
                     step = next(steps, None)
                     messages = [channel.pack(step and _message(step, rank)) for rank, channel in channels.items()]
@@ -142,6 +145,7 @@ class Dispatched(Distribution):
                     channel.send(message)
                 if step is None:
                     return
+                pace.end_step()
                 yield step
                 if step.position.finished:
                     return
@@ -226,7 +230,7 @@ class Presharded(Distribution):
             if runtime.rank not in counts:
                 batch = repeated
         is_last = finished or (not self.fills_up and bool(ending))
-        info = BatchInfo(tuple(counts.get(rank, filling) for rank in range(runtime.size)), is_last)
+        info = BatchInfo(StepCounts.of(counts.get(rank, filling) for rank in range(runtime.size)), is_last)
         return Step({runtime.rank: batch}, info, position.moved(finished=finished))
 
 
@@ -253,7 +257,8 @@ def error_text(error: Exception) -> str:
 
 def _message(step: Step, rank: int) -> tuple[Any, ...]:
     position = step.position
-    return step.batches.get(rank), step.info, (position.samples, position.offset, position.late, position.finished)
+    place = position.samples, position.offset, position.late, position.finished
+    return step.batches.get(rank), step.info.for_rank(rank), place
 
 
 def _require_same_place(saved: LoaderSignature, here: LoaderSignature) -> None:

@@ -27,7 +27,7 @@ from paceline.data.spec import LoaderSpec
 from paceline.data.state import PassStart, Position, Step
 from paceline.data.workers.pool import ClosedWhenDropped, Workers
 from paceline.distributed import objects
-from paceline.distributed.process import Runtime, first_to_say
+from paceline.distributed.process import Runtime, first_to_say_if_there
 from paceline.loop import script
 from paceline.loop.batch_info import require_one_start
 from paceline.loop.iteration import UNREAD, all_live
@@ -370,5 +370,5 @@ def _share_rngs(runtime: Runtime, rng_types: Sequence[str]) -> None:
 
 def _check_start(runtime: Runtime, name: str, loop: Loop, start: str) -> None:
     """As training on an iteration begins: raise if another rank began it elsewhere. The first rank does not wait."""
-    other = first_to_say(runtime.store("start"), f"{name}/{loop.updates}/{loop.backwards}", start)
+    other = first_to_say_if_there(runtime.store("start"), f"{name}/{loop.updates}/{loop.backwards}", start)
     require_one_start([start, other])

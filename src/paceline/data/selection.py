@@ -22,6 +22,11 @@ def selection(dataset: Any) -> int:
     return huggingface.shuffle_seeds(dataset)
 
 
+def may_select(dataset: Any) -> bool:
+    """Whether a map-style dataset is of a kind whose `selection` can change."""
+    return isinstance(dataset, Subset | ConcatDataset) or huggingface.is_table(dataset)
+
+
 def long_selection(dataset: Any) -> int | None:
     """Of all the indices, or None if `selection` has covered them. Its time grows with their number."""
     long_lists = [indices for indices in _index_lists(dataset) if len(indices) > _HEAD]

@@ -6,6 +6,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,10 +17,16 @@ from paceline.config.environment import Placement
 from paceline.config.options import DistributedType, InitProcessGroupKwargs
 from paceline.core import checks, torch_private
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
-from paceline.distributed import watchdog
-from paceline.launch import error_file
+from paceline.distributed import alarm, watchdog
+from paceline.launch import network
+
+_NCCL_DEFAULT_SECONDS = 600
+_MOST_CONNECTED_AT_ONCE = 64
+"""In a larger group gloo connects two ranks only when they first talk."""
 
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_attempt_names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+"""For a default group whose store outlives it: what sets its keys apart from those of earlier attempts."""
 
 
 def placement() -> Placement:
@@ -55,11 +62,13 @@ class Runtime:
 
     def start(self) -> "Runtime":
         """Select the device and join the job."""
-        error_file.install()
+        alarm.install()
         if self.device.index is not None and self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)
         if self.size > 1:
             self.host_group()
+            if environment.number("TORCHELASTIC_MAX_RESTARTS", 0):  # The script may have made the group itself.
+                self._name_attempt()
             if self.debug:  # The script may have made the group itself.
                 torch_private.compare_calls(dist.group.WORLD, self.store("debug"), self.timeout)
             watchdog.watch(_prefixed("hangs"))
@@ -70,6 +79,9 @@ class Runtime:
                     "Pass the timeout to the first Accelerator or PartialState of the process.",
                     ConfigurationWarning,
                 )
+            alarm.introduce(self.store("processes"), self.rank)
+        else:
+            watchdog.watch_alone()
         return self
 
     def host_group(self) -> Any:
@@ -81,9 +93,26 @@ class Runtime:
             return world
         if world not in _host_groups:
             # torch's comparison counts sends as calls, and Paceline's ranks do not send equally often.
-            with _uncompared():
-                _host_groups[world] = dist.new_group(backend="gloo", timeout=self.options.timeout)
+            with _uncompared(), starting_gloo(self.size):
+                _host_groups[world] = dist.new_group(backend="gloo", timeout=self._timeout_of_side_group())
         return _host_groups[world]
+
+    def _timeout_of_side_group(self) -> timedelta | None:
+        """A script that has made the default group itself has given its timeout to that."""
+        if self.options.timeout is not None:
+            return self.options.timeout
+        seconds = torch_private.timeout_if_known(dist.group.WORLD)
+        # NCCL's default is shorter than gloo's, and a script that has chosen none keeps gloo's.
+        return None if seconds is None or seconds == _NCCL_DEFAULT_SECONDS else timedelta(seconds=seconds)
+
+    def _name_attempt(self) -> None:
+        """torchrun's store outlives a restart, and each of its agents counts the restarts in its own way."""
+        world = dist.group.WORLD
+        is_under_torchrun = environment.text("TORCHELASTIC_RUN_ID") and not environment.text(environment.LAUNCHED_AT)
+        if is_under_torchrun and world not in _attempt_names:
+            name = torch.tensor(list(uuid.uuid4().bytes[:8]), dtype=torch.uint8, device="cpu")
+            dist.broadcast(name, 0, self.host_group())
+            _attempt_names[world] = bytes(name.tolist()).hex()
 
     def group_for(self, tensor: torch.Tensor) -> Any:
         """The group whose back end serves this tensor's device."""
@@ -119,11 +148,12 @@ class Runtime:
             dist.set_debug_level(dist.DebugLevel.DETAIL)  # type: ignore[attr-defined]
             if backend == "gloo":  # DDP takes such a group for a plain one of gloo's by that name, and crashes.
                 backend = ",".join(f"{kind}:gloo" for kind in dict.fromkeys(["cpu", self.device.type]))
-        with watchdog.while_joining(self.rank, self.size):
+        with watchdog.while_joining(self.rank, self.size), starting_gloo(self.size):
             dist.init_process_group(
                 backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
             )
         atexit.register(_leave, os.getpid())
+        self._name_attempt()
         watchdog.watch(_prefixed("hangs"))
 
     def _choose_backend(self) -> str:
@@ -139,7 +169,7 @@ class Runtime:
     def _take_own_device(self) -> None:
         """A device's back end lets no two ranks share one device."""
         count = torch.accelerator.device_count()
-        if self.local_rank >= count and not environment.text("SLURM_GPUS_PER_TASK"):  # Then each sees its own only.
+        if self.local_rank >= count and not environment.may_see_own_devices_only(count):
             raise ConfigurationError(
                 f"This is process {self.local_rank + 1} on a machine with {count} {self.device.type} devices. "
                 f"Start at most {count} processes on it, or pass cpu=True."
@@ -164,6 +194,24 @@ def first_to_say(store: Any, key: str, value: str) -> str:
     return str(store.compare_set(key, "", value), "utf-8")
 
 
+def first_to_say_if_there(store: Any, key: str, value: str) -> str:
+    """The same for a check that a rank can do without. Under srun, the store ends with the main rank's process."""
+    try:
+        return first_to_say(store, key, value)
+    except dist.DistNetworkError:
+        return value
+
+
+def starting_gloo(size: int) -> contextlib.AbstractContextManager[None]:
+    """The block in which a gloo group of so many ranks is made. It gets the settings that the user has not given."""
+    settings = {}
+    if card := network.card_for_gloo(environment.text("MASTER_ADDR")):
+        settings["GLOO_SOCKET_IFNAME"] = card
+    if size > _MOST_CONNECTED_AT_ONCE and not environment.text("TORCH_GLOO_LAZY_INIT"):
+        settings["TORCH_GLOO_LAZY_INIT"] = "1"
+    return environment.changed(settings)
+
+
 @contextlib.contextmanager
 def _uncompared() -> Iterator[None]:
     engine: Any = dist
@@ -176,8 +224,7 @@ def _uncompared() -> Iterator[None]:
 
 
 def _prefixed(name: str) -> str:
-    # torchrun's store outlives a restart of the ranks.
-    return f"paceline/{environment.number('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    return f"paceline/{_attempt_names.get(dist.group.WORLD, 0)}/{name}"
 
 
 def _device(cpu: bool, place: Placement) -> torch.device:

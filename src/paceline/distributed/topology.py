@@ -8,6 +8,7 @@ in `_PURPOSES`.
 import math
 import weakref
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch.distributed as dist
 
 from paceline.core import rng
 from paceline.distributed import objects
-from paceline.distributed.process import Runtime, placement
+from paceline.distributed.process import Runtime, placement, starting_gloo
 
 _PURPOSES = {
     "data": ("dp_replicate", "dp_shard"),
@@ -64,7 +65,9 @@ class Group(Runtime):
         known = _derived.setdefault(dist.group.WORLD, {})
         key = self._name, backend
         if key not in known:
-            known[key] = dist.new_subgroups_by_enumeration(self._all_groups.tolist(), self.options.timeout, backend)[0]
+            timeout = self.options.timeout or timedelta(seconds=self._world.timeout)
+            with starting_gloo(self.size):
+                known[key] = dist.new_subgroups_by_enumeration(self._all_groups.tolist(), timeout, backend)[0]
         return known[key]
 
 

@@ -1,4 +1,4 @@
-"""Saying where every rank is when one has waited long for the others. It reports, and never stops a job.
+"""Saying where every rank is when one has waited long for the others. With a hang limit, it then ends the job.
 
 Each rank has a thread that watches the thread which joined the job:
 
@@ -8,14 +8,19 @@ Each rank has a thread that watches the thread which joined the job:
 3. Once they have stood still for half the limit, it listens for questions in the job's store.
 4. The first rank whose wait reaches the limit asks the next numbered question. Every rank answers with its stack.
 5. The asker prints the answers. A rank asks again only when its wait has doubled.
+6. A rank that has made no collective call and got no batch for the hang limit asks too, unless one just has. It then
+   sounds the `alarm`.
 
 The thread makes no collective call, and a healthy job never uses the store for it.
 """
 
 import atexit
 import contextlib
+import math
+import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -27,6 +32,8 @@ import torch.distributed as dist
 
 from paceline.config import environment
 from paceline.core import torch_private
+from paceline.distributed import alarm
+from paceline.launch import error_file
 
 DEFAULT_WAIT = 120
 _GRACE_SECONDS = 6
@@ -42,6 +49,14 @@ Stack = list[tuple[FrameType, int]]
 _watched: weakref.WeakSet[Any] = weakref.WeakSet()
 _waiting_threads: list[int] = []
 """A thread's id, once for each `waiting()` that it is in. `append` and `remove` need no lock."""
+_progress = [0]
+"""Counts what shows that this rank gets on, without any collective."""
+_watched_alone: set[int] = set()
+
+
+def note_progress() -> None:
+    """This rank has got a batch, or has made an update."""
+    _progress[0] += 1
 
 
 class _Waiting:
@@ -70,9 +85,40 @@ def watch(prefix: str) -> None:
     """Start the watchdog of the present process group, unless it has one. Its keys in the store get `prefix`."""
     world = dist.group.WORLD
     limit = environment.number(environment.HANG_REPORT, DEFAULT_WAIT)
-    if limit and world not in _watched and any(name in dist.get_backend() for name in ("gloo", "nccl")):
+    hang_limit = environment.number(environment.HANG_LIMIT, 0)
+    is_wanted = (limit or hang_limit) and world not in _watched
+    if is_wanted and any(name in dist.get_backend() for name in ("gloo", "nccl")):
         _watched.add(world)
-        _Watchdog(prefix, limit).start()
+        _Watchdog(prefix, limit or math.inf, hang_limit or math.inf).start()
+
+
+def watch_alone() -> None:
+    """In a job of one process, nobody waits for another. Only the hang limit applies."""
+    limit = environment.number(environment.HANG_LIMIT, 0)
+    if limit and os.getpid() not in _watched_alone:
+        _watched_alone.add(os.getpid())
+        arguments = limit, threading.current_thread()
+        threading.Thread(target=_watch_alone, args=arguments, name="paceline-watchdog", daemon=True).start()
+
+
+def _watch_alone(limit: int, watched: threading.Thread) -> None:
+    tick = min(limit / 8, 5)
+    stood_still = 0.0
+    while stood_still < limit:
+        before = _progress[0]
+        time.sleep(tick)
+        stood_still = stood_still + tick if _progress[0] == before else 0.0
+    if watched.is_alive():
+        place = _describe(_stack_from(sys._current_frames()[watched.ident or 0]), "busy")
+        sys.stderr.write(f"Paceline: this is where the process is.\nProcess 0: {place}")
+        _give_up(0, limit)
+
+
+def _give_up(rank: int, limit: float) -> None:
+    sentence = f"the job hangs: process {rank} has stood still for the hang limit of {limit:g} s."
+    print(f"Paceline: {sentence}", file=sys.stderr, flush=True)
+    error_file.record_hang(sentence)
+    alarm.sound(ends=True)
 
 
 @contextlib.contextmanager
@@ -108,11 +154,12 @@ def calling_line() -> str:
 class _Watchdog(threading.Thread):
     """One rank's thread. The module's docstring lists its steps."""
 
-    def __init__(self, prefix: str, limit: int) -> None:
+    def __init__(self, prefix: str, limit: float, hang_limit: float) -> None:
         super().__init__(name="paceline-watchdog", daemon=True)
         self._prefix = prefix
-        self._limit = float(limit)
-        self._tick = min(limit / 8, 5)
+        self._limit = min(limit, hang_limit)
+        self._hang_limit = hang_limit
+        self._tick = min(self._limit / 8, 5)
         self._store: Any = None
         self._rank = dist.get_rank()
         self._size = dist.get_world_size()
@@ -137,6 +184,8 @@ class _Watchdog(threading.Thread):
         self._stood_still = 0.0
         self._waited = 0.0
         self._report_due = self._limit
+        self._is_reported = False
+        """Some rank has asked since this one last got on."""
 
     def _watch(self) -> None:
         last_counts = None
@@ -151,13 +200,36 @@ class _Watchdog(threading.Thread):
             self._waited = self._waited + self._tick if is_waiting else 0.0
             if self._stood_still >= self._limit / 2:
                 self._ask_or_answer(is_waiting)
+            if self._stood_still >= self._hang_limit and not alarm.has_sounded():
+                self._end_job(is_waiting)
+                return
+
+    def _end_job(self, is_waiting: bool) -> None:
+        """One rank does this. The others go on answering, and follow it if no launcher has ended them by then."""
+        if self._store.add("given up", 1) == 1:
+            if not self._is_reported:
+                self._ask(is_waiting)
+            self._wait_for_report()
+        else:
+            for _ in range(int((2 * self._tick + _GRACE_SECONDS) / _POLL_SECONDS) + 20):
+                if self._store.add("asked", 0) > self._answered:
+                    self._answer(self._store.add("asked", 0), is_waiting)
+                if self._exiting.wait(_POLL_SECONDS) or alarm.has_sounded():
+                    return
+        _give_up(self._rank, self._hang_limit)
+
+    def _wait_for_report(self) -> None:
+        """Another rank may be collecting the answers."""
+        for _ in range(int((2 * self._tick + _GRACE_SECONDS) / _POLL_SECONDS) + 20):
+            if self._store.add("reported", 0) >= self._answered or self._exiting.wait(_POLL_SECONDS):
+                return
 
     def _counts(self) -> tuple[int, ...] | None:
-        """The calls in the default group, and the begun and unfinished collectives of all. None after the job."""
+        """Batches, the calls in the default group, and the begun and unfinished ones of all. None after the job."""
         world = self._world()
         if world is None or world is not dist.group.WORLD:
             return None
-        return torch_private.sequence_number(world), *torch_private.collective_counts()
+        return _progress[0], torch_private.sequence_number(world), *torch_private.collective_counts()
 
     def _watched_thread(self) -> tuple[int, FrameType]:
         """The id and innermost frame of the thread that joined the job, or of the main one if that has ended."""
@@ -180,9 +252,13 @@ class _Watchdog(threading.Thread):
             self._answer(asked, is_waiting)
             self._report_due = max(self._report_due, 2 * self._waited)
         elif self._waited >= self._report_due and self._store.add(f"asker/{asked}", 1) == 1:
-            self._answer(self._store.add("asked", 1), is_waiting)
-            self._report(self._collect_answers())
-            self._report_due = 2 * self._waited
+            self._ask(is_waiting)
+
+    def _ask(self, is_waiting: bool) -> None:
+        self._answer(self._store.add("asked", 1), is_waiting)
+        self._report(self._collect_answers())
+        self._store.add("reported", 1)
+        self._report_due = 2 * self._waited
 
     def _answer(self, question: int, is_waiting: bool) -> None:
         _, innermost = self._watched_thread()
@@ -190,6 +266,7 @@ class _Watchdog(threading.Thread):
         for number in range(self._answered + 1, question + 1):  # An earlier asker may still be listening.
             self._store.set(f"{number}/{self._rank}", answer)
         self._answered = question
+        self._is_reported = True
 
     def _collect_answers(self) -> list[str]:
         keys = [f"{self._answered}/{rank}" for rank in range(self._size)]
@@ -207,10 +284,11 @@ class _Watchdog(threading.Thread):
             f"{'Processes' if len(ranks) > 1 else 'Process'} {', '.join(ranks)}: {answer}"
             for answer, ranks in ranks_by_answer.items()
         )
+        state = f"waited {self._waited:.0f} s for the others" if self._waited else "stood still"
+        outlook = "The job goes on" if self._stood_still < self._hang_limit else "The job ends"
         sys.stderr.write(
-            f"Paceline: process {self._rank} has waited {self._waited:.0f} s for the others. "
-            f"This is where each one is.\n{places}"
-            "The job goes on. If a process has skipped or reordered a collective call, `paceline launch --debug` "
+            f"Paceline: process {self._rank} has {state}. This is where each one is.\n{places}"
+            f"{outlook}. If a process has skipped or reordered a collective call, `paceline launch --debug` "
             "stops at that call.\n"
         )
         sys.stderr.flush()

@@ -104,7 +104,7 @@ def main() -> None:
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
-            accelerator.checkpoint(every=15)
+            accelerator.checkpoint(every=15, on_failure=True)
         accelerator.print(f"epoch {epoch}: validation loss {evaluate(accelerator, model, validation):.3f}")
     accelerator.save_model(model, options.project_dir / "model")
     accelerator.end_training()

@@ -40,6 +40,7 @@ from paceline.launch.attempt import Attempt
 from paceline.launch.children import ENDING_SIGNALS, Children
 from paceline.launch.job import Job, Verdict
 from paceline.launch.peers import Peers
+from paceline.launch.standby import Standby, can_stand_in
 
 Say = Callable[[str, str], None]
 """Shows a traceback, which may be empty, and a sentence."""
@@ -63,6 +64,7 @@ class _Agent(SimpleElasticAgent):
         self._next_attempt = 0
         self._restarts = 0
         self._ranks_store: Any = None
+        self._standby: Standby | None = None
         keeps_logs = job.tee != "0" or job.log_dir
         self._logs = DefaultLogsSpecs(job.log_dir, tee=Std.from_str(job.tee)) if keeps_logs else None
         self.rendezvous = rendezvous.handler(job)
@@ -73,7 +75,7 @@ class _Agent(SimpleElasticAgent):
                 self.rendezvous,
                 entrypoint="paceline",
                 max_restarts=sys.maxsize,
-                monitor_interval=job.monitor_interval,
+                monitor_interval=min(job.monitor_interval, 0.01),  # `_monitor_workers` does the waiting.
             ),
             exit_barrier_timeout=10,
         )
@@ -93,10 +95,26 @@ class _Agent(SimpleElasticAgent):
         variables = rank_variables.by_local_rank(job, worker_group, address, port, number)
         if job.fewest_machines < job.most_machines:
             self._say("", f"starting {worker_group.workers[0].world_size} process(es) on {machines} machine(s).")
-        children = Children(job, variables, self._logs)
+        children = Children(job, variables, self._logs, self._standby)
+        self._keep_standby(variables[0])
         peers = Peers(address, port, machine, names, rendezvous.silence(job)) if machines > 1 else None
         self.attempt = Attempt(job, children, peers, machines)
         return dict(enumerate(children.pids))
+
+    def _keep_standby(self, variables: dict[str, str]) -> None:
+        """Start one if the job is to have one, with what all its ranks' `variables` have alike."""
+        job = self._job
+        if callable(job.work) or job.standby_imports is None or not can_stand_in(job.work):
+            return
+        if self._standby is None or self._standby.has_died:
+            self.end_standby()
+            common = {**job.variables, **rank_variables.without_place(variables)}
+            self._standby = Standby(job.work, common, job.standby_imports, lambda sentence: self._say("", sentence))
+
+    def end_standby(self) -> None:
+        """No further attempt will start."""
+        if self._standby is not None:
+            self._standby.close()
 
     def _open_ranks_store(self, machine: int, address: str, port: int) -> int:
         """Machine 0 hosts a new store for each attempt. Returns its port, which the system chooses if given 0."""
@@ -121,7 +139,7 @@ class _Agent(SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         assert self.attempt is not None
-        if not self.attempt.verdict.done():
+        if wait([self.attempt.verdict], self._job.monitor_interval).not_done:
             return RunResult(WorkerState.HEALTHY)
         verdict = self.attempt.verdict.result()
         if verdict.code == 0 and not (verdict.regrouping or verdict.leaving or self._ending_signals):
@@ -141,7 +159,7 @@ class _Agent(SimpleElasticAgent):
             self._say("", "another machine wants to join the job. Starting again with it.")
         elif verdict.code not in (0, PREEMPTED) and self._restarts < job.max_restarts:
             self._restarts += 1
-            traceback, sentence = verdict.summary()
+            traceback, sentence = verdict.summary(job.starts_ranks)
             self._say(traceback, f"{sentence} Starting again (restart {self._restarts} of {job.max_restarts}).")
         else:
             raise _JobOver
@@ -175,6 +193,11 @@ class _AgentThread:
         if attempt is not None:
             attempt.forward(number)
 
+    def end_standby(self) -> None:
+        """The job is over."""
+        if self._agent is not None:
+            self._agent.end_standby()
+
     def last_verdict(self) -> Verdict | None:
         """How the newest attempt ended, once the job is over."""
         attempt = self.attempt
@@ -206,6 +229,7 @@ def run(job: Job, say: Say) -> tuple[Verdict | None, int | None]:
     with _caught_signals() as caught, _quiet_agent():
         thread = _AgentThread(job, say)
         _wait_for_end(thread, caught, job, say)
+    thread.end_standby()
     verdict = thread.last_verdict()
     if thread.ending_signals:
         return verdict, thread.ending_signals[0]

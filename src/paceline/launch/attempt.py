@@ -1,7 +1,8 @@
 """One attempt at a job, from the start of its ranks to a verdict that all machines share.
 
 1. While ranks run, the attempt passes on signals, and looks for failures here and on the other machines.
-2. After a failure, or to let another machine in, it stops the remaining ranks: SIGTERM, and at a deadline SIGKILL.
+2. At a failure it sounds the alarm in the ranks that listen. They save what they can, and end by themselves. One that
+   does not answer is killed. After a failure, or to let another machine in, all get SIGTERM, and at a deadline SIGKILL.
 3. When its ranks have ended it reports that, and waits until each machine has reported or one is lost.
 4. It kills what failed ranks have left behind, and only then sets `verdict`.
 
@@ -17,6 +18,7 @@ import time
 from concurrent.futures import Future
 
 from paceline.core.errors import PREEMPTED
+from paceline.launch.alarm_pipe import Word
 from paceline.launch.children import ENDING_SIGNALS, Children
 from paceline.launch.job import Ending, Job, Verdict
 from paceline.launch.peers import MachineReport, Peers
@@ -24,7 +26,12 @@ from paceline.launch.peers import MachineReport, Peers
 _SETTLE = 5
 """Seconds for the ranks to end by themselves, where the first to do so was not the cause."""
 _AFTER_FAILURE = 30
-"""Seconds from SIGTERM to SIGKILL once a rank has failed, when no joint save is possible any more."""
+"""Seconds from SIGTERM to SIGKILL once a rank has failed, for a rank that knows nothing of the alarm."""
+_TO_ANSWER = 5
+"""Seconds that a rank gets to answer the alarm."""
+_FOR_THE_REPORT = 30
+"""Seconds past the hang limit in which the ranks that wait will have reported, and sounded the alarm."""
+_LOOK_SECONDS = 0.02
 _REGROUP = 0
 """The one request that is not a signal's number."""
 
@@ -47,6 +54,11 @@ class Attempt:
         self._has_stopped_ranks = False
         self._stop_at = math.inf
         self._kill_at = math.inf
+        self._kill_unaware_at = math.inf
+        self._word: Word | None = None
+        """The last that the ranks were told."""
+        self._alarm_at = math.inf
+        self._suspended_since: dict[int, float] = {}
         threading.Thread(target=self._run, name="paceline-attempt", daemon=True).start()
 
     def forward(self, number: int) -> None:
@@ -73,6 +85,8 @@ class Attempt:
         while not self._children.poll():
             self._serve_request()
             self._escalate()
+        if not self._is_leaving:
+            self._sound_alarm()
         own = MachineReport(tuple(self._children.endings.values()), self._is_leaving, self._is_regrouping)
         if self._peers is None:
             return Verdict(own.endings, leaving=int(own.leaving), regrouping=own.regrouping)
@@ -97,7 +111,7 @@ class Attempt:
     def _serve_request(self) -> None:
         """Wait a moment for a request, and carry it out."""
         try:
-            number = self._requests.get(timeout=min(self._job.monitor_interval, 0.05))
+            number = self._requests.get(timeout=min(self._job.monitor_interval, _LOOK_SECONDS))
         except queue.Empty:
             return
         if number == _REGROUP:
@@ -108,7 +122,8 @@ class Attempt:
             self._is_impatient = True
             self._children.signal(signal.SIGKILL)
         else:
-            self._children.signal(number)
+            # mpirun passes SIGUSR1 on, and the ranks then save as they would at SIGTERM.
+            self._children.signal(signal.SIGUSR1 if self._job.starts_ranks and number == signal.SIGTERM else number)
             if number in ENDING_SIGNALS and not self._is_leaving:
                 self._is_leaving = True
                 self._kill_at = time.monotonic() + self._job.grace_period
@@ -119,10 +134,51 @@ class Attempt:
             self._children.signal(signal.SIGKILL, overdue=True)
         if self._is_leaving:
             return  # A rank may be saving.
-        if self._peers and self._peers.lost():
-            self._children.signal(signal.SIGKILL, was_stopped=True)
+        if time.monotonic() >= self._kill_unaware_at:
+            self._children.signal(signal.SIGKILL, self._children.unaware(), overdue=True)
+        if self._job.hang_limit:
+            self._kill_suspended()
+        self._sound_alarm()
+        if self._word is not None:
+            self._kill_those_that_will_not_end(self._word)
         if not self._has_stopped_ranks and (failures := self._failures()):
             self._stop_after(failures)
+
+    def _sound_alarm(self) -> None:
+        """Tell the ranks and the other machines of a failure, and of each further rank that has ended."""
+        own = [ending for ending in self._children.endings.values() if ending.code not in (0, PREEMPTED)]
+        has_failed = self._word is not None or not all(ending.lost_peer for ending in own)
+        word = Word(sorted(ending.rank for ending in own)) if has_failed or self._children.has_one_raised() else None
+        if self._peers:
+            word = self._peers.exchange_word(word)
+        if word is not None and word != self._word:
+            self._word = word
+            self._alarm_at = min(self._alarm_at, time.monotonic())
+            self._children.tell(word)
+            self._children.kill_leftovers()
+
+    def _kill_those_that_will_not_end(self, word: Word) -> None:
+        children = self._children
+        now = time.monotonic()
+        if word.is_machine_lost:
+            self._kill_at = min(self._kill_at, now + self._job.grace_period)
+            children.signal(signal.SIGKILL, set(children.unaware()) - set(children.silent()), was_stopped=True)
+        children.signal(signal.SIGKILL, children.suspended(), was_stopped=True)
+        if now >= self._alarm_at + _TO_ANSWER:
+            children.signal(signal.SIGKILL, children.silent(), was_stopped=True)
+
+    def _kill_suspended(self) -> None:
+        """Ranks that wait for a suspended one report it and end the job. This is for a job in which none does."""
+        now = time.monotonic()
+        since = self._suspended_since = {
+            rank: self._suspended_since.get(rank, now) for rank in self._children.suspended()
+        }
+        limit = self._job.hang_limit
+        is_whole_job = self.machines == 1 and len(since) == len(self._children.running())
+        for rank in since:
+            if now - since[rank] > limit + (0 if is_whole_job else _FOR_THE_REPORT):
+                sentence = f"process {rank} was suspended for longer than the hang limit of {limit} s."
+                self._children.signal(signal.SIGKILL, [rank], hang=sentence)
 
     def _stop_after(self, failures: list[Ending]) -> None:
         now = time.monotonic()
@@ -132,8 +188,9 @@ class Attempt:
             return
         one_has_saved = any(ending.code == PREEMPTED for ending in failures)
         may_be_saving = one_has_saved or any(report.leaving for report in self._reports())
-        grace = self._job.grace_period
-        self._stop_ranks(grace if may_be_saving else min(grace, _AFTER_FAILURE))
+        if not may_be_saving:
+            self._kill_unaware_at = now + _AFTER_FAILURE
+        self._stop_ranks(self._job.grace_period)
 
     def _stop_ranks(self, seconds: float) -> None:
         self._has_stopped_ranks = True

@@ -21,13 +21,17 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs
 from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
 from paceline.config import environment
+from paceline.core.errors import PREEMPTED
 from paceline.launch import error_file
+from paceline.launch.alarm_pipe import AlarmPipe, Word
 from paceline.launch.job import Ending, Job
+from paceline.launch.standby import Standby
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -83,15 +87,21 @@ class _LogFiles(NamedTuple):
 class Children:
     """Starts a process for each local rank in `places`, with those variables."""
 
-    def __init__(self, job: Job, places: dict[int, dict[str, str]], logs: LogsSpecs | None) -> None:
+    def __init__(
+        self, job: Job, places: dict[int, dict[str, str]], logs: LogsSpecs | None, standby: Standby | None = None
+    ) -> None:
+        self._standby = standby
+        self._pipes: dict[int, AlarmPipe] = {}
         self.endings: dict[int, Ending] = {}
         self._processes: dict[int, Any] = {}
-        self._reasons: dict[int, dict[str, bool]] = {}
+        self._reasons: dict[int, dict[str, Any]] = {}
         """Why the launcher first signalled each rank, as fields of its `Ending`."""
         self._folder = Path(tempfile.mkdtemp(prefix="ranks-"))
         self._guard = _Guard(self._folder)
         files = logs.reify(places) if logs else LogsDest()
-        prefixes = {local_rank: _prefix(job, local_rank, place["RANK"]) for local_rank, place in places.items()}
+        prefixes = {
+            local_rank: _prefix(job, local_rank, place.get("RANK", "0")) for local_rank, place in places.items()
+        }
         self._tails = [
             TailLog(job.role, paths, screen, prefixes)
             for paths, screen in ((files.tee_stdouts, sys.stdout), (files.tee_stderrs, sys.stderr))
@@ -119,31 +129,66 @@ class Children:
                 self._guard.watch(self._groups_to_kill())
         return len(self.endings) == len(self._processes)
 
-    def signal(self, number: int, **reason: bool) -> None:
-        """Signal the ranks that still run. The first `reason`, `was_stopped` or `overdue`, goes into each ending."""
-        for rank, process in self._processes.items():
-            if rank not in self.endings:
-                self._reasons[rank] = self._reasons.get(rank) or reason
-                # SIGUSR1 would end the workers, which have no handler for it.
-                _send(process.pid, number, whole_group=number != signal.SIGUSR1)
+    def running(self) -> list[int]:
+        """The ranks that have not ended."""
+        return [rank for rank in self._processes if rank not in self.endings]
+
+    def signal(self, number: int, ranks: Iterable[int] | None = None, **reason: Any) -> None:
+        """Signal some or all of the ranks that still run. The first `reason` goes into the fields of each ending."""
+        for rank in self.running() if ranks is None else ranks:
+            self._reasons[rank] = self._reasons.get(rank) or reason
+            # SIGUSR1 would end the workers, which have no handler for it.
+            _send(self._processes[rank].pid, number, whole_group=number != signal.SIGUSR1)
+
+    def has_one_raised(self) -> bool:
+        """Whether a rank that still runs has recorded a failure of its own."""
+        records = (error_file.read(self._error_file(rank)) for rank in self.running())
+        return any(record and not record["lost_peer"] for record in records)
+
+    def tell(self, word: Word) -> None:
+        """Sound the alarm in the ranks that listen for it."""
+        for rank in self.running():
+            self._pipes[rank].tell(word)
+
+    def unaware(self) -> list[int]:
+        """The running ranks that have not answered the alarm, and so may never end by themselves."""
+        return [rank for rank in self.running() if not self._pipes[rank].has_answered]
+
+    def silent(self) -> list[int]:
+        """Those of them that listen for it."""
+        return [rank for rank in self.running() if self._pipes[rank].owes_answer]
+
+    def suspended(self) -> list[int]:
+        """The ranks that a signal such as SIGSTOP has halted."""
+        return [rank for rank in self.running() if _is_suspended(self._processes[rank].pid)]
+
+    def kill_leftovers(self) -> None:
+        """The workers of a rank that has failed hold its connections open, and so hide its end from its peers."""
+        for rank, ending in self.endings.items():
+            if ending.code not in (0, PREEMPTED):
+                _kill_group(self._processes[rank].pid)
 
     def close(self) -> None:
         """Kill what the ranks that failed have left behind."""
         for group in self._groups_to_kill():
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # It left nothing.
-                os.killpg(group, signal.SIGKILL)
+            _kill_group(group)
         self._guard.dismiss()
         for tail in self._tails:
             tail.stop()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, job: Job, place: dict[str, str], log_files: _LogFiles) -> None:
-        rank = int(place["RANK"])
-        variables = {**job.variables, **place, environment.ERROR_FILE: str(self._error_file(rank))}
+        rank = int(place.get("RANK", 0))
+        self._pipes[rank] = AlarmPipe(self._folder / f"{rank}.alarm")
+        files = {environment.ERROR_FILE: self._error_file(rank), environment.ALARM_PIPE: self._pipes[rank].path}
+        variables = {**job.variables, **place}
+        if not job.starts_ranks:
+            variables |= {name: str(path) for name, path in files.items()}
         if callable(job.work):
             self._processes[rank] = _ForkedRank(job.work, variables, log_files, self._guard.descriptor)
         else:
-            self._processes[rank] = _start_command(job.work, variables, log_files)
+            forked = self._standby and self._standby.fork(variables, *log_files)
+            self._processes[rank] = forked or _start_command(job.work, variables, log_files)
         self._guard.watch(self._groups_to_kill())
 
     def _error_file(self, rank: int) -> Path:
@@ -225,6 +270,18 @@ def _call_like_a_script(function: Callable[[], object]) -> None:
 def _prefix(job: Job, local_rank: int, rank: str) -> str:
     template = Template(job.line_prefix or "[${role_name}${local_rank}]:")
     return template.safe_substitute(role_name=job.role, local_rank=local_rank, rank=rank)
+
+
+def _is_suspended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _kill_group(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # Nothing is left of it.
+        os.killpg(group, signal.SIGKILL)
 
 
 def _send(pid: int, number: int, whole_group: bool) -> None:

@@ -22,7 +22,13 @@ from typing import Any
 from paceline.config import environment
 from paceline.core import files
 
-_LOST_PEER = r"(?is)gloo.*(closed by peer|reset by peer|broken pipe)|ncclRemoteError|remote process exited"
+LOST_PEER = "the connection to another process is lost"
+_SIGNS_OF_LOST_PEER = (
+    rf"(?is)gloo.*(closed by peer|reset by peer|broken pipe)|ncclRemoteError|remote process exited|{LOST_PEER}"
+)
+
+_paths: dict[int, Path] = {}
+"""By process id, so that a forked child has none."""
 
 
 def install() -> None:
@@ -30,24 +36,42 @@ def install() -> None:
     name = environment.take(environment.ERROR_FILE)
     if name is None:
         return
-    path = Path(name)
+    path = _paths[os.getpid()] = Path(name)
     previous_hook = sys.excepthook
     pid = os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         # A forked process, such as a loader worker, inherits the hook but is not the rank.
         if os.getpid() == pid and isinstance(error, Exception):
-            lost_peer = isinstance(error, RuntimeError) and re.search(_LOST_PEER, str(error)) is not None
+            lost_peer = tells_of_lost_peer(error)
             raised_at = time.time()
             text = "".join(traceback.format_exception(error))
             is_recorded = _write(path, {"time": raised_at, "traceback": text, "lost_peer": lost_peer})
             if is_recorded and lost_peer:  # The launcher shows all of it if it finds no better cause.
-                print("Stopping, because the connection to another process is lost.", file=sys.stderr)
+                print(f"Stopping, because {LOST_PEER}.", file=sys.stderr)
                 return
         previous_hook(kind, error, frames)
 
     _write(path, {})  # This also replaces what an earlier command of the same shell script has left.
     sys.excepthook = hook
+
+
+def tells_of_lost_peer(error: BaseException) -> bool:
+    """Whether all that an exception says is that another rank is gone."""
+    is_from_store = type(error).__name__ == "DistNetworkError"
+    return is_from_store or (isinstance(error, RuntimeError) and re.search(_SIGNS_OF_LOST_PEER, str(error)) is not None)
+
+
+def record_lost_peer() -> None:
+    """This rank is about to be ended because of another, unless it has recorded a reason of its own."""
+    if (path := _paths.get(os.getpid())) is not None and not read(path):
+        _write(path, {"time": time.time(), "traceback": "", "lost_peer": True})
+
+
+def record_hang(sentence: str) -> None:
+    """This rank has found that the job hangs, and is about to end."""
+    if (path := _paths.get(os.getpid())) is not None:
+        _write(path, {"time": time.time(), "traceback": "", "lost_peer": False, "hang": sentence})
 
 
 def read(path: Path) -> dict[str, Any] | None:

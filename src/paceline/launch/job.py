@@ -17,6 +17,8 @@ class Job:
     """On this machine."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """What the ranks get in addition to the launcher's environment."""
+    starts_ranks: bool = False
+    """`work` is mpirun. It gives the ranks their places, and takes SIGTERM as the order to kill them."""
     fewest_machines: int = 1
     most_machines: int = 1
     machine_rank: int | None = None
@@ -32,6 +34,9 @@ class Job:
     max_restarts: int = 0
     monitor_interval: float = 0.1
     grace_period: int = 300
+    hang_limit: int = 0
+    standby_imports: Sequence[str] | None = None
+    """What the standby imports besides torch. With None there is no standby."""
     role: str = "default"
     tee: str = "0"
     log_dir: str | None = None
@@ -63,6 +68,8 @@ class Ending:
     """The launcher ended it, because of another."""
     overdue: bool = False
     """The launcher killed it, at the end of the grace period."""
+    hang: str = ""
+    """How the job hung, if this rank or its launcher found that it did."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,16 +102,20 @@ class Verdict:
         cause = self.cause
         return self.lost is not None and (cause is None or cause.lost_peer or cause.was_stopped)
 
-    def summary(self) -> tuple[str, str]:
+    def summary(self, is_of_mpirun: bool = False) -> tuple[str, str]:
         """The traceback of the rank that failed first, if it has one, and a sentence on what happened."""
         cause = self.cause
         if self._is_loss:
             return "", f"the launcher on {self.lost} has stopped answering."
         if cause is None:
             return "", ""
+        if cause.hang:
+            return "", cause.hang
         if cause.overdue:
             return "", f"process {cause.rank} was killed, because it had not ended within the grace period."
         how = f"exited with code {cause.code}" if cause.code > 0 else f"was ended by {_signal_name(-cause.code)}"
+        if is_of_mpirun:
+            return "", f"mpirun {how}."
         sentence = f"process {cause.rank} {how}."
         if cause.lost_peer and (early := [ending.rank for ending in self.endings if ending.code == 0]):
             sentence += f" It was waiting for process {early[0]}, which reached its end without making that call."
@@ -124,6 +135,7 @@ def first_cause(endings: Iterable[Ending]) -> Ending | None:
 def _signs_of_innocence(ending: Ending) -> tuple[float, ...]:
     """What suggests that a rank only followed another, with the strongest sign first."""
     return (
+        not ending.hang,
         ending.was_stopped and not ending.traceback,
         ending.lost_peer,
         ending.code in (-signal.SIGTERM, -signal.SIGINT),

@@ -22,6 +22,7 @@ from typing import Any
 
 from torch.distributed import DistError, PrefixStore, TCPStore  # type: ignore[attr-defined]
 
+from paceline.launch.alarm_pipe import Word
 from paceline.launch.job import Ending
 
 _TICK = 0.2
@@ -46,6 +47,9 @@ class Peers:
     def __init__(self, address: str, port: int, machine: int, names: list[str], silence: float) -> None:
         self.reports: dict[int, MachineReport] = {}
         """By machine. The thread replaces the dict, and never changes one."""
+        self._failed_ranks: frozenset[int] | None = None
+        """Once any machine has announced a failure: the ranks that have ended with one so far."""
+        self._announced: set[int] | None = None
         self.silence = silence
         """Seconds without a sign of life after which a machine is lost."""
         self._machine = machine
@@ -68,6 +72,18 @@ class Peers:
             if self._answered_at == answered_at and self._machine != 0:
                 self._lost = 0  # The store is there.
         return None if self._lost is None else self._names[self._lost]
+
+    def exchange_word(self, own: Word | None) -> Word | None:
+        """Announce a failure here, long before the `report`. Returns the word for the whole job, once it has failed."""
+        if own is not None and (self._announced is None or not self._announced.issuperset(own.ended)):
+            self._announced = set(own.ended)
+            if own.ended or self._failed_ranks is None:
+                self._outbox.append({"machine": self._machine, "failed": list(own.ended)})
+        is_machine_lost = self.lost() is not None
+        if own is None and self._failed_ranks is None and not is_machine_lost:
+            return None
+        ended = {*(own.ended if own else ()), *(self._failed_ranks or ())}
+        return Word(sorted(ended), is_machine_lost, is_store_lost=self._lost == 0)
 
     def report(self, report: MachineReport) -> None:
         """Tell all machines, this one too, at the next tick."""
@@ -110,7 +126,9 @@ class Peers:
         while self._outbox:
             store.append("log", json.dumps(self._outbox.pop(0)) + "\n")
         entries = [json.loads(line) for line in store.get("log").splitlines()]
-        self.reports = {entry["machine"]: _report_in(entry) for entry in entries if "lost" not in entry}
+        self.reports = {entry["machine"]: _report_in(entry) for entry in entries if "endings" in entry}
+        if failures := [entry["failed"] for entry in entries if "failed" in entry]:
+            self._failed_ranks = frozenset().union(*failures)
         self._lost = next((entry["lost"] for entry in entries if "lost" in entry), self._lost)
 
     def _leave(self, store: Any) -> None:

@@ -7,7 +7,7 @@ from functools import cache
 from torch.distributed.elastic.agent.server.api import WorkerGroup
 
 from paceline.config import environment
-from paceline.launch import rendezvous
+from paceline.launch import network
 from paceline.launch.job import Job
 
 
@@ -19,6 +19,10 @@ def _first_launch(launcher: int) -> int:
 
 def by_local_rank(job: Job, group: WorkerGroup, address: str, port: int, attempt: int) -> dict[int, dict[str, str]]:
     """The variables of each rank on this machine. `address` and `port` are those of the ranks' store."""
+    if job.starts_ranks:
+        return {
+            0: {"TORCHELASTIC_RESTART_COUNT": str(attempt), environment.LAUNCHED_AT: str(_first_launch(os.getpid()))}
+        }
     shared = {
         "LOCAL_WORLD_SIZE": job.processes,
         "GROUP_RANK": group.group_rank,
@@ -46,6 +50,13 @@ def by_local_rank(job: Job, group: WorkerGroup, address: str, port: int, attempt
     return variables
 
 
+def without_place(variables: dict[str, str]) -> dict[str, str]:
+    """Those of a rank's variables that hold for every rank and attempt, and that torch may read as it is imported."""
+    return {
+        name: variables[name] for name in ("OMP_NUM_THREADS", "TORCH_NCCL_ASYNC_ERROR_HANDLING") if name in variables
+    }
+
+
 def _defaults(job: Job, group: WorkerGroup, address: str) -> dict[str, str]:
     """The variables that the launcher sets only if the user has not."""
     defaults = {}
@@ -53,7 +64,6 @@ def _defaults(job: Job, group: WorkerGroup, address: str) -> dict[str, str]:
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
     if job.processes > 1 and "OMP_NUM_THREADS" not in job.variables and not environment.text("OMP_NUM_THREADS"):
         defaults["OMP_NUM_THREADS"] = "1"
-    needs_card = group.group_world_size != 1 and not environment.text("GLOO_SOCKET_IFNAME")
-    if needs_card and (card := rendezvous.card_towards(address)):
+    if group.group_world_size != 1 and (card := network.card_for_gloo(address)):
         defaults["GLOO_SOCKET_IFNAME"] = card
     return defaults

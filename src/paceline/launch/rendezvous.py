@@ -10,14 +10,12 @@
 The last two can meet again with other members, who are then numbered anew.
 """
 
-import ipaddress
 import json
 import socket
 import time
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch.distributed import HashStore, PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.rendezvous import (
     RendezvousHandler,
@@ -31,6 +29,7 @@ from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from paceline.config import environment
 from paceline.core.errors import ConfigurationError, PacelineError
+from paceline.launch import network
 from paceline.launch.job import Job
 
 _TIMEOUT = 900
@@ -98,7 +97,7 @@ def silence(job: Job) -> int:
 def handler(job: Job) -> RendezvousHandler:
     """torch's rendezvous for this job. This may wait for the machine that hosts it."""
     if job.most_machines == 1:
-        address = job.address if job.address and _can_listen(job.address, 0) else "127.0.0.1"
+        address = job.address if job.address and network.can_listen(job.address, 0) else "127.0.0.1"
         return _SingleMachine(address, job.port or 0, 0, 1, job.rdzv_id, _TIMEOUT)
     endpoint = place(job)
     if "/" in endpoint:
@@ -114,7 +113,7 @@ def handler(job: Job) -> RendezvousHandler:
     if "is_host" in job.rdzv_conf:
         return _elastic(job, "c10d", endpoint, job.local_address)
     # torch goes by the host's name, and so misses every address but that of the first network card.
-    is_host = not job.machine_rank and _can_listen(host, port)
+    is_host = not job.machine_rank and network.can_listen(host, port)
     own_address = host if is_host else _wait_for_host(host, port, _timeout(job))
     return _elastic(job, "c10d", endpoint, job.local_address or own_address, is_host=is_host)
 
@@ -138,39 +137,6 @@ def _from_torch(job: Job, backend: str, endpoint: str, own_address: str | None, 
 
 def _timeout(job: Job) -> int:
     return int(job.rdzv_conf.get("timeout", _TIMEOUT))
-
-
-def card_towards(address: str) -> str | None:
-    """The network card that leads to `address`, if gloo would choose one that no other machine can reach.
-
-    gloo goes by this machine's name, which many systems map to the loopback device.
-    """
-    try:
-        named = socket.gethostbyname(socket.gethostname())
-    except OSError:
-        named = "127.0.0.1"  # gloo falls back on this.
-    if not ipaddress.ip_address(named).is_loopback and _can_listen(named, 0):
-        return None
-    try:
-        family, *_, target = socket.getaddrinfo(address, environment.DEFAULT_PORT, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # This looks up the route, and sends nothing.
-            own = probe.getsockname()[0]
-    except OSError:  # Then gloo's choice stands, and it reports what it cannot reach.
-        return None
-    for card, entries in psutil.net_if_addrs().items():
-        if any(entry.address == own for entry in entries):
-            return card
-    return None
-
-
-def _can_listen(host: str, port: int) -> bool:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
-    except OSError:
-        return False
-    return True
 
 
 def _wait_for_host(host: str, port: int, timeout: int) -> str:

@@ -25,6 +25,7 @@ import torch
 from paceline.config.options import GradientAccumulationPlugin
 from paceline.core import pickling
 from paceline.core.errors import CheckpointWarning, ResumeWarning, warn
+from paceline.distributed import watchdog
 from paceline.loop import save_point
 from paceline.loop.batch_info import BatchInfo
 from paceline.loop.course import Course
@@ -101,6 +102,8 @@ class Loop:
         """The script is inside `accumulate()`."""
         self.course = Course(self, partial(_device_of, weakref.ref(self)))
         self.cycles = Cycles()
+        self.before_step: list[Callable[[], None]] = []
+        """What is called just before an optimizer changes the weights."""
         self.phases = Phases()
         self.uses = 0
         """The micro-batches that have begun."""
@@ -282,6 +285,7 @@ class Loop:
         iteration.companion_ran_out = False
         put_on_top(iteration)
         self.last_iteration = iteration
+        watchdog.note_progress()
         if self.phases and iteration.trained:
             self.phases.clear()
         self.epochs.note_batch()
@@ -381,6 +385,12 @@ class Loop:
         """An optimizer follows this loop."""
         self.has_optimizer = True
 
+    def note_step_begins(self) -> None:
+        """An optimizer is about to step."""
+        self.observer.before_step()
+        for listener in self.before_step:
+            listener()
+
     def note_optimizer_step(self, optimizer: Any, last_round: int) -> int:
         """Count an update unless this step belongs to one that is counted. Returns the round that it belongs to."""
         self._note_work(is_use=not (self.backwards or self.turns))
@@ -435,6 +445,7 @@ class Loop:
         self.updates += 1
         self.round += 1
         self.counted = True
+        watchdog.note_progress()
         self.course.note_update()
         if (current := self.current_iteration()) is not None:
             self.global_batch = current.batch_size * self.num_steps

@@ -12,6 +12,8 @@ import torch
 
 from paceline.core import call_site
 from paceline.core.errors import CheckpointError
+from paceline.distributed import alarm
+from paceline.launch.error_file import tells_of_lost_peer
 from paceline.storage.codec import Encoded
 
 
@@ -101,6 +103,10 @@ class BackgroundSave:
         """Whether `wait` would have to."""
         return self._thread.is_alive()
 
+    def join(self) -> None:
+        """Return once the save has ended, however it has. Any thread may call this."""
+        self._thread.join()
+
     def wait(self) -> None:
         """Return once the save has ended, or raise its error."""
         self._thread.join()
@@ -119,7 +125,8 @@ class BackgroundSave:
 
     def _report(self) -> None:
         """No call came that could raise the error. The process must still not look as if it had succeeded."""
-        if self._error is not None and os.getpid() == self._process:
+        is_failing_anyway = alarm.has_sounded() and self._error is not None and tells_of_lost_peer(self._error)
+        if self._error is not None and os.getpid() == self._process and not is_failing_anyway:
             traceback.print_exception(self._error)
             print("Paceline: the last save failed in the background.", file=sys.stderr, flush=True)
             sys.stdout.flush()

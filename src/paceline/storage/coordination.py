@@ -4,7 +4,8 @@
 2. The main rank calls `admit`, and decides for all: the save is "joint", or it saves "alone". The others learn which
    from `is_admitted`.
 3. In a joint save the ranks `post`, `read` and `report` small values, `count`, and `send` and `receive` files.
-4. Each rank ends with `leave` or `fail`, and so counts the save. After a `fail`, every wait on any rank raises.
+4. Each rank ends with `leave` or `fail`, and so counts the save. After a `fail`, every wait on any rank raises. So
+   does a wait on a rank that has lost a peer.
 
 A save that the main rank made alone is not counted, so that the ranks' next calls still belong together. From
 the same line of the script it does not wait again, unless some rank has since turned out to be merely late.
@@ -22,14 +23,16 @@ from typing import Any
 import xxhash
 
 from paceline.core.errors import CheckpointError
-from paceline.distributed import watchdog
+from paceline.distributed import alarm, watchdog
 from paceline.distributed.process import Runtime, first_to_say
+from paceline.launch.error_file import LOST_PEER
 
 _CHUNK = 4 << 20  # The store takes values of up to 8 MB.
 _WRITE_SECONDS = 3600
 LOOKS_IN_A_SECOND = 3200
 """Of all ranks together, once a wait has lasted."""
 _REMEMBERED = 4096
+_NEIGHBOUR_SECONDS = 1
 
 _saves: Counter[tuple[str, int, str]] = Counter()
 """How many have ended, by job, rank and subject."""
@@ -49,6 +52,7 @@ class SaveCoordinator:
         self._number = _saves[self._subject]
         self._store = runtime.store(f"save/{name}/{self._number}")
         self._habits = runtime.store("save/habits")
+        self._processes = runtime.store("processes")
         self._caller = xxhash.xxh3_64_hexdigest(ascii(caller).encode())
         self._patience = max(runtime.timeout, _WRITE_SECONDS)
         self._timeout = runtime.timeout
@@ -76,6 +80,7 @@ class SaveCoordinator:
             self.post("joint", True)
             return True
         if deadline is None:
+            self._raise_if_peer_is_lost()
             raise CheckpointError(
                 f"Not every process called checkpoint() within {self._timeout:g} s. All of them must."
             )
@@ -196,6 +201,7 @@ class SaveCoordinator:
 
     def _wait_for_main(self, condition: Callable[[], bool]) -> None:
         if not self._until(condition, self._timeout):
+            self._raise_if_peer_is_lost()
             raise CheckpointError(
                 f"The main process did not join this save within {self._timeout:g} s. It must call it too, at the same "
                 "step and with the same directory."
@@ -203,18 +209,31 @@ class SaveCoordinator:
 
     def _wait(self, condition: Callable[[], bool]) -> None:
         if not self._until(condition, self._patience):
+            self._raise_if_peer_is_lost()
             raise CheckpointError(f"Another process has not answered during a save for {self._patience:g} s.")
+
+    def _is_peer_lost(self, looks_at_neighbours: bool) -> bool:
+        """Without a launcher's word, each rank looks after the two beside it. One that finds a loss fails for all."""
+        neighbours = {(self.rank + step) % self.size for step in (1, -1)} if looks_at_neighbours else ()
+        return alarm.has_lost_peer() or any(alarm.has_ended(self._processes, rank) for rank in neighbours)
+
+    def _raise_if_peer_is_lost(self) -> None:
+        if self._is_peer_lost(looks_at_neighbours=True):
+            raise CheckpointError(f"The save cannot be finished, because {LOST_PEER}. Earlier checkpoints are intact.")
 
     def _until(self, condition: Callable[[], bool], seconds: float) -> bool:
         # The store's own wait would hold its connection, which the training thread uses too.
         deadline = time.monotonic() + seconds
+        next_look = time.monotonic() + _NEIGHBOUR_SECONDS
         longest = max(0.02, self.size / LOOKS_IN_A_SECOND if self.rank else 0)
         pause = longest / 100 if self.size <= 64 else longest / 8
         with watchdog.waiting():
             while not condition():
                 self.raise_if_failed()
-                if time.monotonic() > deadline:
-                    return False
+                now = time.monotonic()
+                if now > deadline or self._is_peer_lost(looks_at_neighbours=now > next_look):
+                    return condition()
+                next_look = now + _NEIGHBOUR_SECONDS if now > next_look else next_look
                 time.sleep(pause)
                 pause = min(pause * 1.5, longest)
         return True

@@ -25,6 +25,7 @@ from safetensors import SafetensorError
 
 from paceline.core import threads
 from paceline.core.errors import CheckpointError, CheckpointWarning, warn
+from paceline.distributed import alarm
 from paceline.storage import codec, tensor_files
 from paceline.storage.base import Draft
 from paceline.storage.codec import Encoded
@@ -143,7 +144,8 @@ class CheckpointWriter:
     def write(self, snapshot: Snapshot) -> bool:
         """Write, commit and rotate. Returns whether this rank came in time to be a part of the checkpoint."""
         try:
-            return self._write(snapshot)
+            with alarm.writing():
+                return self._write(snapshot)
         except BaseException as error:
             self.abandon(error)
             if isinstance(error, OSError | SafetensorError):

@@ -72,6 +72,7 @@ class Trackers:
         self._held_back: list[Callable[[], None]] | None = None
         """The calls of `log` that wait while the runs are provisional. None if they are not."""
         self._is_finished = False
+        self._recent_state: list[str | None] = []
         self._left_behind: list[str] = []
         """In a pickled copy, the names of the user's own trackers."""
 
@@ -90,6 +91,7 @@ class Trackers:
 
     def __setstate__(self, state: Any) -> None:
         pickling.unpack(self, state, _PICKLED)
+        self._recent_state = []
 
     def start(
         self,
@@ -113,6 +115,7 @@ class Trackers:
             self.finish()
         self.active = trackers
         self._project = project_name
+        self._recent_state = []
         self._config = plain_config
         self._is_finished = False
         self._steps = Steps()
@@ -146,6 +149,7 @@ class Trackers:
         options = self._checked_options("log_kwargs", options)
         if not self.active:
             return
+        self._recent_state = []
         with rng.RngSnapshot():
             if self._built_in():
                 self._log_built_in(checked_values("values", values), step, options)
@@ -188,10 +192,17 @@ class Trackers:
         positions = self._of_this_project(self._loaded or {}).get("positions", {}) | positions
         return json.dumps({"project": self._project, "positions": positions, "steps": self._steps.state()})
 
+    def state_since_last_log(self) -> str | None:
+        """`state`, as it was when first asked for after the last `log`. Asking may flush, and wait for a server."""
+        if not self._recent_state:
+            self._recent_state = [self.state()]
+        return self._recent_state[0]
+
     def restore(self, state: str | None, saved_at: float) -> None:
         """Go on from a checkpoint that was saved at this time, in seconds. If there is none, `saved_at` is 0."""
         self._loaded = {**json.loads(state or "{}"), "saved_at": saved_at}
         self._work_at_start = self._loop.work
+        self._recent_state = []
         if self._project is not None and not self._is_finished:
             with rng.RngSnapshot():
                 self._resume(self._loaded)

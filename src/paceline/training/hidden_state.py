@@ -17,7 +17,7 @@ Numbers = dict[str, bool | int | float | None]
 
 def numbers_of(holder: Any) -> Numbers:
     """The numbers, flags and Nones in an object, and in the optimizers and schedulers that it holds."""
-    if _is_torchs(holder):
+    if is_torchs(holder):
         return {}
     return {
         f"{path}{name}": value
@@ -46,7 +46,7 @@ def restore(holder: Any, at_first: Numbers, saved: dict[str, Any]) -> None:
 
 def inner_optimizers(optimizer: Any) -> dict[str, Optimizer]:
     """The optimizers that one holds, by path."""
-    if _is_torchs(optimizer):
+    if is_torchs(optimizer):
         return {}
     return {path: part for path, part in _parts(optimizer) if path and isinstance(part, Optimizer)}
 
@@ -66,5 +66,6 @@ def _parts(holder: Any) -> Iterator[tuple[str, Any]]:
                 found.append((f"{path}{name}.", value))
 
 
-def _is_torchs(holder: Any) -> bool:
+def is_torchs(holder: Any) -> bool:
+    """Whether its class is one of torch's own, whose `state_dict` leaves nothing out."""
     return type(holder).__module__.startswith("torch.")

@@ -199,7 +199,7 @@ class PreparedOptimizer(Optimizer):
                 "With global_batch_size each loss must be weighted. Call accelerator.backward(loss), not "
                 "loss.backward()."
             )
-        loop.observer.before_step()
+        loop.note_step_begins()
         if loop.scaling is None:
             result = self.optimizer.step(*leading, *args, **kwargs)
         else:
@@ -225,7 +225,7 @@ class PreparedOptimizer(Optimizer):
         if not (loop.sync_gradients and self.holds_unused_gradients):
             return method(*args, **kwargs)
         witness = own_methods.Witness(parameters_of(self))
-        loop.observer.before_step()
+        loop.note_step_begins()
         result = method(*args, **kwargs)
         if witness.has_seen_change():
             last_round = -1 if loop.phases.goes_on(self, name) else self._round

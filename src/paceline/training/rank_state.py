@@ -81,5 +81,5 @@ def _own_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     module = wrappers.bare(model)
     wrapper = wrappers.ddp_of(model)
     ignored = wrapper.parameters_to_ignore if wrapper else ()
-    unsynced = {name: parameter for name, parameter in module.named_parameters() if name in ignored}
+    unsynced = {name: one for name, one in module.named_parameters() if name in ignored} if ignored else {}
     return wrappers.persistent_buffers(module) | unsynced

@@ -115,7 +115,7 @@ def synced(model: Module) -> Iterator[None]:
 
 def persistent_buffers(model: Module) -> dict[str, torch.Tensor]:
     """The buffers that are in the model's state dict."""
-    buffers = dict(model.named_buffers())
+    buffers = dict(model.named_buffers()) if torch_private.has_buffers(model) else {}
     saved = model.state_dict() if buffers else {}
     # A `state_dict` of the model's own may give them other names.
     in_memory = {ties.identity(tensor) for tensor in nested.tensors(saved) if not is_lazy(tensor)}

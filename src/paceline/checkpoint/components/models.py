@@ -40,11 +40,7 @@ class Models(Component):
         if self.save_hooks:
             self._run_save_hooks(states, capture.hooks_folder())
         if capture.stores_shared_state:
-            frozen = _frozen_addresses(modules) if capture.sets_frozen_apart else set()
-            capture.state["models"] = [_add_weights(n, state, capture, frozen) for n, state in enumerate(states)]
-            if any(own_dtypes := list(map(master_weights.own_dtypes, modules))):  # For `merge-weights`.
-                capture.state["own_dtypes"] = own_dtypes
-            capture.state["freezing"] = engine.prepared.freezing.changes(engine.prepared.named_parameters())
+            add_states(engine, states, engine.prepared.freezing.changes(engine.prepared.named_parameters()), capture)
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
         prepared = self.engine.prepared
@@ -107,6 +103,16 @@ class Models(Component):
                 "inside it.",
                 CheckpointWarning,
             )
+
+
+def add_states(engine: Engine, states: list[Any], freezing: dict[str, bool], capture: Capture) -> None:
+    """Add the prepared models' states, and what `Freezing.changes` gave with them."""
+    modules = list(map(wrappers.bare, engine.prepared.models))
+    frozen = _frozen_addresses(modules) if capture.sets_frozen_apart else set()
+    capture.state["models"] = [_add_weights(n, state, capture, frozen) for n, state in enumerate(states)]
+    if any(own_dtypes := list(map(master_weights.own_dtypes, modules))):  # For `merge-weights`.
+        capture.state["own_dtypes"] = own_dtypes
+    capture.state["freezing"] = freezing
 
 
 def _load(number: int, module: Module, state: Any, strict: bool) -> list[str]:

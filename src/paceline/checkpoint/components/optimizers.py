@@ -17,7 +17,7 @@ from paceline.checkpoint import fit, loading, optimizer_record, optimizer_state,
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint, Undo
 from paceline.checkpoint.optimizer_record import Record
 from paceline.checkpoint.reshard import Resharder
-from paceline.core import differences, dtensor, nested, ties
+from paceline.core import differences, dtensor, nested, ties, torch_private
 from paceline.core.errors import CheckpointWarning, ResumeError, warn
 from paceline.storage import codec
 from paceline.training import hidden_state, zero_redundancy
@@ -44,19 +44,24 @@ class Optimizers(Component):
                 "prepare().",
                 CheckpointWarning,
             )
-        states = [_whole_state(number, optimizer) for number, optimizer in enumerate(optimizers)]
-        if states and engine.topology.world.size > 1 and not engine.strategy.has_shards:
-            self._add_own_states(states, capture)
-        if not capture.stores_shared_state:
-            return
-        states = [reshard.as_stored(engine, state, capture.writes) for state in states]
+        for number, optimizer in enumerate(optimizers):
+            loading.check_loadable(f"Optimizer {number}", optimizer.optimizer)
+        states = list(map(whole_state, optimizers))
+        self.add_own_states(states, capture)
+        if capture.stores_shared_state:
+            named = engine.prepared.named_parameters()
+            records = [optimizer_record.of(optimizer, named) for optimizer in optimizers]
+            self.add_shared_states([reshard.as_stored(engine, one, capture.writes) for one in states], records, capture)
+
+    def add_shared_states(self, states: list[dict[str, Any]], records: list[Record], capture: Capture) -> None:
+        """Add what `whole_state` gave for each optimizer, as the state of all ranks."""
+        optimizers = self.engine.prepared.optimizers[: len(states)]
         for number, state in enumerate(states):
             capture.snapshot.shared[_part(number)] = codec.encode(state.get("outer", {}), f"Optimizer {number}")
         if inner := {number: state["inner"] for number, state in enumerate(states) if state.get("inner")}:
             capture.snapshot.shared[_INNER_PART] = codec.encode(inner, "An optimizer inside another")
-        named = engine.prepared.named_parameters()
         capture.state["optimizers"] = [type(optimizer.optimizer).__name__ for optimizer in optimizers]
-        capture.state["optimizer_records"] = [optimizer_record.of(optimizer, named) for optimizer in optimizers]
+        capture.state["optimizer_records"] = records
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
         prepared = self.engine.prepared
@@ -90,7 +95,10 @@ class Optimizers(Component):
         wholes = [{"outer": state, "inner": {}} for state in states]
         return _restore([self._plan_one(n, optimizers[n], whole, None, resharder) for n, whole in enumerate(wholes)])
 
-    def _add_own_states(self, states: list[dict[str, Any]], capture: Capture) -> None:
+    def add_own_states(self, states: list[dict[str, Any]], capture: Capture) -> None:
+        """Add those that are not the main rank's. Every rank calls this."""
+        if not states or self.engine.topology.world.size == 1 or self.engine.strategy.has_shards:
+            return
         digests = list(map(optimizer_state.digest, states))
         mains = capture.of_main_rank("optimizers", digests)
         if own := {number: state for number, state in enumerate(states) if [digests[number]] != mains[number:][:1]}:
@@ -168,7 +176,7 @@ class _Load:
     number: int
     optimizer: PreparedOptimizer
     state: dict[str, Any]
-    """As `_whole_state` gives it."""
+    """As `whole_state` gives it."""
     record: Record | None
     added_groups: list[list[Any]] = field(default_factory=list)
 
@@ -189,7 +197,7 @@ class _Load:
     def back_up(self) -> Undo:
         """Copy what `apply` changes."""
         optimizer = self.optimizer.optimizer
-        state = copy.deepcopy(_whole_state(self.number, self.optimizer))
+        state = copy.deepcopy(whole_state(self.optimizer))
         groups = len(optimizer.param_groups)
         origin = copy.deepcopy(self.optimizer._origin)
         hidden = hidden_state.capture(optimizer, origin.numbers)
@@ -229,10 +237,9 @@ def _restore(loads: list[_Load]) -> Restore:
     )
 
 
-def _whole_state(number: int, prepared: PreparedOptimizer) -> dict[str, Any]:
+def whole_state(prepared: PreparedOptimizer) -> dict[str, Any]:
     """`outer` is the optimizer's state. `inner` has those of the optimizers in it whose tensors that leaves out."""
     optimizer = prepared.optimizer
-    loading.check_loadable(f"Optimizer {number}", optimizer)
     if zero_redundancy.is_one(optimizer):
         return {"outer": zero_redundancy.own_state(optimizer), "inner": {}}
     state = {"outer": optimizer.state_dict(), "inner": {}}
@@ -243,6 +250,12 @@ def _whole_state(number: int, prepared: PreparedOptimizer) -> dict[str, Any]:
         if not covered.issuperset(map(ties.identity, nested.tensors(inner_state))):
             state["inner"][path] = inner_state
     return dict(optimizer_state.with_numbered_keys(state, parameters_of(optimizer)))
+
+
+def has_plain_state(optimizer: Any) -> bool:
+    """Whether its `whole_state` is no more than its `state` and its `param_groups`, with the parameters numbered."""
+    is_stock = getattr(optimizer.state_dict, "__func__", None) is torch.optim.Optimizer.state_dict
+    return is_stock and hidden_state.is_torchs(optimizer) and not torch_private.has_state_dict_hooks(optimizer)
 
 
 def _load_whole_state(optimizer: Any, state: dict[str, Any], keeps_dtypes: bool) -> list[differences.Mismatch]:

@@ -146,6 +146,8 @@ class Accumulation(Component):
             )
         if saved.was_saved_alone and len(saved.info["parts"]["process"]) == self.engine.topology.world.size:
             warnings.append(f"The checkpoint {saved.location} {ALONE}")
+        if lost := saved.info.get("failure", {}).get("lost"):
+            warnings.append(f"The checkpoint {saved.location} was saved after a failure. {lost}")
         return warnings
 
 
@@ -166,9 +168,10 @@ class RandomGenerators(Component):
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
         topology = self.engine.topology
-        if (own := saved.processes.get(topology.data.rank)) is not None:
+        is_lost = topology.world.rank in saved.info.get("failure", {}).get("reseeded", ())
+        if (own := saved.processes.get(topology.data.rank)) is not None and not is_lost:
             return Restore(lambda: rng.restore(own["generators"], topology.world.device))
-        # A rank that is new must not repeat another's random numbers.
+        # A rank that is new, or has lost its generators, must not repeat another's random numbers.
         key = fingerprint(saved.processes[0]["generators"])
         seed = rng.derive(key, saved.state["loop"]["updates"], topology.data.rank)
         return Restore(lambda: rng.seed_all(seed))

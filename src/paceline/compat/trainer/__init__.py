@@ -10,5 +10,6 @@
 | `progress` | The `Component` for where the run stands |
 | `saves`, `deferred` | One save, and moving its large writes to the background |
 | `folders`, `choice` | The checkpoint folders, and which of them to resume from |
+| `rescue` | The save at a failure |
 | `custody`, `mirror` | What is done around a save, and the copies in a bucket |
 """

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paceline.checkpoint import apply
+from paceline.checkpoint import apply, find
 from paceline.compat.trainer import folders
 from paceline.compat.trainer.mirror import Mirror, fetch
 from paceline.config import environment
@@ -15,15 +15,18 @@ from paceline.core.errors import CheckpointError, DamagedCheckpointError, Resume
 from paceline.core.files import is_url
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
+from paceline.storage import catalog
+from paceline.storage.base import Status
 from paceline.storage.choose import checked_location, storage_for
-from paceline.storage.manifest import MANIFEST, Manifest
+from paceline.storage.manifest import MANIFEST
 from paceline.storage.opened import OpenCheckpoint
 
 
 class Chosen(NamedTuple):
     """An intact checkpoint."""
 
-    folder: Path
+    folder: Path | None
+    """None if the survivors of a failure saved it, in Paceline's own format."""
     checkpoint: OpenCheckpoint | None
     """None if a stock `Trainer` wrote it."""
 
@@ -51,16 +54,42 @@ def choose(asked: Any, run: Path, world: Runtime, writes: bool, call: int, mirro
     is_restart = any(count for count, _ in reports)
     asked = _downloaded(asked, run, world, mirror if asked is True or is_restart else None)
     candidates = folders.newest_first(run) if world.rank == 0 else []
-    if asked is not True:
-        since = min(launched for _, launched in reports)
-        candidates = [folder for folder in candidates if is_restart and _is_this_jobs(folder, since, call)]
+    since = min(launched for _, launched in reports)
+
+    def is_wanted(location: str | Path) -> bool:
+        return asked is True or (is_restart and _is_this_jobs(str(location), since, call))
+
+    candidates = list(filter(is_wanted, candidates))
+    if rescued := _rescued(mirror.location if mirror else str(run), world, candidates, is_wanted):
+        return rescued
     if candidates := objects.share(world, candidates):
         return _newest_intact(candidates, world, writes)
+    return _as_asked(asked, run, world, is_restart)
+
+
+def _as_asked(asked: Any, run: Path, world: Runtime, is_restart: bool) -> Chosen | None:
     if isinstance(asked, str | os.PathLike):
         return _named(Path(asked), world)
     if asked and not is_restart:
         raise ValueError(f"No valid checkpoint found in output directory ({run})")  # Scripts match `Trainer`'s words.
     return None
+
+
+def _rescued(run: str, world: Runtime, candidates: list[Path], is_wanted: Callable[[str], bool]) -> Chosen | None:
+    """The save of a failure, if it is later than the ordinary `candidates`, which only the main rank has."""
+    newest = catalog.info(str(candidates[0])) if candidates else {}
+    location = (
+        next(catalog.newest_first(folders.failure_project(run), numbered_only=True), None) if world.rank == 0 else None
+    )
+    info = catalog.info(location) if location else {}
+    is_later = bool(info) and all(info[key] > newest.get(key, 0) for key in ("updates", "created"))
+    if not (location := objects.share(world, location if is_later and is_wanted(str(location)) else None)):
+        return None
+    try:
+        return Chosen(None, find.verified(location, world, world.rank))
+    except DamagedCheckpointError as error:
+        warn(f"{error} Going back to the last ordinary checkpoint.", ResumeWarning)
+        return None
 
 
 def _tidy(run: Path) -> None:
@@ -125,12 +154,13 @@ def _newest_intact(candidates: list[Path], world: Runtime, writes: bool) -> Chos
     )
 
 
-def _is_this_jobs(folder: Path, since: int, call: int) -> bool:
+def _is_this_jobs(location: str, since: int, call: int) -> bool:
     """An earlier experiment may have left checkpoints in the same folder."""
-    if not (folder / MANIFEST).exists():
+    storage = storage_for(location)
+    if storage.status(location) is not Status.COMMITTED:
         return False
     try:
-        info = Manifest.read(folder / MANIFEST).info
+        info = storage.open(location).manifest.info
     except DamagedCheckpointError:
         return True  # It is then passed over, with a warning.
     is_requeued = environment.number("SLURM_RESTART_COUNT", 0) > 0

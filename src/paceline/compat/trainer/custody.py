@@ -19,6 +19,7 @@ class TrainersCustodian(Custodian):
     mirror: Mirror | None
     """None on all ranks but the main one."""
     best: str | None = None
+    removes_failure_saves: bool = False
 
     def after_commit(self) -> None:
         if self.mirror is not None:
@@ -28,5 +29,7 @@ class TrainersCustodian(Custodian):
 
     def _rotate(self) -> None:
         folders.rotate(self.folder, self.limit, self.best)
+        if self.removes_failure_saves:
+            folders.remove_failure_saves(self.mirror.location if self.mirror else str(self.folder.parent))
         if self.mirror is not None:
             self.mirror.rotate(self.folder.name, self.limit, self.best and Path(self.best).name)

@@ -6,6 +6,7 @@
 | `.paceline-staging/checkpoint-N` | A save that is being written |
 | `.paceline-replaced/checkpoint-N` | An earlier save of that step, between the two renames that replace it |
 | `.paceline-discarded` | Folders that are being deleted |
+| `paceline-failure` | A project with the one checkpoint that the survivors of a failure have saved |
 | `damaged-checkpoint-N` | One that a resume has passed over |
 """
 
@@ -13,6 +14,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,9 @@ from paceline.checkpoint import find
 from paceline.core.errors import CheckpointError, DamagedCheckpointError
 from paceline.core.system import sync
 from paceline.distributed.process import Runtime
-from paceline.storage import local_files, tensor_files
+from paceline.storage import catalog, local_files, tensor_files
 from paceline.storage.base import Draft
+from paceline.storage.choose import storage_for
 from paceline.storage.local_files import seal, sync_folder
 from paceline.storage.manifest import MANIFEST, Entry, Manifest
 from paceline.storage.opened import OpenCheckpoint
@@ -130,6 +133,23 @@ def reader(checkpoint: OpenCheckpoint, rank: int) -> CheckpointReader:
     """For Paceline's parts."""
     with checkpoint:  # Lets go of `Trainer`'s large files.
         return CheckpointReader(checkpoint, weights_only=True, rank=rank, folder=f"{_PARTS}/")
+
+
+def failure_project(run: str) -> str:
+    """Where the survivors of a failure save, in the run's folder or bucket."""
+    storage = storage_for(run)
+    return storage.absolute(storage.join(run, "paceline-failure"))
+
+
+def remove_failure_saves(run: str) -> None:
+    """They are of no more use."""
+    project = failure_project(run)
+    storage = storage_for(project)
+    for name in catalog.numbered(project).values():
+        storage.remove(storage.join(project, name))
+    for folder in (Path(project, "checkpoints"), Path(project)):
+        with suppress(OSError):  # It is in a bucket, or holds something else.
+            folder.rmdir()
 
 
 def stock_ranks(folder: Path) -> int | None:

@@ -21,6 +21,8 @@ RUN_FOLDER = "_get_output_dir"
 PUSH = "_push_from_checkpoint"
 LOAD_GENERATORS = "_load_rng_state"
 LOAD_BEST = "_load_best_model"
+LOAD_MODEL = "_load_from_checkpoint"
+LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
 
 METHODS = {
     TRAINING_LOOP: ("batch_size", "args", "resume_from_checkpoint", "trial"),
@@ -31,6 +33,8 @@ METHODS = {
     PUSH: ("checkpoint_folder",),
     LOAD_GENERATORS: ("checkpoint",),
     LOAD_BEST: (),
+    LOAD_MODEL: ("resume_from_checkpoint",),
+    LOAD_OPTIMIZER: ("checkpoint",),
     "train": ("resume_from_checkpoint", "trial"),
     "get_train_dataloader": (),
     "set_initial_training_values": ("args", "dataloader"),

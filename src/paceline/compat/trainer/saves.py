@@ -24,7 +24,7 @@ from paceline.compat.trainer.custody import TrainersCustodian
 from paceline.compat.trainer.deferred import DeferredWrites
 from paceline.compat.trainer.mirror import Mirror
 from paceline.core import nested
-from paceline.distributed import objects
+from paceline.distributed import alarm, objects
 from paceline.storage.background import BackgroundSave, HostBuffers
 from paceline.storage.coordination import SaveCoordinator
 from paceline.storage.writer import CheckpointWriter, Custodian
@@ -45,11 +45,14 @@ class Saves:
         self._deferred = DeferredWrites()
         self._buffers = HostBuffers()
         self._in_flight: BackgroundSave | None = None
+        self._last: BackgroundSave | None = None
         self._afterwards: list[Callable[[], Any]] = []
         self._state: Any = None
         """The trainer's, as it was at the save in flight."""
         self.folder: Path | None = None
         """That of the last save."""
+        self.resumable_step: int | None = None
+        """That of the last one that was written to its end, and has the optimizer."""
 
     @property
     def is_busy(self) -> bool:
@@ -94,10 +97,14 @@ class Saves:
         self._state = copy.copy(trainer.state)
         self._state.log_history = list(trainer.state.log_history)
 
+        step = None if trainer.args.save_only_model else trainer.state.global_step
+        custodian.removes_failure_saves = step is not None and not alarm.has_sounded()
+
         def write() -> None:
             writer.write(snapshot)
+            self.resumable_step = step
 
-        self._in_flight = BackgroundSave(write)
+        self._in_flight = self._last = BackgroundSave(write)
         if is_blocking:
             self.finish()
 
@@ -120,6 +127,11 @@ class Saves:
         if self.folder and self._mirror is not None:
             self._mirror.upload(self.folder)
         return control
+
+    def join(self) -> None:
+        """Return once no save is being written. Any thread may call this."""
+        if self._last is not None:
+            self._last.join()
 
     def finish(self) -> None:
         """Wait for the save in flight, or raise its error, and do what has waited for it."""

@@ -7,7 +7,7 @@
 | Begins training | Restores the other components |
 | Begins its first epoch | Restores the generators |
 | Takes an update's batches, and steps through them | Leaves that to `Windows`, unless the layout is `Trainer`'s own |
-| Has made a step | Lets the ranks vote on a signal, and finishes a save that has been written |
+| Has made a step | Takes a mark for a failure, has the ranks vote on a signal, and finishes a written save |
 """
 
 import sys
@@ -15,26 +15,34 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from paceline.checkpoint import apply
 from paceline.checkpoint.components.base import Component, LoadOptions, SavedCheckpoint
+from paceline.checkpoint.components.models import Models
 from paceline.checkpoint.components.objects import Carried, Registered
+from paceline.checkpoint.components.optimizers import Optimizers
 from paceline.checkpoint.components.position import Accumulation, RandomGenerators
 from paceline.checkpoint.components.records import EqualReplicas, RunSettings
 from paceline.checkpoint.preemption import Poll, SignalTrap, Votes
 from paceline.checkpoint.run_state import Components
-from paceline.compat.trainer import choice, folders, layout, private, sequences, windows
+from paceline.compat.trainer import choice, folders, layout, private, rescue, sequences, windows
 from paceline.compat.trainer.layout import Layout
 from paceline.compat.trainer.progress import Progress
+from paceline.compat.trainer.rescue import TrainersOwn, TrainersRescue
 from paceline.compat.trainer.saves import Saves
 from paceline.compat.trainer.windows import Windows
+from paceline.config import environment
 from paceline.core.errors import PREEMPTED, ResumeError, ResumeWarning, warn
 from paceline.data.loader import PreparedLoader
 from paceline.data.state import RESTART
+from paceline.distributed import alarm
 from paceline.loop.batch_info import BatchInfo, RowCounts
+from paceline.storage.opened import OpenCheckpoint
+from paceline.storage.reader import CheckpointReader
 
 _RESTART = "set ignore_data_skip=True, to begin the epoch again."
 _ATTRIBUTE = "_paceline_session"
@@ -63,6 +71,8 @@ class Session:
         self._chosen: choice.Chosen | None = None
         self._saved: SavedCheckpoint | None = None
         """Paceline's parts of that checkpoint, if it has them."""
+        self._rescue: TrainersRescue | None = None
+        self._saves_on_failure = environment.switch(environment.SAVE_ON_FAILURE)
         self._windows: Windows | None = None
         self._trial: Any = None
         self._saved_step: int | None = None
@@ -119,7 +129,19 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
+            self._stack.callback(self._close_rescue)
             self._saves.finish()
+
+    def _close_rescue(self) -> None:
+        if self._rescue is not None:
+            self._rescue.rescue.close()
+        has_finished = sys.exception() is None and not alarm.has_sounded()
+        if self._saves_on_failure and has_finished and self._trainer.args.should_save:
+            folders.remove_failure_saves(self._place_of_failure_saves())
+
+    def _place_of_failure_saves(self) -> str:
+        mirror = self._settings["mirror"]
+        return str(mirror.location if mirror else self._trainer.args.output_dir)
 
     # Resuming
 
@@ -134,10 +156,32 @@ class Session:
         if self._chosen is None:
             return None
         folder, checkpoint = self._chosen
+        if folder is None:
+            assert checkpoint is not None
+            return self._stand_in_for_files(checkpoint)
         if checkpoint is not None:
             reader = folders.reader(checkpoint, self._world.rank)
             self._saved = SavedCheckpoint(reader, self._engine.topology, run_has_shards=False)
         return str(folder)
+
+    def _stand_in_for_files(self, checkpoint: OpenCheckpoint) -> str:
+        """Resume from a failure's save. Returns a folder for `Trainer`, of which it needs to read only its state."""
+        trainer = self._trainer
+        engine = self._engine
+        reader = CheckpointReader(checkpoint, weights_only=True, rank=self._world.rank)
+        self._saved = SavedCheckpoint(reader, engine.topology, run_has_shards=False)
+        folder = self._stack.enter_context(TemporaryDirectory())
+        rescue.write_state_file(self._saved, Path(folder))
+
+        def load(*_: Any) -> None:
+            self._saved = SavedCheckpoint(reader, engine.topology, engine.strategy.has_shards)
+            with checkpoint:
+                self._restore([Models(engine, {}, {}), Optimizers(engine, has_registered=True), TrainersOwn(trainer)])
+
+        self._stack.enter_context(private.replaced(trainer, private.LOAD_MODEL, lambda *_: None))
+        self._stack.enter_context(private.replaced(trainer, private.LOAD_OPTIMIZER, load))
+        self._say(f"resuming at step {self._saved.info['updates']}, which was saved after a failure.")
+        return folder
 
     def _run_loop(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         """`auto_find_batch_size` may call this again."""
@@ -171,7 +215,7 @@ class Session:
         if self._saved is not None:
             return Layout(**self._saved.state["trainer"]["layout"])
         topology = self._engine.topology
-        ranks = folders.stock_ranks(self._chosen.folder) if self._chosen else None
+        ranks = folders.stock_ranks(self._chosen.folder) if self._chosen and self._chosen.folder else None
         if ranks is None or self._trainer.args.save_on_each_node or topology.data.size != topology.world.size:
             return None
         return Layout(private.batch_size(self._trainer), self._steps, self._steps * ranks, ranks)
@@ -213,7 +257,8 @@ class Session:
             self._had_stopped = private.has_stopped_early(self._trainer)
             self._owes_generators = True
             self._carried_loss = self._progress.loss
-            self._saved_step = self._trainer.state.global_step
+            is_rescued = self._chosen is not None and self._chosen.folder is None
+            self._saved_step = None if is_rescued else self._trainer.state.global_step
             private.go_on_summing_loss(self._trainer, self._saved.state["trainer"]["last_logged"], self._carried_loss)
             self._engine.loop.observer.on_load()
         return control
@@ -327,6 +372,8 @@ class Session:
         stock(loss, norm, *args, **kwargs)
         if not self._engine.loop.observer.on_checkpoint():
             return
+        if self._saves_on_failure and self._has_stepped:
+            self._mark()
         # Here `due` stands for a save that is still being written.
         agreed = self._poll.turn(Votes(stop=self._trap.caught, due=self._saves.is_busy))
         if agreed.stop:
@@ -349,6 +396,13 @@ class Session:
             self._saves.begin(stock, run, components, choice.job_facts(self._call))
         self._saved_step = None if trainer.args.save_only_model else trainer.state.global_step
         self._step_of_last_save = trainer.state.global_step
+
+    def _mark(self) -> None:
+        if self._rescue is None:
+            place = self._place_of_failure_saves()
+            self._rescue = TrainersRescue(self._trainer, place, self._saves, lambda: self._trap.caught)
+        components = [*self._components(), RandomGenerators(self._engine), self._progress]
+        self._rescue.mark(components, choice.job_facts(self._call))
 
     def _has_just_saved(self) -> bool:
         return bool(self._step_of_last_save == self._trainer.state.global_step)

@@ -136,13 +136,5 @@ def _name_of(data: bytes) -> str:
 def _is_known_dead(owner: dict[str, Any]) -> bool:
     if time.time() - owner.get("time", 0) > _SURELY_DEAD_SECONDS:
         return True
-    if owner.get("machine") != system.process_space():
-        return False
-    import psutil
-
-    try:
-        process = psutil.Process(owner["pid"])
-        is_same = abs(process.create_time() - owner["started"]) < 2
-        return process.pid == os.getpid() or process.status() == psutil.STATUS_ZOMBIE or not is_same
-    except psutil.NoSuchProcess:
-        return True
+    is_own = owner.get("machine") == system.process_space() and owner["pid"] == os.getpid()
+    return is_own or system.is_known_dead(owner.get("machine"), owner.get("pid", 0), owner.get("started", 0))
