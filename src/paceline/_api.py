@@ -34,6 +34,7 @@ from paceline.core.errors import (
 from paceline.data.skip import skip_first_batches as skip_first_batches
 from paceline.distributed.partial_state import PartialState as PartialState
 from paceline.launchers import debug_launcher as debug_launcher, notebook_launcher as notebook_launcher
+from paceline.local_sgd import LocalSGD as LocalSGD
 from paceline.logging import get_logger as get_logger
 from paceline.utils import *  # noqa: F403
 

@@ -586,6 +586,7 @@ class Accelerator(ProcessControl):
         self._run.loaders.clear()
         self._run.unclaimed.clear()
         self._run.carried = ()
+        self._run.local_rounds.clear()
         self._loop.reset()
         return functions.release_memory(*objects)
 
@@ -1113,7 +1114,9 @@ class Accelerator(ProcessControl):
                 load hooks. A stream whose samples have changed shows that only as it is read: its first batch raises.
         """
         options = load.resume_options(parts, hyperparameters, skip_batches, restart_epoch, weights_only)
-        return load.resume(self._checkpointer, path, options)
+        location = load.resume(self._checkpointer, path, options)
+        self._run.finish_cut_off_rounds()
+        return location
 
     def save_state(
         self,

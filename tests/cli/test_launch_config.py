@@ -145,7 +145,6 @@ def test_fault_in_a_file_is_named_with_its_line(write, typed, message):
         ("distributed_type: TPU", "TPU"),
         ("compute_environment: Amazon_SageMaker\ndistributed_type: DATA_PARALLEL\nregion: eu", "SageMaker"),
         ("mixed_precision: FP8\nfp8_config:\n  backend: TE", "FP8"),
-        ("dynamo_config:\n  dynamo_use_regional_compilation: true", "regional"),
     ],
 )
 def test_other_back_end_is_refused_by_name(write, typed, name):
@@ -189,7 +188,7 @@ def test_flags_give_the_variables_that_accelerate_gives():
     --parallelism_config_cp_size 1 --parallelism_config_cp_backend torch --parallelism_config_sp_size 1
     --parallelism_config_sp_backend deepspeed --mixed_precision bf16 --dynamo_backend eager --dynamo_mode max-autotune
     --dynamo_use_fullgraph --dynamo_use_dynamic --debug --num_processes 2 --num_machines 1 --gpu_ids 0,1
-    --num_cpu_threads_per_process 3 --main_process_port 0"""
+    --dynamo_use_regional_compilation --num_cpu_threads_per_process 3 --main_process_port 0"""
     want = prepare_multi_gpu_env(their_launch.launch_command_parser().parse_args([*flags.split(), "x.py"]))
     got = job(flags).variables
     assert got.pop("CUDA_VISIBLE_DEVICES") == "0,1"

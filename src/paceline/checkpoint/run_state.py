@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from paceline.checkpoint.components.base import Component, LoadOptions
 from paceline.checkpoint.components.course import LoopCourse
 from paceline.checkpoint.components.departures import SchedulersRates, ScriptsHyperparameters, SkippedBatches
+from paceline.checkpoint.components.local_rounds import LocalRounds
 from paceline.checkpoint.components.models import Hooks, Models
 from paceline.checkpoint.components.objects import Carried, Registered, Schedulers
 from paceline.checkpoint.components.optimizers import Optimizers
@@ -16,6 +17,7 @@ from paceline.core import pickling
 from paceline.data.registry import Loaders
 from paceline.tracking.session import Trackers
 from paceline.training.engine import Engine
+from paceline.training.local_rounds import Round
 
 
 class Components(NamedTuple):
@@ -27,7 +29,16 @@ class Components(NamedTuple):
 
 
 @pickling.pickled(
-    "engine", "loaders", "trackers", "registered", "save_hooks", "load_hooks", "created", "unclaimed", carried=()
+    "engine",
+    "loaders",
+    "trackers",
+    "registered",
+    "save_hooks",
+    "load_hooks",
+    "created",
+    "unclaimed",
+    carried=(),
+    _rounds=None,
 )
 @dataclass
 class RunState:
@@ -45,6 +56,21 @@ class RunState:
     """How many models, optimizers and schedulers the loaded checkpoint had."""
     carried: tuple[Any, ...] = ()
     """What `prepare` was given that has a state, and is of no kind that it knows."""
+    _rounds: dict[int, Round] | None = None
+
+    @property
+    def local_rounds(self) -> dict[int, Round]:
+        """For each model that `LocalSGD` has trained, by its place among the prepared ones."""
+        if self._rounds is None:
+            self._rounds = {}
+        return self._rounds
+
+    def finish_cut_off_rounds(self) -> None:
+        """Make the averages that the saving run still had ahead of it in its epoch. Every rank calls this."""
+        engine = self.engine
+        for number, current in self.local_rounds.items():
+            if current.is_cut_off:
+                current.finish(engine.prepared.models[number], engine.loop, engine.topology.loss)
 
     def carry(self, holder: Any) -> Any:
         """Add to `carried`, and return the object."""
@@ -70,6 +96,8 @@ class RunState:
         accumulation = Accumulation(engine)
         generators = RandomGenerators(engine)
         course = LoopCourse(engine, data, [*self.registered, *self.carried])
+        rounds = LocalRounds(engine, self.local_rounds, data)
+        are_apart = any(current.is_apart(engine.loop) for current in self.local_rounds.values())
         records: list[Component] = [RunSettings(engine), TrackerRuns(engine, self.trackers)]
 
         objects: list[Component] = [models, optimizers, schedulers, *own_objects]
@@ -79,10 +107,11 @@ class RunState:
         whole = Components(
             # Save hooks run with the models. They may draw random numbers, or change what is registered.
             to_capture=[
-                EqualReplicas(engine),
+                *([] if are_apart else [EqualReplicas(engine)]),
                 optimizers,
                 models,
                 data,
+                rounds,
                 generators,
                 accumulation,
                 *own_objects,
@@ -91,14 +120,25 @@ class RunState:
                 *records,
             ],
             # Load hooks run with the models, and what they do cannot be undone. So all other checks come first.
-            to_plan=[accumulation, *own_objects, optimizers, schedulers, data, generators, course, *records, models],
+            to_plan=[
+                accumulation,
+                *own_objects,
+                optimizers,
+                schedulers,
+                data,
+                generators,
+                course,
+                *records,
+                rounds,
+                models,
+            ],
             # Any `load_state_dict` may draw random numbers.
-            to_apply=[*objects_and_data, accumulation, generators, course, *records],
+            to_apply=[*objects_and_data, accumulation, rounds, generators, course, *records],
         )
         if options is None:
             return whole
         by_part: dict[str, list[Component]] = {
-            "models": [models],
+            "models": [models, rounds],
             "optimizers": [optimizers],
             "schedulers": [schedulers],
             "registered": own_objects,

@@ -23,8 +23,6 @@ def merge(flags: Given, config: Config | None, note: Note) -> Given:
     given = from_file | _from_scheduler(flags, from_file) | flags
     if given.get("mixed_precision") == "fp8" and given.get("fp8_backend") in ("TE", "MSAMP"):
         raise UnsupportedError(refusal("fp8", f"fp8_backend {given['fp8_backend']}"))
-    if given.get("dynamo_use_regional_compilation"):
-        raise UnsupportedError(refusal("dynamo_use_regional_compilation"))
     if given.get("enable_cpu_affinity"):
         note("enable_cpu_affinity has no effect: Paceline does not bind processes to cores.")
     return deepspeed.checked(given, flags)

@@ -72,7 +72,7 @@ GROUPS = {
         Setting("dynamo_mode", _MODES, "torch.compile's mode", environment.DYNAMO_MODE, "MODE"),
         Setting("dynamo_use_fullgraph", None, "torch.compile's fullgraph", environment.DYNAMO_FULLGRAPH),
         Setting("dynamo_use_dynamic", None, "torch.compile's dynamic", environment.DYNAMO_DYNAMIC),
-        Setting("dynamo_use_regional_compilation", None),
+        Setting("dynamo_use_regional_compilation", None, "compile only repeated blocks", environment.DYNAMO_REGIONAL),
     ),
     "several machines": (
         Setting("num_machines", parsers.machines, "a number, or a range to go on with fewer", None, "N[:M]"),
@@ -186,7 +186,6 @@ _REFUSED = {
     "TPU training": ("tpu", "no_tpu", "xla", "vm$", "env$", "main_training_function", "downcast_bf16"),
     "SageMaker": ("amazon_sagemaker", "aws_"),
     "FP8 by Transformer Engine or MS-AMP": ("fp8",),
-    "regional compilation": ("dynamo_use_regional_compilation",),
 }
 """How the names begin. A `$` stands for the end of one."""
 

@@ -12,6 +12,7 @@ from paceline.bigmodel.sizes import compute_module_sizes
 from paceline.bigmodel.tensors import normalize_device, slots
 from paceline.compat.operations import is_compiled_module
 from paceline.core import dtensor
+from paceline.training import regions
 
 
 def get_state_dict_from_offload(
@@ -101,7 +102,7 @@ def _bottom_up(module: Module, path: str) -> Iterator[tuple[str, Module]]:
 
 
 def has_compiled_regions(module: Module) -> bool:
-    """Look for modules that `torch.compile` has wrapped.
+    """Look for modules that `torch.compile` has wrapped, or that regional compilation has changed.
 
     Args:
         module: The model.
@@ -109,7 +110,7 @@ def has_compiled_regions(module: Module) -> bool:
     Returns:
         Whether it is or holds one.
     """
-    return any(map(is_compiled_module, module.modules()))
+    return any(is_compiled_module(part) or regions.is_compiled(part) for part in module.modules())
 
 
 def is_repeated_blocks(module: Module) -> bool:

@@ -333,7 +333,7 @@ class AutocastKwargs(KwargsHandler):
 class TorchDynamoPlugin(KwargsHandler):
     """Arguments of `torch.compile`, for each prepared model. Pass it as the `dynamo_plugin` of an `Accelerator`.
 
-    Those of the first four fields that are `None` are read from the `ACCELERATE_DYNAMO_*` variables, which the
+    Fields that are `None`, but for `options`, are read from the `ACCELERATE_DYNAMO_*` variables, which the
     launcher's `--dynamo_*` options set.
 
     Args:
@@ -344,10 +344,8 @@ class TorchDynamoPlugin(KwargsHandler):
             does the former once it has seen a shape change.
         options: A dict of settings for the compiler.
         disable: Leave models uncompiled, whatever the other fields say.
-        use_regional_compilation: Refused if true.
-
-    Raises:
-        UnsupportedError: `use_regional_compilation` is true.
+        use_regional_compilation: Compile only the blocks that a model repeats, such as a transformer's layers. They
+            share one compilation, so it takes less time. A model without such blocks is compiled as a whole.
     """
 
     backend: str | None = None
@@ -359,13 +357,14 @@ class TorchDynamoPlugin(KwargsHandler):
     use_regional_compilation: bool | None = None
 
     def __post_init__(self) -> None:
-        checks.unsupported(use_regional_compilation=self.use_regional_compilation)
         self.backend = self.backend or environment.text(environment.DYNAMO_BACKEND)
         self.mode = self.mode or environment.text(environment.DYNAMO_MODE)
         if self.fullgraph is None and environment.switch(environment.DYNAMO_FULLGRAPH):
             self.fullgraph = True
         if self.dynamic is None and environment.switch(environment.DYNAMO_DYNAMIC):
             self.dynamic = True
+        if self.use_regional_compilation is None and environment.switch(environment.DYNAMO_REGIONAL):
+            self.use_regional_compilation = True
 
     def to_kwargs(self) -> dict[str, Any]:
         """List the settings that an argument or a variable has changed.

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from paceline.config.options import TorchDynamoPlugin
 from paceline.core import nested, ties, torch_private
-from paceline.training import precision
+from paceline.training import precision, regions
 
 _ADDED_MARK = "_paceline_added_this"
 _HOOKED_MARK = "_paceline_takes_plain_names"
@@ -70,18 +70,17 @@ def ddp_of(model: Any) -> DistributedDataParallel | None:
 
 
 def compiled(model: Module, dynamo: TorchDynamoPlugin) -> Module:
-    """The model under `torch.compile`, if the settings ask for that and it is not compiled yet."""
+    """The model under `torch.compile`, if the settings ask for that and it is not compiled yet.
+
+    Regional compilation leaves it without a wrapper, unless it repeats no block.
+    """
     if dynamo.backend in (None, "no") or _compiler_of(model) is not None:
         return model
-    wrapper = torch.compile(
-        model,
-        backend=dynamo.backend,
-        fullgraph=bool(dynamo.fullgraph),
-        mode=dynamo.mode,
-        dynamic=dynamo.dynamic,
-        options=dynamo.options,
-        disable=dynamo.disable,
-    )
+    options = {name: getattr(dynamo, name) for name in ("backend", "mode", "dynamic", "options", "disable")}
+    options["fullgraph"] = bool(dynamo.fullgraph)
+    if dynamo.use_regional_compilation and regions.compile_blocks(bare(model), options):
+        return model
+    wrapper = torch.compile(model, **options)
     if wrapper is not model:
         mark_as_added(cast(Module, wrapper))
     return cast(Module, wrapper)

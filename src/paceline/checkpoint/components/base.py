@@ -12,6 +12,7 @@ A checkpoint has these parts, whose keys are the format:
 | `registered` | for each rank | the states of registered objects |
 | `carried` | for each rank, if there are any | the states of other objects that `prepare` was given |
 | `own_optimizers` | for some ranks | the optimizers' states that are not the main rank's |
+| `local_sgd` | for each rank, under `LocalSGD` | its count of steps, and the weights that are not the main rank's |
 | `inner_optimizers` | once, if there are any | the states of optimizers that others hold and leave out |
 
 `state` may also have `optimizer_records` and `freezing`. A checkpoint without the first is of release 0.1.0.

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from paceline.checkpoint import fit, loading, optimizer_record, optimizer_state, reshard
+from paceline.checkpoint.components import local_rounds
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint, Undo
 from paceline.checkpoint.optimizer_record import Record
 from paceline.checkpoint.reshard import Resharder
@@ -128,6 +129,8 @@ class Optimizers(Component):
         files = saved.info["parts"].get(_OWN_PART, []) if optimizers else []
         if not saved.is_resized:
             files = files[self.engine.topology.world.rank :][:1]
+        elif local_rounds.PART in saved.info["parts"]:
+            files = []  # Under LocalSGD no two are alike. All go on from the main rank's, which that component says.
         parts = [reader.part(_OWN_PART, file) for file in dict.fromkeys(files) if file]
         states = []
         for number, optimizer in enumerate(optimizers):

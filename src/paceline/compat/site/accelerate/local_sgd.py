@@ -1,6 +1,4 @@
-"""Local SGD, which Paceline refuses."""
+"""Local SGD."""
 
 from paceline.compat.refusals import Refused
-
-
-class LocalSGD(Refused): ...
+from paceline.local_sgd import LocalSGD

@@ -21,9 +21,8 @@ from paceline.compat.operations import (
 )
 from paceline.compat.refusals import refused, stand_ins
 from paceline.storage.export import save
+from paceline.training.regions import compile_regions
 from paceline.utils import extract_model_from_parallel, wait_for_everyone
-
-compile_regions = refused("compile_regions")
 
 logger = getLogger(__name__)
 globals().update(
