@@ -12,7 +12,7 @@ from collections import OrderedDict
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from paceline import Accelerator, set_seed
+from paceline import Accelerator, FullyShardedDataParallelPlugin, set_seed
 
 TOUCHED = []
 
@@ -97,6 +97,11 @@ def sound():
             accelerator.log({"loss": kept.losses[-1], "clock": time.time()})
             accelerator.checkpoint(every=100)
         accelerator.log({"mean": sum(kept.losses) / len(kept.losses)})
+
+
+def sharded():
+    plugin = FullyShardedDataParallelPlugin()
+    Run(fsdp_plugin=plugin, global_batch_size=4, reproducible=True).fit()
 
 
 def zipped():

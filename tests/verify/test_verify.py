@@ -49,6 +49,11 @@ def test_planted_fault_is_found_and_named(tmp_path, fault, counts, finding):
     assert re.search(f"not exact: {finding}", done.stdout, re.DOTALL), done.stdout
 
 
+def test_reproducible_sharded_script_is_compared_by_its_whole_weights(verify):
+    verdict, output = verify("sharded", flags=("--num_processes", "2,1"))
+    assert verdict.startswith("exact"), output
+
+
 def test_script_that_fails_shows_its_own_error():
     done = paceline("verify", SCRIPT)
     assert done.returncode == 2

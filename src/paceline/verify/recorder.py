@@ -21,7 +21,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from paceline.core import call_site, rng
+from paceline.core import call_site, dtensor, nested, rng
 from paceline.core.fingerprint import fingerprint
 from paceline.distributed import objects
 from paceline.distributed.process import first_to_say
@@ -116,7 +116,7 @@ class Recorder(Observer):
     def before_step(self) -> None:
         self._thread = threading.get_ident()
         if not self._entry:
-            self._write("initial_weights", fingerprint(self._engine.prepared.all_parameters()))
+            self._write("initial_weights", self._digest(self._engine.prepared.all_parameters()))
         self._rates = self._learning_rates()
 
     def on_step(self) -> None:
@@ -146,12 +146,22 @@ class Recorder(Observer):
             "data": data,
             "random generators": self._generators(),
             "learning rate": self._rates,
-            "weights": fingerprint([weights, parameters]),
+            "weights": self._digest([weights, parameters]),
             "other state": script.state,
             "variables": script.plain,
             "generators": script.generators,
         }
         self._write("update", self._entry)
+
+    def _digest(self, weights: Any) -> int:
+        """A reproducible run is compared with one that has other shards, so there it is of the whole tensors."""
+        if not self._engine.settings.reproducible:
+            return fingerprint(weights)
+
+        def of_whole(tensor: Any) -> int:
+            return fingerprint(tensor.detach().full_tensor() if dtensor.is_sharded(tensor) else tensor)
+
+        return fingerprint(nested.map_tensors(of_whole, weights))
 
     def _begin_update(self, update: int) -> None:
         self._extent.note_update()
