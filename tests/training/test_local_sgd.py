@@ -251,6 +251,23 @@ def test_what_cannot_be_exact_is_refused_or_warned_of(reused_ranks, tmp_path):
     reused_ranks.run(3, work)
 
 
+def test_survivors_know_at_once_that_no_rank_can_stand_in_for_another(tmp_path):
+    def work():
+        job = Local(project_dir=tmp_path)
+        for x, y in job.accelerator.steps(job.train, 4):
+            job.step(x, y)
+            job.accelerator.checkpoint(every=100, on_failure=True)
+        with job.block() as local_sgd:
+            for x, y in job.accelerator.steps(job.train, 5):
+                job.step(x, y)
+                local_sgd.step()
+                with pytest.warns(CheckpointWarning, match="cannot save this run when a process dies"):
+                    job.accelerator.checkpoint(every=100)
+        job.accelerator.end_training()
+
+    ranks.run(2, work)
+
+
 def test_disabled_one_leaves_ddp_at_work(reused_ranks):
     got = reused_ranks.run(3, lambda: train(paceline, lambda *args, **_: LocalSGD(*args, None, enabled=False)))
     assert torch.equal(got[0], got[1]) and not torch.equal(got[0][0], got[0][1])

@@ -26,6 +26,7 @@ from paceline import (
     init_empty_weights,
     load_and_quantize_model,
 )
+from paceline.checkpoint.failure.keeper import Keeper
 
 WIDTH = 64
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "fp32"}
@@ -251,7 +252,12 @@ def test_torchaos_optimizer_resumes_exactly_without_a_pickle(reused_ranks, tmp_p
         libraries.torchao()
         with torch.compiler.set_stance("force_eager"):
             job = check_resume(tmp_path, dense, f"torchao.AdamW{bits}bit", dict)
-        return type(next(iter(job.optimizer.state.values()))["exp_avg"]).__name__
+        moment = next(iter(job.optimizer.state.values()))["exp_avg"]
+        mark = Keeper().keep(moment, ())  # What checkpoint(on_failure=True) holds.
+        before = moment.dequantize()
+        moment.codes.zero_()
+        assert torch.equal(mark.value().dequantize(), before) and not torch.equal(moment.dequantize(), before)
+        return type(moment).__name__
 
     assert reused_ranks.run(3, work) == [f"OptimState{bits}bit"] * 3
 

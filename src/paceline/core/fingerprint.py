@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from paceline.core import dtensor, nested, raw_memory
+from paceline.core import composite, dtensor, nested, raw_memory
 
 
 def fingerprint(value: Any) -> int:
@@ -52,9 +52,9 @@ def _feed(digest: Any, value: Any) -> None:
 
 
 def _feed_tensor(digest: Any, tensor: torch.Tensor) -> None:
-    part: Any = dtensor.local(tensor)
-    if hasattr(part, "__tensor_flatten__") and not part.is_nested:  # It is made of others, as a quantized state is.
-        _feed(digest, [getattr(part, name) for name in part.__tensor_flatten__()[0]])
+    part = dtensor.local(tensor)
+    if composite.is_one(part):
+        _feed(digest, composite.taken_apart(part))
     elif part.layout == torch.strided and not part.is_nested:
         digest.update(tensor_bytes(part).cpu().numpy())
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.core import dtensor, threads, ties, torch_private
+from paceline.core import composite, dtensor, threads, ties, torch_private
 from paceline.core.errors import CheckpointError
 
 _STORED_DTYPES = {
@@ -90,22 +90,6 @@ def with_ties(state: Encoded) -> dict[str, torch.Tensor]:
     return {**state.tensors, **{name: state.tensors[key] for name, key in named.items()}}
 
 
-def _is_trusted_wrapper(kind: Any) -> bool:
-    """Whether it is a tensor made of others, which `torch.load` has been told to trust, as by torchao."""
-    return hasattr(kind, "__tensor_flatten__") and any(kind is one for one in torch.serialization.get_safe_globals())
-
-
-def _trusted_wrapper(name: str) -> Any:
-    for kind in torch.serialization.get_safe_globals():
-        if isinstance(kind, type) and _name_of(kind) == name and _is_trusted_wrapper(kind):
-            return kind
-    raise CheckpointError(f"The checkpoint has a tensor of the class {name}. Import its library before loading.")
-
-
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
 class _Encoder:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -141,10 +125,8 @@ class _Encoder:
         if dtensor.is_sharded(value):
             key = self._store(dtensor.summed(value), path, self.result.sharded)
             return {"is": "sharded", "shard": key, "shape": list(value.shape), "dtype": str(value.dtype)}
-        if _is_trusted_wrapper(type(value)):
-            names, settings = value.__tensor_flatten__()
-            parts = [{name: getattr(value, name) for name in names}, settings, value.shape, value.stride()]
-            return {"is": "tensor subclass", "class": _name_of(type(value)), "items": self._items(parts, path)}
+        if composite.is_one(value):
+            return {"is": "composite tensor", "items": self._items(composite.taken_apart(value), path)}
         return self._pickle(value, path)
 
     def _items(self, values: Any, path: str) -> list[Any]:
@@ -260,10 +242,10 @@ class _Decoder:
     def _collection(self, tag: str, node: dict[str, Any], items: list[Any]) -> Any:
         if tag == "deque":
             return collections.deque(items, node["limit"])
-        if tag in ("sparse", "complex tensor", "tensor subclass"):
+        if tag in ("sparse", "complex tensor", "composite tensor"):
             self.fill()
-        if tag == "tensor subclass":
-            return _trusted_wrapper(node["class"]).__tensor_unflatten__(*items)
+        if tag == "composite tensor":
+            return composite.put_together(*items)
         if tag == "sparse":
             return torch.sparse_coo_tensor(
                 items[0], items[1], node["shape"], is_coalesced=node["coalesced"], check_invariants=True

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.core import dtensor, ties, torch_private
+from paceline.core import composite, dtensor, ties, torch_private
 from paceline.core.errors import CheckpointError
 
 SMALL_STATE_BYTES = 128 << 20
@@ -169,6 +169,8 @@ class _Freezer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Pickle asks once for each object, and not at all for built-in ones."""
         if isinstance(value, Tensor):
+            if type(value) is not Tensor and composite.is_one(value):
+                return composite.put_together, tuple(composite.taken_apart(value))
             self.tensors.append(value)
             return _tensor_at, (len(self.tensors) - 1,)
         if type(value) is Prepickled:

@@ -151,7 +151,8 @@ class Marks:
             self.is_stepping = False
         if self._world.size > 1:
             self._leave_bequest(capture, needed)
-        if self._world.size > 1 and self._serial.bit_count() == 1:
+        has_just_parted = bool(self._run.local_rounds) and not self.findings.training_differs
+        if self._world.size > 1 and (self._serial.bit_count() == 1 or has_just_parted):
             self._compare(kept.value())
             self._leave_bequest(capture, needed)  # More may have turned out to be this rank's own.
 
@@ -223,6 +224,7 @@ class Marks:
     def _compare(self, contents: Contents) -> None:
         findings = self.findings
         training_differs, script_differs = own_state.differences(self._world, self.digests(contents))
+        training_differs |= bool(self._run.local_rounds)  # Under LocalSGD, also if the weights were just averaged.
         if training_differs and not findings.training_differs:
             warn(_NO_REPLICAS, CheckpointWarning)
         findings.training_differs |= training_differs
