@@ -222,6 +222,14 @@ def test_pickled_job_and_its_optimizer_alone_go_on_under_the_config():
     assert (alone.state[weight]["exp_avg"] - 0.9 * before).norm().item() == pytest.approx(0.1 * 0.5)
 
 
+def test_checkpoint_of_the_real_deepspeed_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "pytorch_model").mkdir()
+    for name in ("latest", "random_states_0.pkl", "pytorch_model/mp_rank_00_model_states.pt"):
+        (tmp_path / name).touch()
+    with pytest.raises(paceline.ResumeError, match=r"written by DeepSpeed.*zero_to_fp32\.py"):
+        Job(config(2, **WHOLE)).accelerator.load_state(tmp_path)
+
+
 def one_weight(given, **options):
     accelerator = under(given, **options)
     model = nn.Linear(1, 1, bias=False)

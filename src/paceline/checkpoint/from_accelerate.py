@@ -15,7 +15,7 @@ from paceline.checkpoint.components.optimizers import Optimizers
 from paceline.checkpoint.reshard import Resharder
 from paceline.checkpoint.run_state import RunState
 from paceline.core import ties
-from paceline.core.errors import CheckpointError, ResumeWarning, warn
+from paceline.core.errors import CheckpointError, ResumeError, ResumeWarning, warn
 from paceline.storage import export, tensor_files
 from paceline.training import wrappers
 from paceline.training.engine import Engine
@@ -30,6 +30,7 @@ def restore(run: RunState, location: str, options: LoadOptions) -> None:
     engine = run.engine
     prepared = engine.prepared
     directory = Path(location)
+    refuse_deepspeeds(directory)
     resharder = Resharder() if engine.strategy.has_shards else None
 
     def known(members: list[Any]) -> list[Any]:
@@ -63,6 +64,15 @@ def restore(run: RunState, location: str, options: LoadOptions) -> None:
         plan.apply()
     for message in (message for plan in plans for message in plan.findings):
         warn(message, ResumeWarning)
+
+
+def refuse_deepspeeds(directory: Path) -> None:
+    """Raise if DeepSpeed wrote this checkpoint. `Trainer` would go on from it without the optimizer's state."""
+    if (directory / "latest").is_file() and any(directory.glob("*/*_model_states.pt")):
+        raise ResumeError(
+            f"{directory} was written by DeepSpeed, whose checkpoints Paceline cannot resume. Export the weights with "
+            "the zero_to_fp32.py that lies there, and start a new run from those."
+        )
 
 
 def _plan_states(holders: list[Any], states: list[Any]) -> Restore:
