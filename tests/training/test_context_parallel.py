@@ -290,6 +290,8 @@ def test_what_would_see_only_a_stretch_is_refused(reused_ranks):
             "has not called scaled_dot_product_attention": lambda hidden, _: hidden,
             "softmax works along": lambda hidden, _: (hidden @ hidden.mT).softmax(-1),
             "conv1d works along": lambda hidden, _: nn.Conv1d(5, 5, 3)(functional.pad(hidden.mT, (2, 0))),
+            "conv1d works along the": lambda hidden, _: functional.conv1d(hidden.mT, weight=torch.ones(5, 5, 2)),
+            "batch_norm works along": lambda hidden, _: nn.BatchNorm1d(5)(hidden.mT),
             "lstm works along": lambda hidden, _: nn.LSTM(5, 5, batch_first=True)(hidden),
             "need_weights=False": lambda hidden, _: nn.MultiheadAttention(5, 1, batch_first=True)(*[hidden] * 3),
         }
@@ -306,6 +308,17 @@ def test_what_would_see_only_a_stretch_is_refused(reused_ranks):
         for positions in (slice(4), None):
             with pytest.warns(TrainingWarning, match="its positions") if rank else contextlib.nullcontext():
                 step(lambda hidden, table, at=positions: attend(hidden + table[at or torch.arange(4)]))
+        suspected = [
+            ("shifts the sequence", lambda hidden: hidden[..., :-1, :]),
+            ("first or last token", lambda hidden: hidden[:, 0]),
+            ("calls mean along", lambda hidden: hidden.mean(1)),
+            ("calls cumsum along", lambda hidden: torch.cumsum(hidden, dim=-2)),
+            ("calls roll along", lambda hidden: hidden.roll(1, 1)),
+        ]
+        for message, mix in suspected:
+            with pytest.warns(TrainingWarning, match=message):
+                step(lambda hidden, _, mix=mix: mix(attend(hidden)[:, 0]))
+        step(lambda hidden, _: attend(hidden).mean(1)[..., 1:].cumsum(-1).sum(-1).mean(1))
         with pytest.warns(ConfigurationWarning, match="all compute the whole of it"):
             accelerator.backward(accelerator.prepare(nn.Linear(1, 1))(torch.ones(1)).sum())
         with pytest.raises(DataError, match="different buffers"):
@@ -353,6 +366,19 @@ def test_what_a_transformers_model_would_get_wrong_is_refused(reused_ranks):
             call(llama, input_ids=tokens, labels=tokens, shift_labels=tokens.clone())
         with pytest.raises(UnsupportedError, match="'dynamic' depend on the last position"):
             call(language_model("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0}), input_ids=tokens)
+        auto = pytest.importorskip("transformers").AutoModelForSequenceClassification
+        with pytest.raises(UnsupportedError, match="one answer for a whole sequence"):
+            call(auto.from_config(language_model("llama", pad_token_id=0).config), input_ids=tokens)
+        faults = {
+            "layers of the type 'linear_attention'": {"layer_types": ["full_attention", "linear_attention"]},
+            "attn_temperature_tuning": {"attn_temperature_tuning": True, "floor_scale": LENGTH},
+            "Pass decoder_input_ids": {"is_encoder_decoder": True},
+        }
+        for message, config in faults.items():
+            model = language_model("llama")
+            model.config.update(config)
+            with pytest.raises((UnsupportedError, ConfigurationError), match=message):
+                call(model, input_ids=tokens)
         llama.set_attn_implementation("eager")
         with pytest.raises(ConfigurationError, match="attn_implementation='sdpa'"):
             call(llama, input_ids=tokens)

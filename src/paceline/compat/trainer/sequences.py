@@ -21,6 +21,7 @@ def adopt(accelerator: Any, base: Any) -> None:
     ranks = accelerator._engine.topology.sequence.size
     if ranks == 1:
         return
+    accelerator._engine.sequences.follows_mixing = False
     # For `sp_size`, `Trainer` would call DeepSpeed's own functions.
     shown = replace(accelerator.parallelism_config, cp_size=ranks, cp_backend="torch", sp_size=1)
     accelerator.parallelism_config = vars(accelerator.state)["parallelism_config"] = shown

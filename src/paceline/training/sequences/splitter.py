@@ -37,6 +37,8 @@ class SequenceSplitter:
         self.blocks = 0
         """How many have begun."""
         self.is_splitting = False
+        self.follows_mixing = True
+        """Whether to warn of calls that seem to work along the sequence. `Trainer` has checks of its own."""
         self._watch: SequenceWatch | None = None
         """That of the last block."""
         self._has_run_model = False
@@ -106,6 +108,7 @@ class SequenceSplitter:
     @contextmanager
     def _watching(self, watch: SequenceWatch) -> Iterator[None]:
         self._watch = watch
+        watch.follows_mixing = self.follows_mixing
         self._has_run_model = self._is_training = False
         known: list[Any] = []
         with ExitStack() as stack:
@@ -142,6 +145,13 @@ class SequenceSplitter:
             raise ConfigurationError(
                 "Inside maybe_context_parallel the model has not called scaled_dot_product_attention, so its tokens "
                 "have seen only their own stretch of the sequence. Compute attention with that function."
+            )
+        if watch.mixing:
+            warn(
+                f"Inside maybe_context_parallel something {watch.mixing}, or so it seems from the tensor's shape. "
+                "This process has only a stretch of it, so the result would not be that of one process. Shift labels "
+                "before the block, and let tokens meet only in scaled_dot_product_attention.",
+                TrainingWarning,
             )
         if watch.has_counted_from_zero:
             warn(

@@ -22,6 +22,8 @@ from paceline.training.sequences import attention
 from paceline.training.sequences.watch import SequenceWatch
 
 _IGNORED = -100
+_BY_ATTENTION = ("full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp")
+"""The `layer_types` in which tokens meet in attention or not at all."""
 _ROPE_BY_LENGTH = ("dynamic", "longrope")
 
 
@@ -40,6 +42,7 @@ class TransformersModels:
         self._watch = watch
         self._shift_labels: Tensor | None = None
         """Those of the call in progress."""
+        self._follows_mixing = watch.follows_mixing
 
     @contextmanager
     def adapted(self, models: list[Any]) -> Iterator[None]:
@@ -60,6 +63,10 @@ class TransformersModels:
     def _before_call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs if args else kwargs
         self._shift_labels = given.get("shift_labels")
+        self._watch.follows_mixing = False  # These models compute much that no loss uses, such as a pooled output.
+        tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+        if tokens is not None:
+            _check_call(model, given, tokens.shape[1] * self._group.size)
         is_causal = model.can_generate() and not model.config.is_encoder_decoder
         if is_causal and given.get("labels") is not None and self._shift_labels is None:
             raise ConfigurationError(
@@ -69,7 +76,6 @@ class TransformersModels:
             )
         if given.get("position_ids") is not None:
             return args, kwargs
-        tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         if tokens is None or not _rope_settings(model.config) or model.config.sub_configs:
             raise ConfigurationError(
                 f"Inside maybe_context_parallel, {type(model).__name__} would number each stretch's tokens from the "
@@ -82,6 +88,8 @@ class TransformersModels:
     def _after_call(self, model: Any, _: Any, kwargs: dict[str, Any], output: Any) -> None:
         shift_labels = self._shift_labels
         self._shift_labels = None
+        self._watch.follows_mixing = self._follows_mixing
+        _check_head(model, output)
         has_loss = getattr(output, "loss", None) is not None and model.can_generate()
         if has_loss and shift_labels is not None and not self._watch.has_read(shift_labels):
             raise UnsupportedError(
@@ -125,11 +133,46 @@ def _check_config(model: Any) -> None:
             f"Context parallelism works through scaled_dot_product_attention, but {type(model).__name__} uses "
             f"{config._attn_implementation!r}. Load it with attn_implementation='sdpa'."
         )
+    layers = getattr(config.get_text_config(), "layer_types", None) or ()
+    if other := next((layer for layer in layers if layer not in _BY_ATTENTION), None):
+        raise UnsupportedError(
+            f"{type(model).__name__} has layers of the type {other!r}, in which tokens meet outside "
+            "scaled_dot_product_attention. They would see only their own stretch, so leave out context parallelism."
+        )
     settings = str(_rope_settings(config.get_text_config()))
     if kind := next((kind for kind in _ROPE_BY_LENGTH if repr(kind) in settings), None):
         raise UnsupportedError(
             f"Rotary embeddings of the type {kind!r} depend on the last position, which differs between the stretches "
             "of a split sequence. Use a fixed scaling, such as 'yarn', or leave out context parallelism."
+        )
+
+
+def _check_call(model: Any, given: dict[str, Any], length: int) -> None:
+    config = model.config.get_text_config()
+    if getattr(config, "attn_temperature_tuning", False) and length >= getattr(config, "floor_scale", 0):
+        raise UnsupportedError(
+            f"{type(model).__name__} has attn_temperature_tuning, which numbers each stretch's tokens from the start "
+            f"whatever position_ids says. That changes a sequence of {length} tokens. Keep sequences shorter than the "
+            "config's floor_scale, or leave out context parallelism."
+        )
+    has_decoder_inputs = any(given.get(name) is not None for name in ("decoder_input_ids", "decoder_inputs_embeds"))
+    if model.config.is_encoder_decoder and not has_decoder_inputs:
+        raise ConfigurationError(
+            f"Inside maybe_context_parallel, {type(model).__name__} would make its decoder's inputs by a shift within "
+            "each stretch. Pass decoder_input_ids, made before the block and listed in its buffers."
+        )
+
+
+def _check_head(model: Any, output: Any) -> None:
+    """A head that scores a whole sequence, or picks one of its tokens, would do that for the stretch."""
+    logits = getattr(output, "logits", None)
+    is_pooled = isinstance(logits, Tensor) and logits.ndim < 3 and not model.can_generate()
+    has_loss = getattr(output, "loss", None) is not None
+    if is_pooled or (has_loss and any(hasattr(output, name) for name in ("start_logits", "seq_relationship_logits"))):
+        raise UnsupportedError(
+            f"The head of {type(model).__name__} gives one answer for a whole sequence, and inside "
+            "maybe_context_parallel it sees only a stretch. Context parallelism needs a loss that is a mean over "
+            "tokens, so leave it out for this model."
         )
 
 

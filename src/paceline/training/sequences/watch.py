@@ -1,7 +1,7 @@
 """Sees each call into torch while sequences are split. Attention is done over the whole sequence.
 
 Any other call that works along the sequence would see one stretch, and give a wrong result with no error. Those that
-can be told are refused. Counting positions from 0 may be such a fault, and is noted.
+can be told are refused. Counting positions from 0 may be such a fault, and is noted, as is what `mixing` finds.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from paceline.core.errors import ConfigurationError, UnsupportedError
 from paceline.distributed.process import Runtime
-from paceline.training.sequences import attention
+from paceline.training.sequences import attention, mixing
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _ALONG_LAST_DIMENSION = (
@@ -40,6 +40,10 @@ class SequenceWatch(TorchFunctionMode):
         self.follows_positions = False
         """Whether to look for positions that are counted from 0."""
         self._counts_from_zero: list[Tensor] = []
+        self.follows_mixing = True
+        """Whether to look for calls that seem to work along the sequence."""
+        self.mixing: str | None = None
+        """What the first of those does."""
 
     def has_read(self, buffer: Tensor) -> bool:
         """Whether a tensor has been computed from this one."""
@@ -51,6 +55,16 @@ class SequenceWatch(TorchFunctionMode):
         unread = dict(self._unread)
         yield
         self._unread = unread
+
+    @contextmanager
+    def not_following_mixing(self) -> Iterator[None]:
+        """What is computed inside is known to be right, or has been looked at before."""
+        before = self.follows_mixing
+        self.follows_mixing = False
+        try:
+            yield
+        finally:
+            self.follows_mixing = before
 
     @property
     def has_counted_from_zero(self) -> bool:
@@ -72,13 +86,15 @@ class SequenceWatch(TorchFunctionMode):
             return self._call_watched(func, types, args, kwargs)
         if func is torch.autograd.backward:
             return self._backward_of_several(*args, **kwargs)
-        if args and self._works_along_sequence(func, *args):
+        if args and self._works_along_sequence(func, kwargs, *args):
             raise ConfigurationError(
                 f"Inside maybe_context_parallel, {func.__name__} works along the sequence, of which this process has "
                 "only a stretch. Tokens may meet only in scaled_dot_product_attention. For nn.MultiheadAttention, pass "
                 "need_weights=False."
             )
         result = func(*args, **kwargs)
+        if self.follows_mixing and self.mixing is None:
+            self.mixing = mixing.described(func, args, kwargs, self._lengths)
         if self._unread and isinstance(result, Tensor):
             for argument in (*args, *kwargs.values()):
                 if argument is not result:
@@ -94,7 +110,7 @@ class SequenceWatch(TorchFunctionMode):
         """Checkpointed blocks run again in there. torch does not report a call that has edges in place of tensors."""
         losses = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         edges = [torch.autograd.graph.get_gradient_edge(loss) for loss in losses]
-        with self:
+        with self.not_following_mixing(), self:
             torch.autograd.backward(edges, grad_tensors, *options, **named)
         self.awaits_backward = False
 
@@ -107,15 +123,15 @@ class SequenceWatch(TorchFunctionMode):
         with self:
             return redispatch(func, types, args, kwargs)
 
-    def _works_along_sequence(self, func: Any, first: Any, second: Any = None, *_: Any) -> bool:
+    def _works_along_sequence(self, func: Any, named: dict[str, Any], first: Any, *others: Any) -> bool:
         if func in _RECURRENT:
             return first.ndim < 3 or any(length in self._lengths for length in first.shape[:2])
         if func in _SOFTMAX:
             is_square = first.ndim >= 3 and first.shape[-1] in self._lengths and first.shape[-2] in self._lengths
             return is_square and (first.ndim > 3 or self.follows_positions)
-        if func in _ALONG_LAST_DIMENSION or (func is torch.conv1d and second.shape[-1] > 1):
-            # A causal convolution may have padded the stretch.
-            padding = second.shape[-1] - 1 if func is torch.conv1d else 0
+        # A causal convolution may have padded the stretch.
+        padding = _kernel_width(*others, **named) - 1 if func is torch.conv1d else 0
+        if padding or func in _ALONG_LAST_DIMENSION or (func is functional.batch_norm and named.get("training")):
             return first.ndim == 3 and not {first.shape[-1], first.shape[-1] - padding}.isdisjoint(self._lengths)
         return False
 
@@ -132,3 +148,7 @@ class SequenceWatch(TorchFunctionMode):
         parts = index if isinstance(index, tuple) else (index,)
         firsts = [slice(length) for length in self._lengths]
         return table.grad_fn is None and any(isinstance(part, slice) and part in firsts for part in parts)
+
+
+def _kernel_width(weight: Tensor, *_: Any, **__: Any) -> int:
+    return weight.shape[-1]
