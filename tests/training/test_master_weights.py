@@ -18,6 +18,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 from paceline import Accelerator, ConfigurationError, GradScalerKwargs, ResumeWarning, TrainingWarning, set_seed
 from paceline.cli.main import main
+from paceline.compat.fsdp import load_fsdp_model, save_fsdp_model
+from paceline.config.fsdp import FullyShardedDataParallelPlugin as Plugin
 
 BF16 = torch.bfloat16
 ADAGRAD = functools.partial(torch.optim.Adagrad, initial_accumulator_value=0.25)
@@ -50,7 +52,9 @@ class Job:
         self.model = model = Network().to(dtype)
         if dtype is torch.float16:  # Loss scaling needs all gradients in shards.
             model.gain = nn.Parameter(torch.ones(1, dtype=dtype))
-        if widened:
+        if widened == "all":
+            model.float()
+        elif widened:
             model.float().frozen[1].weight.data = model.frozen[1].weight.detach()
         members = [model, kind(model.parameters(), 1e-5)][::order]
         self.model, self.optimizer = [accelerator.prepare(member) for member in members][::order]
@@ -136,6 +140,12 @@ def test_checkpoint_without_master_weights_resumes_and_what_cannot_have_them_is_
         assert any("saved as torch.bfloat16" in str(warning.message) for warning in caught)
         assert_equal(job.masters()["tokens.weight"], old.masters()["tokens.weight"].float())
         assert {state["exp_avg"].dtype for state in job.train(1).optimizer.state.values()} == {torch.float32}
+        job = Job({})
+        job.model.frozen.requires_grad_()
+        with torch.inference_mode():
+            job.model(torch.arange(6))
+        assert job.train(1).masters()["frozen.1.weight"].dtype == torch.float32
+        job = Job({}, reproducible=True, global_batch_size=3)
         job.model.frozen.requires_grad_()
         with pytest.raises(
             ConfigurationError, match=r"frozen\.1\.weight of model 0 was frozen .* Freeze it only after"
@@ -150,6 +160,44 @@ def test_checkpoint_without_master_weights_resumes_and_what_cannot_have_them_is_
         assert split.weight.dtype == torch.float32 and optimizer.param_groups[0]["params"][0] is split.weight
 
     reused_ranks.run(3, work)
+
+
+@pytest.mark.parametrize(
+    ("size", "layout"),
+    [
+        (1, {}),
+        (3, {}),
+        (3, {"transformer_cls_names_to_wrap": ["Block", "Sequential"]}),
+        (3, {"sharding_strategy": "NO_SHARD"}),
+    ],
+    ids=str,
+)
+def test_weights_that_are_unfrozen_later_get_masters_and_resume_exactly(reused_ranks, tmp_path, size, layout):
+    def unfrozen(job):
+        job.train(1).accelerator.unwrap_model(job.model).frozen.requires_grad_()
+        return job.train(2)
+
+    def work():
+        job = unfrozen(Job(layout, kind=ADAGRAD))
+        oracle = Job(layout, kind=ADAGRAD, widened="all")
+        slack = 1e-7 if "sharding_strategy" in layout else 0  # DDP's first average is in bf16.
+        torch.testing.assert_close(job.masters(), unfrozen(oracle).masters(), atol=slack, rtol=0)
+        trained = job.masters()["frozen.1.weight"]
+        assert (trained != trained.to(BF16)).float().mean() > 0.5
+        job.accelerator.save_state(tmp_path)
+        resumed = Job(layout, kind=ADAGRAD, seed=1)
+        resumed.accelerator.load_state(tmp_path)
+        assert_equal(resumed.train().masters(), job.train().masters())
+        for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT") if size > 1 and not layout else ():
+            files = Plugin(state_dict_type=kind)
+            save_fsdp_model(files, job.accelerator, job.model, tmp_path / kind)
+            resumed = Job(layout, seed=1)
+            load_fsdp_model(files, resumed.accelerator, resumed.model, tmp_path / kind)
+            assert_equal(resumed.masters()["frozen.1.weight"], job.masters()["frozen.1.weight"])
+        exported = job.accelerator.get_state_dict(job.model)
+        assert not exported or exported["frozen.1.weight"].dtype == BF16
+
+    reused_ranks.run(size, work)
 
 
 def test_trainer_resumes_from_the_masters_and_exports_the_models_type(tmp_path):

@@ -1,5 +1,6 @@
 """Under `reproducible=True` a sharded run has the bits of an unsharded one, on any number of ranks."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -17,7 +18,7 @@ from torch.distributed import fsdp
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from paceline import Accelerator, ConfigurationError, GradScalerKwargs, ResumeWarning, set_seed
+from paceline import Accelerator, ConfigurationError, GradScalerKwargs, ResumeWarning, TrainingWarning, set_seed
 from paceline.data import partition
 from paceline.training.strategies import exact_steps, ordered_sum, whole_norm
 
@@ -320,6 +321,41 @@ def test_checkpoint_of_a_fused_optimizer_says_that_the_bits_change():
     assert not optimizer.param_groups[0]["fused"]
 
 
+def test_resume_says_so_if_the_plugin_changes_the_order_of_the_sums(reused_ranks, tmp_path):
+    class Stop(Exception):
+        pass
+
+    def stage(layout, folder, warns):
+        def pause(accelerator):
+            if accelerator.sync_gradients:
+                accelerator.checkpoint()
+                accelerator.end_training()
+                raise Stop
+
+        said = pytest.warns(ResumeWarning, match="depends on the fsdp_plugin") if warns else contextlib.nullcontext()
+        with said, pytest.raises(Stop):
+            train("shared input", layout, folder, pause)
+
+    for size, layout, warns in [(1, (), False), (3, {}, True), (1, {}, False), (1, (), True)]:
+        reused_ranks.run(size, stage, layout, tmp_path, warns)
+
+
+def test_torchs_clipping_of_shards_is_warned_of(reused_ranks):
+    def work():
+        accelerator = Accelerator(**sharded.settings({}), global_batch_size=3, reproducible=True)
+        model = nn.Linear(4, 6, bias=False)
+        loader = DataLoader(torch.ones(6, 4), 1)
+        model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)
+        for batch, foreach in zip(loader, (None, False), strict=True):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch).sum())
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=foreach)
+                with pytest.warns(TrainingWarning, match="Use accelerator.clip_grad_norm_"):
+                    optimizer.step()
+
+    reused_ranks.run(3, work)
+
+
 class Twice(nn.Module):
     """torch's FSDP leaves one of the two gradients behind."""
 
@@ -334,12 +370,13 @@ class Twice(nn.Module):
 
 def test_what_would_have_other_bits_is_refused(reused_ranks):
     def step(model=None, kind=torch.optim.SGD, backward=None, plugin=None, closure=None, freezes=False, **settings):
+        penalty = settings.pop("penalty", lambda _: 0)
         accelerator = Accelerator(**sharded.settings(plugin or {}), global_batch_size=6, reproducible=True, **settings)
         model = model or nn.Linear(4, 6, bias=False)
         model, optimizer = accelerator.prepare(model, kind(model.parameters(), 0.1))
         for batch in accelerator.prepare(DataLoader(torch.ones(6, 4), 1)):
             with accelerator.accumulate(model):
-                (backward or accelerator.backward)(model(batch).sum())
+                (backward or accelerator.backward)(model(batch).sum() + penalty(next(model.parameters())))
                 optimizer.step(closure)
                 next(model.parameters()).requires_grad_(not freezes)
 
@@ -360,6 +397,7 @@ def test_what_would_have_other_bits_is_refused(reused_ranks):
             "use_reentrant=False": {"model": Twice(), "plugin": {"transformer_cls_names_to_wrap": "Linear"}},
             "SyncBatchNorm": {"model": nn.SyncBatchNorm(4)},
             "sharded already": {"model": fsdp.fully_shard(nn.Linear(4, 6))},
+            "outside the model's forward pass": {"penalty": lambda weight: weight.full_tensor().square().sum()},
             "must come from accelerator.backward": {"backward": torch.Tensor.backward},
         }
         for message, options in refused.items():

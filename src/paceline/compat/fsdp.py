@@ -74,12 +74,15 @@ def load_fsdp_model(
     Returns:
         The missing and unexpected keys, as `load_state_dict` gives them.
     """
-    state = _weights(model, adapter_only)
     module = wrappers.bare(model)
     whole, folder = _places(Path(input_dir, MODEL_NAME), model_index)
     accelerator.wait_for_everyone()
-    if whole.exists():
-        state = reshard.Resharder().like(torch.load(whole, "cpu", weights_only=True, mmap=True), state)
+    saved = torch.load(whole, "cpu", weights_only=True, mmap=True) if whole.exists() else None
+    if master_weights.left_in_half(module):
+        accelerator._engine.late_masters.repeat(module, _saved_masters(saved, folder))
+    state = _weights(model, adapter_only)
+    if saved is not None:
+        state = reshard.Resharder().like(saved, state)
     else:
         _dcp().load({"model": state}, checkpoint_id=folder)
     if adapter_only and is_peft_model(module):
@@ -228,6 +231,14 @@ def _weights(model: Module, adapter_only: bool) -> dict[str, Any]:
     if adapter_only and is_peft_model(module):
         return dict(_peft().get_peft_model_state_dict(module, adapter_name=module.active_adapter))
     return module.state_dict()
+
+
+def _saved_masters(whole: dict[str, Any] | None, folder: Path) -> list[str]:
+    """The names of the weights that were saved in fp32, although the model came in half precision."""
+    if whole is not None:
+        return [name for name, value in whole.items() if getattr(value, "dtype", None) is torch.float32]
+    record = Path(folder, merge.OWN_DTYPES)
+    return list(json.loads(record.read_text())) if record.is_file() else []
 
 
 def _by_name(optimizer: Any, model: Module) -> dict[str, Any]:

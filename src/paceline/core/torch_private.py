@@ -331,10 +331,57 @@ def replace_tensor_tables(module: torch.nn.Module, convert: Callable[[dict[str, 
 
 def gathered_parameters(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each shard of an FSDP unit that has run, with the whole parameter that stands in its place meanwhile."""
+    records = [record for group in _fsdp_groups(unit) for record in group.fsdp_params]
+    return [(one.sharded_param, one._unsharded_param) for one in records if hasattr(one, "_unsharded_param")]
+
+
+def reduce_left_gradients(unit: Any) -> None:
+    """End a backward pass once more, for all FSDP units of this one's model. That reduces their gathered gradients."""
+    with torch.no_grad():
+        unit._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def gathers_in_fixed_type(unit: Any) -> bool:
+    """Whether an FSDP unit converts its shards as it gathers them, so that their own type may change."""
+    return all(group.mp_policy.param_dtype is not None for group in _fsdp_groups(unit))
+
+
+def reread_shards(unit: Any) -> None:
+    """Have an FSDP unit, which is not gathered now, take up its shards' present memory."""
+    with torch.no_grad():
+        for group in _fsdp_groups(unit):
+            for record in group.fsdp_params:
+                record.reset_sharded_param()
+                record.init_dtype_attrs(group.mp_policy)
+
+
+def reread_trained_types(unit: Any) -> None:
+    """FSDP takes the types of a unit's gradients from what is trained in its first forward pass. Take them again."""
+    for group in _fsdp_groups(unit):
+        group._init_mp_dtypes()
+
+
+def replace_shard_data(parameter: Any, values: Any) -> None:
+    """`parameter.data = values` for DTensors, where that alone changes only the wrapper."""
+    parameter.data = values
+    parameter._local_tensor = values._local_tensor
+    parameter._spec = values._spec
+
+
+def is_node_at_unit_inputs(node: Any) -> bool:
+    """Whether this node of a graph is the one through which FSDP passes a unit's inputs."""
+    return type(node).__name__ == "RegisterPostBackwardFunctionBackward"
+
+
+def place_in_forward(node: Any) -> int:
+    """Grows with each node that the forward pass adds to a graph."""
+    return int(node._sequence_nr())
+
+
+def _fsdp_groups(unit: Any) -> list[Any]:
     state = unit._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)])
-    records = [record for group in groups for record in group.fsdp_params if hasattr(record, "_unsharded_param")]
-    return [(record.sharded_param, record._unsharded_param) for record in records]
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return [group for group in groups if group is not None]
 
 
 def last_seeding() -> tuple[Any, ...]:

@@ -19,12 +19,14 @@ from paceline.loop.batch_info import BatchInfo
 from paceline.loop.iteration import Iteration
 from paceline.loop.state import Loop
 from paceline.training import global_batch, hidden_state, loss_weighting, master_weights, wrappers
+from paceline.training.late_masters import LateMasters
 from paceline.training.optimizer import PreparedOptimizer, accumulating, has_shards, is_optimizer
 from paceline.training.prepared import Prepared
 from paceline.training.scheduler import PreparedScheduler, is_scheduler
 from paceline.training.sequences.splitter import SequenceSplitter
 from paceline.training.strategies import choose
 from paceline.training.strategies.base import ModelSettings
+from paceline.training.strategies.unit_inputs import InputOrder
 
 
 class Engine:
@@ -48,6 +50,8 @@ class Engine:
     def _start_with(self, prepared: Prepared) -> None:
         self.prepared = prepared
         self.strategy = choose.for_whole_models(self.loop, self.topology, self.settings, prepared)
+        self.late_masters = LateMasters(prepared, self.settings.reproducible)
+        self.input_order = InputOrder()
         self.sequences = SequenceSplitter(self.topology, prepared)
         self._iteration: Iteration | None = None
         """The one whose batch last entered `accumulate()`."""
@@ -57,8 +61,6 @@ class Engine:
         """The ids of the models that have entered `accumulate()` with it."""
         self._repeats = False
         """The micro-batch before that one had the same models."""
-        self._without_masters: dict[str, torch.Tensor] = {}
-        """Frozen half-precision parameters of models that have master weights."""
 
     def __getstate__(self) -> dict[str, Any]:
         prepared = self.prepared
@@ -119,9 +121,7 @@ class Engine:
             models.append(model)
         else:
             models[known] = model
-        self._without_masters |= {
-            f"{name} of model {models.index(model)}": one for name, one in master_weights.left_in_half(module).items()
-        }
+        self.late_masters.note_prepared(module)
         for optimizer in self.prepared.optimizers:
             master_weights.widen_state(optimizer.optimizer, [module])
         self.prepared.freezing.note_prepared(self.prepared.named_parameters())
@@ -241,7 +241,9 @@ class Engine:
     def backward(self, loss: torch.Tensor, given_weight: Any, options: dict[str, Any]) -> None:
         """Add a loss's gradient to the update."""
         loop = self.loop
-        master_weights.check_still_frozen(self._without_masters)
+        self.late_masters.before_pass()
+        if self.settings.reproducible:
+            self.input_order.look(loss)
         loop.note_backward()
         if not self.prepared.freezing.has_begun:
             self.prepared.freezing.begin(self.prepared.named_parameters())
@@ -261,6 +263,7 @@ class Engine:
             self.strategy.backward(loss, weight, options)
         else:
             self.sequences.backward(self.strategy, loss, weight, options)
+        self.late_masters.after_backward()
 
     def _weighted_batch(self) -> BatchInfo | None:
         loop = self.loop

@@ -2,7 +2,8 @@
 
 `widen` converts a model's trained parameters in place, so there is no second copy to keep equal, and a checkpoint holds
 all their bits. Each module records the types that its tensors came in, and an export goes back to those. Frozen
-matrices stay as they are, because a large frozen model would take twice the memory.
+matrices stay as they are, because a large frozen model would take twice the memory. `late_masters` converts those that
+the script unfreezes.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,8 +14,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
-from paceline.core import dtensor, ties
-from paceline.core.errors import ConfigurationError, TrainingWarning, warn
+from paceline.core import dtensor, ties, torch_private
+from paceline.core.errors import TrainingWarning, warn
 from paceline.training import hidden_state, wrappers
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -45,6 +46,17 @@ def widen(modules: Iterable[Module], with_vectors: bool = False) -> None:
             setattr(module, name, widened[tensor])
 
 
+def widen_in_place(tensor: Tensor) -> None:
+    """Convert one tensor and its gradient to fp32. Optimizers, and all else that holds it, still do."""
+    gradient = tensor.grad
+    if dtensor.is_sharded(tensor):
+        torch_private.replace_shard_data(tensor, tensor.detach().float())
+    else:
+        tensor.data = tensor.data.float()
+    if gradient is not None:
+        tensor.grad = gradient.float()
+
+
 def widen_state(optimizer: Optimizer, models: Iterable[Module]) -> None:
     """Convert what an optimizer had built for parameters before they were widened, such as Adagrad's sums."""
     masters = {
@@ -60,16 +72,6 @@ def widen_state(optimizer: Optimizer, models: Iterable[Module]) -> None:
 def left_in_half(model: Module) -> dict[str, Tensor]:
     """The parameters that `widen` found frozen, by name."""
     return {name: tensor for name, tensor, _ in _recorded(model) if tensor.dtype in _HALF}
-
-
-def check_still_frozen(parameters: Mapping[str, Tensor]) -> None:
-    """Raise if one of those that were `left_in_half` is trained now."""
-    for name, parameter in parameters.items():
-        if parameter.requires_grad:
-            raise ConfigurationError(
-                f"{name} was frozen when the model was prepared, so it has stayed in {parameter.dtype}, and has no "
-                "fp32 master weights to train. Freeze it only after prepare(), or convert it to fp32 before."
-            )
 
 
 def warn_if_missing(model: Module) -> None:
@@ -109,11 +111,9 @@ def _half_tensors(module: Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    if dtensor.is_sharded(tensor):  # Its `data` cannot be replaced.
+    if dtensor.is_sharded(tensor):  # Its `data` is replaced only where a new parameter will not do.
         return Parameter(tensor.detach().float(), tensor.requires_grad)
-    tensor.data = tensor.data.float()
-    if tensor.grad is not None:
-        tensor.grad = tensor.grad.float()
+    widen_in_place(tensor)
     return tensor
 
 

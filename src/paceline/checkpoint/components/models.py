@@ -51,6 +51,8 @@ class Models(Component):
                 models = self.run_load_hooks(models, folder)
         fewer_is_fine = not options.is_resume or bool(self.load_hooks)
         fit.check_count("models", len(weights), len(models), fewer_is_fine)
+        for model, widened in zip(models, saved.state.get("own_dtypes", ()), strict=False):
+            self.engine.late_masters.repeat(wrappers.bare(model), widened)
         restore = self.plan_for(models, weights[: len(models)], saved.resharder, options.strict)
         restore = replace(restore, warnings=fit.lacking(list(map(wrappers.bare, lacking))))
         if not prepared.optimizers or lacking or "freezing" not in saved.state:
@@ -110,7 +112,7 @@ def add_states(engine: Engine, states: list[Any], freezing: dict[str, bool], cap
     modules = list(map(wrappers.bare, engine.prepared.models))
     frozen = _frozen_addresses(modules) if capture.sets_frozen_apart else set()
     capture.state["models"] = [_add_weights(n, state, capture, frozen) for n, state in enumerate(states)]
-    if any(own_dtypes := list(map(master_weights.own_dtypes, modules))):  # For `merge-weights`.
+    if any(own_dtypes := list(map(master_weights.own_dtypes, modules))):  # For `merge-weights` and `LateMasters`.
         capture.state["own_dtypes"] = own_dtypes
     capture.state["freezing"] = freezing
 

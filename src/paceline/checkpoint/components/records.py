@@ -29,12 +29,14 @@ class EqualReplicas(Component):
 
 @dataclass
 class RunSettings(Component):
-    """What decides the bits besides the script. A load compares these, and restores nothing."""
+    """What decides the bits besides the script. A load compares these, and restores none of them."""
 
     engine: Engine
 
     def capture(self, capture: Capture) -> None:
         capture.state["settings"] = self._settings()
+        if self.engine.settings.reproducible and self.engine.input_order.is_changed is not False:
+            capture.state["units_change_order"] = self.engine.input_order.is_changed
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
         then = dict(saved.state["settings"])
@@ -51,7 +53,8 @@ class RunSettings(Component):
                 "The run goes on with other settings, and so with other bits than if it had not stopped: "
                 f"{'; '.join(changes)}."
             )
-        return Restore(lambda: None, warnings)
+        order = saved.state.get("units_change_order", False) if promises_bits else None
+        return Restore(lambda: self.engine.input_order.expect(order), warnings)
 
     def _settings(self) -> dict[str, Any]:
         engine = self.engine

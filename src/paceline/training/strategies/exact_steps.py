@@ -46,8 +46,11 @@ def avoid_fused_kernels(optimizer: Optimizer) -> None:
             part.register_step_pre_hook(_before_step)
 
 
-def step_on_shards(optimizer: Any) -> None:
-    """Wrap an optimizer's `step` for sharded parameters, in the way that torch's schedulers do."""
+def step_on_shards(optimizer: Any, before_step: Callable[[], None]) -> None:
+    """Wrap an optimizer's `step` for sharded parameters, in the way that torch's schedulers do.
+
+    `before_step` is not watched, as a hook of the optimizer would be.
+    """
     step = optimizer.step
     if getattr(step, "is_for_shards", False):
         return
@@ -56,6 +59,7 @@ def step_on_shards(optimizer: Any) -> None:
     def exact_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         from torch.distributed.tensor.experimental import implicit_replication
 
+        before_step()
         watch = None if type(self) in KNOWN else _Watch(type(self).__name__)
         if watch is not None:
             args = tuple(map(watch.sparing, args))

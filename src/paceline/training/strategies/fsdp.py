@@ -5,6 +5,7 @@ What holds from step to step:
 - Gradients are reduced after each backward pass, and so always lie in shards.
 - FSDP pairs up the ranks' tensors by their order. So after each forward and backward pass the ranks compare which
   units ran, and raise if those differ.
+- FSDP leaves a gradient unreduced if a unit runs twice under reentrant checkpointing. `backward` reduces that too.
 - Parameters that FSDP does not manage, such as scalars, are averaged here, before anything uses their gradients.
 - Models that are not sharded, such as one for evaluation, are left to the strategy for whole models.
 """
@@ -76,6 +77,8 @@ class FSDPStrategy(Strategy):
         self._hooked: dict[int, Tensor] = {}
         self._used: set[int] = set()
         """The numbers of the parameters that this backward pass has reached."""
+        self._reached_shard = False
+        """This backward pass has come to a shard itself, and not through the unit that gathers it."""
         self._has_looked_for_stale = False
 
     @property
@@ -214,8 +217,18 @@ class FSDPStrategy(Strategy):
         discarded = gathered.values() if weight == 0 else ()
         with loss_weighting.gradients_discarded(discarded), _filling_unused(self._units if fills else ()):
             self._whole.backward(loss, weight, options)
-        for number in without_gradient - self._used_on_any_rank(may_differ=fills):
+        used, left = self._on_any_rank(gathered, may_differ=fills)
+        if left:
+            self._reduce_left(left, fills)
+        for number in without_gradient - used:
             self._parameters[number].grad = None
+        if self._reached_shard and weight is not None and self._topology.loss.size > 1:
+            warn(
+                "The loss uses a sharded parameter outside the model's forward pass, as through full_tensor(). That "
+                "gradient is not averaged over the processes, so it is wrong whenever their batches have different "
+                "weights. Compute that term inside the forward pass of the module that has the parameter.",
+                TrainingWarning,
+            )
         self._owes_average = self._has_unmanaged_to_average()
         if self._owes_average and self._loop.sync_gradients:
             self._settle()
@@ -229,15 +242,39 @@ class FSDPStrategy(Strategy):
 
     def _note_use_of(self, gathered: dict[int, Any]) -> None:
         self._used.clear()
-        for number, parameter in gathered.items():
-            if self._hooked.get(number) is not parameter:
-                self._hooked[number] = parameter
-                parameter.register_post_accumulate_grad_hook(lambda _, number=number: self._used.add(number))
+        self._reached_shard = False
+        new = {number: one for number, one in gathered.items() if self._hooked.get(number) is not one}
+        for number, parameter in new.items():
+            self._hooked[number] = parameter
+            parameter.register_post_accumulate_grad_hook(lambda _, number=number: self._used.add(number))
+            if self._parameters[number].requires_grad:
+                self._parameters[number].register_hook(partial(self._note_reached_shard, number))
+        for unit in self._units if new else ():
+            torch_private.reread_trained_types(unit)
 
-    def _used_on_any_rank(self, may_differ: bool) -> set[int]:
-        """Raises if FSDP has added one layer's gradient to another's."""
+    def _note_reached_shard(self, number: int, _: Tensor) -> None:
+        self._used.add(number)
+        self._reached_shard = True
+
+    def _on_any_rank(self, gathered: dict[int, Any], may_differ: bool) -> tuple[set[int], set[int]]:
+        """The used parameters, and those whose gradient is left unreduced. Raises if FSDP has mixed up two layers."""
         count = len(self._parameters)
-        return fsdp_checks.used_on_any_rank(self._topology.loss, self._units_run, self._used, count, may_differ)
+        own = self._used | {count + number for number, one in gathered.items() if one.grad is not None}
+        found = fsdp_checks.used_on_any_rank(self._topology.loss, self._units_run, own, 2 * count, may_differ)
+        return {number for number in found if number < count}, {number - count for number in found if number >= count}
+
+    def _reduce_left(self, left: set[int], fills: bool) -> None:
+        units = [
+            unit
+            for unit in self._units
+            if any(self._numbers[id(shard)] in left for shard, _ in torch_private.gathered_parameters(unit))
+        ]
+        # One call covers a model's units, and the ranks may have gradients left in different ones.
+        for model in self._models:
+            modules = set(model.modules())
+            if own := [unit for unit in units if unit in modules]:
+                with _filling_unused(own if fills else ()):
+                    torch_private.reduce_left_gradients(own[0])
 
     def _has_unmanaged_to_average(self) -> bool:
         return bool(self._unmanaged) and self._topology.loss.size > 1

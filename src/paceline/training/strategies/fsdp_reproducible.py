@@ -21,7 +21,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from paceline.core import dtensor, torch_private
-from paceline.core.errors import ConfigurationError, UnsupportedError
+from paceline.core.errors import ConfigurationError, TrainingWarning, UnsupportedError, warn
 from paceline.distributed import objects
 from paceline.distributed.topology import Topology
 from paceline.loop.batch_info import Window
@@ -56,6 +56,8 @@ class ReproducibleFSDPStrategy(FSDPStrategy, ShardSums):
         """The shards that the open update trains."""
         self._builds_graph = False
         """A model was called with gradients on. Reentrant checkpointing turns them off around its units."""
+        self._sample: tuple[Parameter, Tensor] | None = None
+        """The smallest shard that has a finished gradient, with a copy of that, until the gradients are first used."""
 
     # Preparing
 
@@ -71,7 +73,7 @@ class ReproducibleFSDPStrategy(FSDPStrategy, ShardSums):
         super().adopt(optimizer)
         self._whole.adopt(optimizer)
         if has_shards(optimizer):
-            exact_steps.step_on_shards(optimizer)
+            exact_steps.step_on_shards(optimizer, before_step=self._warn_if_changed)
 
     def _fit_kernels(self, group: dict[str, Any]) -> None:
         pass  # They must be those of an unsharded run.
@@ -176,12 +178,21 @@ class ReproducibleFSDPStrategy(FSDPStrategy, ShardSums):
             scatter.end_backward(leaves)
 
     def _note_used(self, update: OpenUpdate, own_counts: bool) -> None:
-        """The ranks also agree here that they ran the same units, and that no gradient has come too late."""
+        """The ranks also agree here that they ran the same units, and that no gradient has missed the tree."""
         used = {self._numbers[id(shard)] for scatter in self._scatters for shard in scatter.used if own_counts}
         too_late = len(self._parameters)
         if any(scatter.has_missed_gradients for scatter in self._scatters):
             used.add(too_late)
-        used = fsdp_checks.used_on_any_rank(self._topology.loss, self._units_run, used, too_late + 1, may_differ=True)
+        direct = too_late + 1
+        if any(scatter.has_reached_shard for scatter in self._scatters):
+            used.add(direct)
+        used = fsdp_checks.used_on_any_rank(self._topology.loss, self._units_run, used, direct + 1, may_differ=True)
+        if direct in used:
+            raise ConfigurationError(
+                "The loss uses a sharded parameter outside the model's forward pass, as through full_tensor(), and "
+                "reproducible=True cannot add that gradient in order. Compute that term inside the forward pass of the "
+                "module that has the parameter, or use the optimizer's weight_decay."
+            )
         if too_late in used:
             raise ConfigurationError(
                 "A sharded module's weights got a gradient after FSDP had reduced that module's, so reproducible=True "
@@ -200,8 +211,30 @@ class ReproducibleFSDPStrategy(FSDPStrategy, ShardSums):
                 means = scatter.means(tree, nodes, window.size, factor)
                 for shard, mean, is_used in zip(scatter.trained, means, are_used, strict=True):
                     shard.grad = mean if is_used else None
+        smallest = min((one for one in self._trained or () if one.grad is not None), key=Tensor.numel, default=None)
+        if smallest is not None and not self._loop.scaling:  # Unscaling changes the gradients too.
+            self._sample = smallest, dtensor.local(smallest.grad).clone()
 
     # Using the gradients
+
+    def settle_gradients(self, parameters: list[Tensor]) -> list[Tensor]:
+        self._warn_if_changed()
+        return super().settle_gradients(parameters)
+
+    def _warn_if_changed(self) -> None:
+        if self._sample is None:
+            return
+        shard, given = self._sample
+        self._sample = None
+        # Values are compared, since torch's kernels for lists do not count as a version of a DTensor.
+        now = given if shard.grad is None else dtensor.local(shard.grad)
+        if not torch.allclose(now, given, rtol=0, atol=0, equal_nan=True) and now.any():
+            warn(
+                "Something has changed a sharded model's gradients in place. If it took their norm, as "
+                "torch.nn.utils.clip_grad_norm_ does, the bits depend on the number of processes in spite of "
+                "reproducible=True. Use accelerator.clip_grad_norm_.",
+                TrainingWarning,
+            )
 
     def gradient_norm(self, parameters: list[Tensor], order: float) -> Tensor:
         # In an unsharded run, the gradients of each type lie in one row.

@@ -64,6 +64,8 @@ class OrderedScatter:
         self._leaves: Leaves | None = None
         """Set during a backward pass."""
         self._has_new_gradients = False
+        self.has_reached_shard = False
+        """The last backward pass came to a shard itself, and not through the unit."""
         self._held: Tensor | None = None
         """What the calls before the last have brought."""
         self._was_called = False
@@ -86,6 +88,7 @@ class OrderedScatter:
             hook.remove()
         self._gathered = gathered_now
         self._hooks = [shard.register_post_accumulate_grad_hook(_drop_gradient) for shard in self.trained]
+        self._hooks += [shard.register_hook(self._note_reached_shard) for shard in self.trained]
         self._hooks += [
             gathered.register_post_accumulate_grad_hook(partial(self._note_gradient, shard))
             for shard, gathered in zip(self.trained, gathered_now, strict=True)
@@ -100,7 +103,7 @@ class OrderedScatter:
         self._tree = tree
         self._leaves = leaves
         self._held = None
-        self._has_new_gradients = self._was_called = self._has_sent = False
+        self._has_new_gradients = self.has_reached_shard = self._was_called = self._has_sent = False
         self.used.clear()
 
     def stop_listening(self) -> None:
@@ -170,6 +173,9 @@ class OrderedScatter:
     def _note_gradient(self, shard: Tensor, _: Tensor) -> None:
         self.used.append(shard)
         self._has_new_gradients = True
+
+    def _note_reached_shard(self, _: Tensor) -> None:
+        self.has_reached_shard = True
 
     def _send(self, rows: Tensor, leaves: Leaves) -> None:
         self._has_sent = True
