@@ -369,6 +369,9 @@ def test_what_a_transformers_model_would_get_wrong_is_refused(reused_ranks):
         auto = pytest.importorskip("transformers").AutoModelForSequenceClassification
         with pytest.raises(UnsupportedError, match="one answer for a whole sequence"):
             call(auto.from_config(language_model("llama", pad_token_id=0).config), input_ids=tokens)
+        bart = language_model("bart", decoder_layers=1, decoder_attention_heads=6, decoder_ffn_dim=8)
+        with pytest.raises(UnsupportedError, match="ignores position_ids"):
+            call(bart, input_ids=tokens, position_ids=torch.arange(LENGTH)[None])
         faults = {
             "layers of the type 'linear_attention'": {"layer_types": ["full_attention", "linear_attention"]},
             "attn_temperature_tuning": {"attn_temperature_tuning": True, "floor_scale": LENGTH},

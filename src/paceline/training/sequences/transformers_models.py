@@ -90,6 +90,12 @@ class TransformersModels:
         self._shift_labels = None
         self._watch.follows_mixing = self._follows_mixing
         _check_head(model, output)
+        positions = kwargs.get("position_ids")
+        if positions is not None and not self._watch.has_read(positions):
+            raise UnsupportedError(
+                f"{type(model).__name__} ignores position_ids, and so would number each stretch's tokens from the "
+                "start. Leave out context parallelism for this model."
+            )
         has_loss = getattr(output, "loss", None) is not None and model.can_generate()
         if has_loss and shift_labels is not None and not self._watch.has_read(shift_labels):
             raise UnsupportedError(
@@ -123,7 +129,8 @@ class TransformersModels:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _with_whole_positions(self, stock: Callable[..., Any], *arguments: Any) -> Any:
-        return stock(*arguments[:-1], attention.joined(self._group, arguments[-1], -1))
+        with self._watch.not_reading():
+            return stock(*arguments[:-1], attention.joined(self._group, arguments[-1], -1))
 
 
 def _check_config(model: Any) -> None:
