@@ -36,6 +36,7 @@ def prepared(**settings):
 def test_unit_that_runs_twice_under_reentrant_checkpointing_gets_both_gradients(reused_ranks, reshards):
     def work():
         accelerator, model, plain, batches = prepared(reshard_after_forward=reshards)
+        accelerator.prepare(torch.optim.SGD(model.parameters()))
         for batch in batches:
             plain(batch).backward()
             accelerator.backward(model(batch[accelerator.process_index]))

@@ -335,6 +335,12 @@ def gathered_parameters(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     return [(one.sharded_param, one._unsharded_param) for one in records if hasattr(one, "_unsharded_param")]
 
 
+def units_by_shard(model: torch.nn.Module) -> dict[Any, Any]:
+    """The FSDP unit that manages each of a model's shards."""
+    units = (module for module in model.modules() if hasattr(type(module), "_get_fsdp_state"))
+    return {shard: unit for unit in units for shard, _ in gathered_parameters(unit)}
+
+
 def reduce_left_gradients(unit: Any) -> None:
     """End a backward pass once more, for all FSDP units of this one's model. That reduces their gathered gradients."""
     with torch.no_grad():

@@ -35,7 +35,7 @@ class LateMasters:
     def note_prepared(self, model: Module) -> None:
         """Watch what `prepare` has left in half precision."""
         if waiting := master_weights.left_in_half(model):
-            if model not in self._waiting and _units_by_shard(model):
+            if model not in self._waiting and torch_private.units_by_shard(model):
                 model.register_forward_pre_hook(torch.compiler.disable(self.before_pass), prepend=True)
             self._waiting[model] = waiting
 
@@ -44,8 +44,8 @@ class LateMasters:
         for model, due in self._due().items():
             if self._reproducible:
                 raise self._refusal(model)
-            managed = _units_by_shard(model)
-            for unit in self._widen(model, {name: one for name, one in due.items() if id(one) in managed}):
+            managed = torch_private.units_by_shard(model)
+            for unit in self._widen(model, {name: one for name, one in due.items() if one in managed}):
                 torch_private.reread_trained_types(unit)
 
     def after_backward(self) -> None:
@@ -69,11 +69,11 @@ class LateMasters:
     @torch.inference_mode(False)  # An evaluation may be the first pass.
     def _widen(self, model: Module, due: dict[str, Tensor]) -> set[Any]:
         """Returns the units whose shards have changed."""
-        units = _units_by_shard(model)
+        units = torch_private.units_by_shard(model)
         changed = set()
         for name, tensor in due.items():
             del self._waiting[model][name]
-            unit = units.get(id(tensor))
+            unit = units.get(tensor)
             if unit is None:
                 master_weights.widen_in_place(tensor)
             elif torch_private.gathers_in_fixed_type(unit):
@@ -100,9 +100,3 @@ class LateMasters:
             "and reproducible=True needs fp32 master weights from the start. Freeze it only after prepare(), or "
             "convert it to fp32 before."
         )
-
-
-def _units_by_shard(model: Module) -> dict[int, Any]:
-    """The FSDP unit that manages each shard, by the shard's id."""
-    units = (module for module in model.modules() if hasattr(module, "reshard") and hasattr(module, "unshard"))
-    return {id(shard): unit for unit in units for shard, _ in torch_private.gathered_parameters(unit)}

@@ -176,6 +176,8 @@ class DDPStrategy(SingleProcessStrategy):
         models += [model for model in prepared.models if any(map(dtensor.is_sharded, model.parameters()))]
         averaged = {parameter for model in models for parameter in model.parameters()}
         averaged.update(self._called_without_ddp())
+        for model in prepared.models:  # A unit that is still gathered does not list its shards.
+            averaged.update(torch_private.units_by_shard(model))
         groups = [group["params"] for optimizer in prepared.optimizers for group in optimizer.param_groups]
         strays = sum(
             parameter.grad is not None and parameter not in averaged for group in groups for parameter in group
