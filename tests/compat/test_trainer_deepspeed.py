@@ -108,6 +108,21 @@ def test_trl_trains_lora_with_checkpointing_at_stage_3(reused_ranks, tmp_path):
     assert sorted(tuple(weight.shape) for weight in adapter.values()) == [(2, 8), (2, 8), (8, 2), (8, 2)]
 
 
+def test_checkpoint_of_the_real_deepspeed_is_refused(reused_ranks, tmp_path):
+    """At stage 0 `Trainer` would find the weights, and start its optimizer afresh."""
+    folder = tmp_path / "checkpoint-2"
+    (folder / "global_step2").mkdir(parents=True)
+    for name in ("latest", "trainer_state.json", "model.safetensors", "global_step2/mp_rank_00_model_states.pt"):
+        (folder / name).touch()
+
+    def work():
+        for asked in (True, folder):
+            with pytest.raises(paceline.ResumeError, match="written by DeepSpeed"):
+                trainers.run(tmp_path, asked, deepspeed=config(0, **AUTO))
+
+    reused_ranks.run(2, work)
+
+
 def test_config_that_contradicts_the_arguments_is_refused(reused_ranks, tmp_path):
     def work():
         faults = {

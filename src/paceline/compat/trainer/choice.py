@@ -4,10 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paceline.checkpoint import apply, find
+from paceline.checkpoint import apply, find, from_accelerate
 from paceline.compat.trainer import folders
 from paceline.compat.trainer.mirror import Mirror, fetch
 from paceline.config import environment
@@ -119,6 +120,7 @@ def _on_each_machine(world: Runtime, download: Callable[[], None]) -> None:
 
 
 def _named(folder: Path, world: Runtime) -> Chosen:
+    apply.on_all_or_none(world, partial(from_accelerate.refuse_deepspeeds, folder))
     if not ((folder / MANIFEST).exists() or (folder / folders.STATE_FILE).exists()):
         return Chosen(folder, None)  # `Trainer` says what it lacks.
     try:
@@ -133,6 +135,7 @@ _IF_EDITED = "If you have edited a checkpoint on purpose, delete its paceline.js
 def _newest_intact(candidates: list[Path], world: Runtime, writes: bool) -> Chosen:
     faults: dict[Path, str] = {}
     for folder in candidates:
+        apply.on_all_or_none(world, partial(from_accelerate.refuse_deepspeeds, folder))
         try:
             checkpoint = folders.verified(folder, world)
         except DamagedCheckpointError as error:
