@@ -181,6 +181,58 @@ def test_resume_is_exact_on_gpus(tmp_path):
     ranks.on_gpus(check_resumes, tmp_path, "block_in_each_epoch")
 
 
+def test_teacher_that_follows_each_ranks_weights_resumes_exactly(reused_ranks, tmp_path):
+    def start():
+        accelerator = paceline.Accelerator(cpu=True, project_dir=tmp_path)
+        model, loader = plain_job()
+        teacher = copy.deepcopy(model).requires_grad_(False)
+        return accelerator, *accelerator.prepare(model, teacher, torch.optim.SGD(model.parameters(), 0.1), loader)
+
+    def run():
+        accelerator, model, teacher, optimizer, loader = start()
+        accelerator.resume()
+        with LocalSGD(accelerator, model, 2) as local_sgd:
+            for inputs, targets in accelerator.steps(loader, 7):
+                accelerator.backward((model(inputs) - targets - teacher(inputs)).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+                for average, weight in zip(teacher.parameters(), model.parameters(), strict=True):
+                    average.lerp_(weight.detach(), 0.5)
+                local_sgd.step()
+                accelerator.checkpoint(every=4)
+        accelerator.end_training()
+        return loops.digest(model), loops.digest(teacher)
+
+    whole = reused_ranks.run(2, run)
+    assert whole[0][1] != whole[1][1]
+    assert reused_ranks.run(2, run) == whole
+    accelerator, *_ = start()
+    with pytest.warns(ResumeWarning, match="main one's copy of the weights that are never averaged, such as 1"):
+        accelerator.resume()
+
+
+def test_scheduler_that_follows_each_ranks_loss_resumes_exactly(reused_ranks, tmp_path):
+    def run():
+        accelerator = paceline.Accelerator(cpu=True, project_dir=tmp_path, step_scheduler_with_optimizer=False)
+        model, loader = plain_job()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+        accelerator.resume()
+        with LocalSGD(accelerator, model, 2) as local_sgd:
+            for inputs, targets in accelerator.steps(loader, 7):
+                accelerator.backward((model(inputs) - targets).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+                scheduler.step(10 * (accelerator.process_index + 1) - accelerator.updates)  # Each rank's loss falls.
+                local_sgd.step()
+                accelerator.checkpoint(every=4)
+        accelerator.end_training()
+        return loops.digest(model)
+
+    assert reused_ranks.run(2, run) == reused_ranks.run(2, run)
+
+
 def test_other_number_of_processes_goes_on_from_the_mean_and_says_so(reused_ranks, tmp_path):
     def work():
         job = Local(project_dir=tmp_path)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from paceline.checkpoint.components.base import Capture, Component, LoadOptions, Restore, SavedCheckpoint
 from paceline.checkpoint.components.position import DataPosition
+from paceline.core.fingerprint import fingerprint
 from paceline.loop.resume_point import Resume
 from paceline.storage import codec
 from paceline.training import local_rounds
@@ -34,11 +36,29 @@ class LocalRounds(Component):
             return
         loop = self.engine.loop
         state: dict[str, Any] = {"rounds": {number: self._state_of(number, one) for number, one in self.rounds.items()}}
-        if loop.scaling:  # Each rank has its own overflows, which hold back its schedule.
+        state["followers"] = self._followers(capture)
+        # Each rank has its own overflows, which hold back its schedule, and its own loss, which that may follow.
+        state["schedulers"] = [scheduler.saved_state() for scheduler in self.engine.prepared.schedulers]
+        if loop.scaling:
             state["scaler"] = loop.scaling.scaler.state_dict()
-            state["schedulers"] = [scheduler.saved_state() for scheduler in self.engine.prepared.schedulers]
         capture.snapshot.own[PART] = codec.encode(state, "LocalSGD")
         capture.snapshot.why_not_alone = "Under LocalSGD each process has a state of its own. Call it on all of them."
+
+    def _followers(self, capture: Capture) -> dict[str, torch.Tensor]:
+        """The weights that are never averaged and are not the main rank's, such as a moving average of this rank's."""
+        prepared = self.engine.prepared
+        trained = (local_rounds.trained_parameters(prepared.models[number]) for number in self.rounds)
+        averaged = {id(parameter) for named in trained for parameter in named.values()}
+        others = {
+            name: parameter.detach()
+            for name, parameter in prepared.named_parameters().items()
+            if not (id(parameter) in averaged or parameter.is_meta or is_lazy(parameter))
+        }
+        if not others or self.engine.strategy.has_shards:
+            return {}
+        digests = {name: fingerprint(values) for name, values in others.items()}
+        mains = capture.of_main_rank(PART, digests)
+        return {name: values for name, values in others.items() if digests[name] != mains.get(name)}
 
     def _state_of(self, number: int, current: Round) -> dict[str, Any]:
         loop = self.engine.loop
@@ -69,8 +89,11 @@ class LocalRounds(Component):
             for number, state in own["rounds"].items():
                 for parameter, values in self._pairs(number, state["weights"]):
                     parameter.detach().copy_(values)
-            if "scaler" in own:
-                self._restore_scaling(own, options)
+            named = self.engine.prepared.named_parameters()
+            for name, values in own.get("followers", {}).items():
+                if name in named:
+                    named[name].detach().copy_(values)
+            self._restore_scale_and_schedules(own, options)
 
         return Restore(apply)
 
@@ -79,8 +102,11 @@ class LocalRounds(Component):
         files = saved.info["parts"][PART]
         is_apart = any(state["apart"] for state in saved.reader.of_rank(PART, 0)["rounds"].values())
         totals: dict[int, dict[str, torch.Tensor]] = {}
-        for file in files[1:] if is_apart else ():
-            for number, state in saved.reader.part(PART, file, copy=False)["rounds"].items():
+        followers: list[str] = []
+        for file in files[1:]:
+            part = saved.reader.part(PART, file, copy=False)
+            followers += part.get("followers", ())
+            for number, state in part["rounds"].items():
                 sums = totals.setdefault(number, {})
                 for name, values in state["weights"].items():
                     sums[name] = sums.get(name, 0) + values.to(torch.promote_types(values.dtype, torch.float32))
@@ -95,6 +121,8 @@ class LocalRounds(Component):
         changes = ["the mean of their weights"] * is_apart
         if self.engine.prepared.optimizers and options.restores("optimizers"):
             changes.append("the main one's optimizer state")
+        if followers:
+            changes.append(f"the main one's copy of the weights that are never averaged, such as {followers[0]}")
         warning = f"LocalSGD ran on {len(files)} processes. This run goes on from {' and '.join(changes)}."
         return Restore(apply, [warning] if changes else [])
 
@@ -114,10 +142,10 @@ class LocalRounds(Component):
                 current.is_cut_off = state["cut_off"]
                 current.work = None if current.work is None else self.engine.loop.work
 
-    def _restore_scaling(self, own: dict[str, Any], options: LoadOptions) -> None:
+    def _restore_scale_and_schedules(self, own: dict[str, Any], options: LoadOptions) -> None:
         engine = self.engine
-        if engine.loop.scaling and options.restores("loaders"):
+        if engine.loop.scaling and "scaler" in own and options.restores("loaders"):
             engine.loop.scaling.load_state_dict(own["scaler"], engine.topology.world.device)
         if options.restores("schedulers"):
-            for scheduler, state in zip(engine.prepared.schedulers, own["schedulers"], strict=False):
+            for scheduler, state in zip(engine.prepared.schedulers, own.get("schedulers", ()), strict=False):
                 scheduler.load_saved_state(state)
