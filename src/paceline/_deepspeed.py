@@ -19,7 +19,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from paceline.config import environment
-from paceline.config.deepspeed import translation
+from paceline.config.deepspeed import keys, translation
 from paceline.config.deepspeed.plugin import DeepSpeedPlugin, DummyOptim, DummyScheduler, HfDeepSpeedConfig
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
 from paceline.config.options import GradScalerKwargs
@@ -27,7 +27,7 @@ from paceline.core import checks, nested, pickling
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, TrainingWarning, UnsupportedError, warn
 from paceline.distributed.process import Runtime
 from paceline.loop.state import Loop
-from paceline.training import repeated
+from paceline.training import repeated, wrappers
 from paceline.training.deepspeed import building
 from paceline.training.deepspeed.loss_scale import HysteresisScaler
 from paceline.training.deepspeed.stepping import DeepSpeedOptimizerWrapper, DeepSpeedSchedulerWrapper, UpdateRules
@@ -202,12 +202,25 @@ class Translator:
         if self.settings.stage < 3 or is_set or plugin._policy_for(model):
             yield
             return
-        blocks = set(repeated.blocks(model))
+        blocks = set(repeated.blocks(model, self._leaf_modules(model)))
         plugin.auto_wrap_policy = lambda module, recurse, nonwrapped_numel: recurse or module in blocks
         try:
             yield
         finally:
             plugin.auto_wrap_policy = None
+
+    def _leaf_modules(self, model: Module) -> set[Module]:
+        """Those that are to be gathered as one, because ranks may take different paths inside them."""
+        given = keys.section(self._config._values(), "zero_optimization.leaf_module")
+        classes = {*given.get("classes", ()), *map(str.strip, (self.plugin.transformer_moe_cls_names or "").split(","))}
+        suffixes = tuple(given.get("name_suffixes", ()))
+
+        def is_leaf(name: str, module: Module) -> bool:
+            kinds = type(module).__mro__
+            spellings = (text for kind in kinds for text in (kind.__name__, f"{kind.__module__}.{kind.__qualname__}"))
+            return name in given.get("names", ()) or name.endswith(suffixes) or not classes.isdisjoint(spellings)
+
+        return {module for name, module in wrappers.bare(model).named_modules() if is_leaf(name, module)}
 
     def wrap(self, optimizer: Optimizer, loop: Loop) -> PreparedOptimizer:
         """The wrapper that makes an optimizer's step follow the config."""

@@ -159,6 +159,44 @@ def test_stage_3_gathers_a_plain_models_repeated_blocks_one_at_a_time(reused_ran
     assert [reused_ranks.run(2, work, stage)[0] for stage in (2, 3)] == [[True], [False]]
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(2, 2) for _ in range(2))
+
+    def forward(self, inputs):
+        return self.experts[int(inputs[0])](inputs)
+
+
+@pytest.mark.parametrize(
+    ("leaf", "field"),
+    [
+        ({"classes": [f"{__name__}.Experts"]}, None),
+        ({"names": "0"}, None),
+        ({"name_suffixes": ["experts"]}, None),
+        ({}, "Router, Experts"),
+    ],
+)
+def test_ranks_may_choose_different_experts_in_a_leaf_module_at_stage_3(reused_ranks, leaf, field):
+    def step(model, optimizer, backward, choices):
+        for choice in choices:
+            backward(model(torch.tensor([choice, 1.0])).square().mean() / len(choices))
+        optimizer.step()
+        return flat(model)
+
+    def work():
+        given = {"zero_optimization": {"stage": 3, "leaf_module": leaf}, "gradient_clipping": 0}
+        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(given, transformer_moe_cls_names=field))
+        torch.manual_seed(0)
+        model = nn.Sequential(Experts(), nn.Linear(2, 1))
+        plain = copy.deepcopy(model)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        got = step(model, optimizer, accelerator.backward, [accelerator.process_index])
+        return got, step(plain, torch.optim.SGD(plain.parameters(), 0.1), torch.Tensor.backward, [0, 1])
+
+    torch.testing.assert_close(*reused_ranks.run(2, work)[0])
+
+
 def test_documented_example(reused_ranks):
     code, printed = documented.example("deepspeed.md", "Example")
     assert reused_ranks.run(2, documented.printed_by, code) == [printed, ""]

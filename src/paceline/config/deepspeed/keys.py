@@ -38,12 +38,13 @@ _ZERO: Rules = {
     "stage": whole(0, 3),
     "offload_optimizer": _OFFLOAD,
     "offload_param": _OFFLOAD,
+    "leaf_module": dict.fromkeys(("classes", "names", "name_suffixes"), values.names),
     **dict.fromkeys(("cpu_offload", "cpu_offload_param", "cpu_offload_params"), switch),
     **_no_effect(
         "contiguous_gradients reduce_scatter reduce_bucket_size use_multi_rank_bucket_allreduce allgather_partitions "
         "allgather_bucket_size overlap_comm compute_grad_norm retain_gpu_grad_partition_until_step sub_group_size "
         "load_from_fp32_weights elastic_checkpoint cpu_offload_use_pin_memory ignore_unused_parameters legacy_stage1 "
-        "round_robin_gradients parameter_alignment zero_hpz_partition_size mics_shard_size leaf_module "
+        "round_robin_gradients parameter_alignment zero_hpz_partition_size mics_shard_size "
         "mics_hierarchical_params_gather memory_efficient_linear pipeline_loading_checkpoint override_module_apply "
         "log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory"
     ),

@@ -200,7 +200,8 @@ class DeepSpeedPlugin:
         offload_param_nvme_path: It has no effect.
         zero3_init_flag: It has no effect: a model is whole in host memory until it is prepared.
         zero3_save_16bit_model: It has no effect: whole weights can always be saved.
-        transformer_moe_cls_names: It has no effect: a layer is gathered with all its experts.
+        transformer_moe_cls_names: At stage 3, the classes whose modules are gathered with all their experts, with
+            commas between them. They add to the config's `zero_optimization.leaf_module`.
 
     Raises:
         ConfigurationError: The file is missing or is no JSON, or a field, a key or a value is not valid.
@@ -221,6 +222,8 @@ class DeepSpeedPlugin:
     transformer_moe_cls_names: str | None = None
 
     def __post_init__(self) -> None:
+        if self.transformer_moe_cls_names is None:
+            self.transformer_moe_cls_names = environment.text(environment.DEEPSPEED_MOE_CLASSES)
         asked = self._given_fields()
         fields = _DEFAULTS | asked
         source = environment.text(environment.DEEPSPEED_CONFIG_FILE) if self.hf_ds_config is None else self.hf_ds_config

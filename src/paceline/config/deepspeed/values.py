@@ -52,6 +52,14 @@ def pair(value: Any) -> tuple[float, float]:
     return number(value[0]), number(value[1])
 
 
+def names(value: Any) -> list[str]:
+    """One name, or a list of them. A class stands for its own."""
+    given = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(name, str | type) for name in given):
+        raise InvalidValue("Use a list of names.")
+    return [name.strip() if isinstance(name, str) else name.__name__ for name in given]
+
+
 def whole(least: int, most: float = math.inf) -> Reader:
     """A reader of integers within the bounds, which are included. It takes `1e3` for 1000."""
 
