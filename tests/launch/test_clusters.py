@@ -219,3 +219,20 @@ def test_large_job_trains_and_saves_over_connections_made_on_demand(tmp_path):
         return loops.Job().fit(1)[0], None
 
     assert ranks.run(3, work) == ranks.run(3, oracle)
+
+
+def test_restart_under_torchrun_does_not_meet_the_addresses_of_the_dead(tmp_path):
+    text = (
+        "import os, time, paceline\n"
+        "is_first, rank = os.environ['TORCHELASTIC_RESTART_COUNT'] == '0', int(os.environ['RANK'])\n"
+        "time.sleep(0 if is_first else rank)\n"
+        "state = paceline.PartialState(cpu=True)\n"
+        "state.wait_for_everyone()\n"
+        "if is_first:\n"
+        "    os._exit(1)\n"
+        "state.print(paceline.gather_object([rank]))"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node=2", "--max-restarts=1", script(tmp_path, text)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stdout) == (0, "[0, 1]\n"), done.stderr

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from paceline.config import environment
 from paceline.config.environment import Placement
 from paceline.config.options import DistributedType, InitProcessGroupKwargs
 from paceline.core import checks, torch_private
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
-from paceline.distributed import alarm, watchdog
+from paceline.distributed import alarm, attempt, watchdog
 from paceline.launch import network
 
 _NCCL_DEFAULT_SECONDS = 600
@@ -108,8 +109,7 @@ class Runtime:
     def _name_attempt(self) -> None:
         """torchrun's store outlives a restart, and each of its agents counts the restarts in its own way."""
         world = dist.group.WORLD
-        is_under_torchrun = environment.text("TORCHELASTIC_RUN_ID") and not environment.text(environment.LAUNCHED_AT)
-        if is_under_torchrun and world not in _attempt_names:
+        if _is_under_torchrun() and world not in _attempt_names:
             name = torch.tensor(list(uuid.uuid4().bytes[:8]), dtype=torch.uint8, device="cpu")
             dist.broadcast(name, 0, self.host_group())
             _attempt_names[world] = bytes(name.tolist()).hex()
@@ -149,12 +149,22 @@ class Runtime:
             if backend == "gloo":  # DDP takes such a group for a plain one of gloo's by that name, and crashes.
                 backend = ",".join(f"{kind}:gloo" for kind in dict.fromkeys(["cpu", self.device.type]))
         with watchdog.while_joining(self.rank, self.size), starting_gloo(self.size):
-            dist.init_process_group(
-                backend, self.options.init_method, self.options.timeout, world_size=self.size, rank=self.rank
-            )
+            store = self._store_of_attempt()
+            init_method = self.options.init_method if store is None else None
+            dist.init_process_group(backend, init_method, self.options.timeout, self.size, self.rank, store)
         atexit.register(_leave, os.getpid())
         self._name_attempt()
         watchdog.watch(_prefixed("hangs"))
+
+    def _store_of_attempt(self) -> Any:
+        """None where torch's own choice of a store is new for each attempt."""
+        is_shared = _is_under_torchrun() and environment.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if not is_shared or self.options.init_method not in (None, "env://"):
+            return None
+        timeout = self.options.timeout or dist.constants.default_pg_timeout
+        store, _, _ = next(rendezvous("env://", self.rank, self.size, timeout=timeout))
+        store.set_timeout(timeout)
+        return attempt.fresh_store(store, self.rank, self.size)
 
     def _choose_backend(self) -> str:
         backend = self.options.backend
@@ -221,6 +231,10 @@ def _uncompared() -> Iterator[None]:
         yield
     finally:
         engine.set_debug_level(level)
+
+
+def _is_under_torchrun() -> bool:
+    return bool(environment.text("TORCHELASTIC_RUN_ID")) and not environment.text(environment.LAUNCHED_AT)
 
 
 def _prefixed(name: str) -> str:
