@@ -13,7 +13,7 @@ import accelerate
 import torch
 from harness import compare, main
 from lightning_fabric import Fabric
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import paceline
 from paceline.examples.train_language_model import PASSAGES, LanguageModel, Passages
@@ -57,6 +57,32 @@ def steps(device: str = "cpu", rounds: int = 300) -> None:
         return train
 
     compare(f"50 steps of a 64-64-1 MLP inside `accumulate`, {device}", {it: trainer(it) for it in LIBRARIES}, rounds)
+
+
+def recorded_steps(rounds: int = 300) -> None:
+    """Every step also calls `checkpoint()`, which keeps the run's history and never comes to save."""
+
+    def trainer(library: str, folder: str, has_loader: bool) -> Callable[[], None]:
+        network = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+        loader = DataLoader(TensorDataset(torch.randn(50 * 32, 64)), 32) if has_loader else None
+        loop = Loop(library, network, torch.optim.SGD(network.parameters(), 0.01), loader, project_dir=folder)
+        batches = loop.loader or [[torch.randn(32, 64)]] * 50
+
+        def train() -> None:
+            for (batch,) in batches:
+                with loop.accumulate(loop.model):
+                    loop.backward(loop.model(batch).square().mean())
+                    loop.optimizer.step()
+                    loop.optimizer.zero_grad()
+                if library == "Paceline":
+                    loop.accelerator.checkpoint(every=10**9)
+
+        return train
+
+    for has_loader in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            title = f"The same with `checkpoint()` and its history{', and a loader' if has_loader else ''}"
+            compare(title, {it: trainer(it, folder, has_loader) for it in ("Paceline", "torch")}, rounds)
 
 
 def demo() -> None:
@@ -108,4 +134,4 @@ def start() -> None:
 
 
 if __name__ == "__main__":
-    main({"step": steps, "demo": demo, "help": start})
+    main({"step": steps, "history": recorded_steps, "demo": demo, "help": start})

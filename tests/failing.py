@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from paceline import Accelerator, PacelineWarning, ParallelismConfig, set_seed
+from paceline.storage import catalog
 
 UPDATES = 26
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
@@ -27,7 +28,7 @@ class Fault(NamedTuple):
     """The one in whose body it comes."""
     rank: int
     place: str
-    """`loader`, `backward`, `gather`, which is after the step, or `after`, which is after `checkpoint()`."""
+    """`loader`, `backward`, `gather` (after the step), `evaluation` or `after` (after `checkpoint()`), or `end`."""
     how: str = "kill"
 
 
@@ -160,17 +161,26 @@ def fit(folder, settings, accelerator, model, optimizer, scheduler, loader):
             mean = accelerator.gather(loss.detach()).mean().item()
             state.total += mean
             state.own += loss.item() if settings.own_variable else 0
+            state.own += settings.main_variable and accelerator.is_main_process and update > 8
             accelerator.log({"loss": mean})
             scheduler.step()
             average.update()
         accelerator.checkpoint(every=settings.every, on_failure=settings.on_failure)
+        if settings.evaluates and accelerator.sync_gradients and update % 5 == 0:
+            meet("evaluation", update)
+            state.total += accelerator.gather(torch.ones(1)).sum().item()
+            scheduler.step()
+            accelerator.checkpoint(metric=abs(update - 10), keep_best=1)
         if accelerator.sync_gradients:
             meet("after", update)
             if fault and (fault.update, fault.place, fault.rank) == (update + 1, "loader", accelerator.process_index):
                 accelerator._loop.observer.before_batch = functools.partial(lambda how, _: strike(how), fault.how)
+    best = accelerator.best_checkpoint
+    meet("end", UPDATES)
     accelerator.end_training()
     result = {"digest": loops.digest(model), "total": state.total, "seen": state.seen, "own": state.own}
     result["average"] = None if settings.layout else [value.tolist() for value in average.values]
+    result["best"] = best and catalog.info(best)["updates"]
     (folder / f"result-{accelerator.process_index}").write_text(json.dumps(result))
 
 
@@ -178,7 +188,7 @@ def main():
     folder = Path(sys.argv[1])
     settings = {"project": str(folder), "reproducible": True, "every": 8, "on_failure": True, "noisy": True}
     settings |= dict.fromkeys(("layout", "logs", "large", "optimizer", "data", "sleeps", "own_variable", "catches"))
-    settings |= {"workers": 0} | json.loads(sys.argv[2])
+    settings |= {"workers": 0, "main_variable": False, "evaluates": False} | json.loads(sys.argv[2])
     warnings.simplefilter("always", PacelineWarning)
     train(folder, SimpleNamespace(**settings))
 

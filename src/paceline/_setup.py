@@ -29,7 +29,8 @@ from paceline.core.errors import ConfigurationError
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime
 from paceline.distributed.topology import Topology, make_newest
-from paceline.loop.observer import NoObserver, Observer
+from paceline.history.meter import Meter
+from paceline.loop.observer import Observer
 from paceline.storage import catalog
 from paceline.storage.choose import checked_location, refuse_url, storage_for
 from paceline.tracking.profiler import ProfileKwargs
@@ -187,9 +188,11 @@ def loss_scaling(mode: str, options: GradScalerKwargs, device: torch.device) -> 
 
 
 def observer(engine: Engine, checkpointer: Checkpointer) -> Observer:
-    """Under `paceline verify`, its recorder."""
+    """The meter for the run's history or, under `paceline verify`, its recorder."""
     plan = environment.text(environment.VERIFY)
-    return Recorder(engine, plan, checkpointer.save_to, lambda: checkpointer.run.registered) if plan else NoObserver()
+    if plan is None:
+        return Meter(engine.loop, engine.topology.world)
+    return Recorder(engine, plan, checkpointer.save_to, lambda: checkpointer.run.registered)
 
 
 def sharding_settings(

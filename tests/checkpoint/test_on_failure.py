@@ -94,10 +94,10 @@ def test_without_reproducible_the_position_is_exact_and_the_loss_is_named(tmp_pa
     done = failing.run(tmp_path / "a", 3, faults, reproducible=False)
     assert done.resumed == last_finished(faults)
     assert done.results[0]["seen"] == failing.run(tmp_path / "b", 3, reproducible=False).results[0]["seen"]
-    for rank in (1, 0):
-        sentence = f"Lost with process {rank}: its random generators and model's buffers."
-        lines = [line for line in done.stderr.splitlines() if sentence in line]
-        assert "Paceline: saved at update" in lines[0] and "ResumeWarning" in lines[1]
+    sentence = "Lost with process 1: its random generators and model's buffers."
+    lines = [line for line in done.stderr.splitlines() if sentence in line]
+    assert "Paceline: saved at update" in lines[0] and "ResumeWarning" in lines[1]
+    assert "Lost with process 0" not in done.stderr  # It has left its own beside the script's variables.
 
 
 @pytest.mark.parametrize("settings", [{"data": "stream", "workers": 1}, {"data": "own"}], ids=["dispatched", "own"])
@@ -112,6 +112,15 @@ def test_variables_that_differ_among_the_ranks_survive(tmp_path):
     done = failing.run(tmp_path / "a", 2, [Fault(6, 1, "backward"), Fault(13, 0, "gather")], own_variable=True)
     assert done.resumed == [0, 5, 12] and done.results == failing.run(tmp_path / "b", 2, own_variable=True).results
     assert done.results[0]["own"] != done.results[1]["own"]
+
+
+def test_no_code_of_the_script_is_lost_around_an_evaluation_or_with_the_main_rank(tmp_path):
+    settings = {"evaluates": True, "main_variable": True, "every": 1000}
+    faults = [Fault(10, 1, "evaluation"), Fault(13, 0, "backward"), Fault(15, 2, "after"), Fault(26, 1, "end")]
+    done = failing.run(tmp_path / "a", 3, faults, **settings)
+    assert (done.resumed, done.results) == ([0, 9, 12, 15, 26], failing.run(tmp_path / "b", 3, **settings).results)
+    assert (done.results[0]["best"], done.results[0]["own"]) == (10, 18)
+    assert "Lost with process 0" not in done.stderr
 
 
 @pytest.mark.parametrize("large", [False, True])

@@ -34,9 +34,11 @@ def test_demo_learns_and_ends_on_equal_weights():
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
     losses = [float(line.split()[-1]) for line in lines if "validation loss" in line]
-    digests = [line.split()[-1] for line in lines if line.startswith("  ")]
+    digests = [line.split()[-1] for line in lines if re.fullmatch(r"  .* [0-9a-f]{64}", line)]
     assert losses[0] > losses[1] > losses[2]
     assert (len(digests), len(set(digests))) == (4, 1)
     (saved,) = re.findall(r"saved at update (\d+) after a failure", done.stderr) or ["75"]
     assert re.search(rf"s after the kill, it has resumed from checkpoint_\d+ at update {saved}\n", done.stdout)
     assert sum(line.startswith("resumed from") for line in lines) == 2 and "batch/s" in done.stderr
+    report = done.stdout.partition("What `paceline report` says")[2]
+    assert "100 updates" in report and "process 2 was ended by SIGKILL" in report

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from paceline.core import system
 from paceline.core.errors import CheckpointWarning, warn
+from paceline.distributed import watchdog
 from paceline.distributed.process import Runtime
 
 _SIGNALS = system.signals("SIGTERM", "SIGUSR1")
@@ -56,7 +57,8 @@ class Poll:
             return Votes()
         work, ballot = self._cast
         self._cast = None
-        work.wait()
+        with watchdog.waiting():
+            work.wait()
         return Votes(*map(bool, ballot.tolist()))
 
     def _send(self, own: Votes) -> None:

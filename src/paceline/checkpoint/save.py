@@ -51,6 +51,7 @@ def begin(
     """Take a snapshot, into `buffers` if there are any. The result writes it, and may run in another thread."""
     started = time.monotonic()
     engine = run.engine
+    progress = engine.loop.progress
     # The script may change its working directory while the save is in flight.
     location = storage_for(options.location).absolute(options.location)
     custodian = SaveCustodian(custody, location, options.series, is_main=engine.topology.world.rank == 0)
@@ -75,6 +76,7 @@ def begin(
         if writer.write(snapshot) and engine.topology.world.rank == 0:
             info = snapshot.info
             seconds = time.monotonic() - started
+            engine.loop.observer.on_saved(progress, seconds, "checkpoint")
             _log.info(
                 "Saved %s at update %d, epoch %d, in %.2f s.", options.location, info["updates"], info["epoch"], seconds
             )

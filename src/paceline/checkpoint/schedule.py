@@ -76,7 +76,7 @@ class Checkpointer:
         self._has_spares = False
         self._custody = Custody()
         self._frozen = FrozenWeights()
-        self._has_claim = False
+        self._claimed = ""
         """The project that `checkpoint()` has claimed."""
         self._rules = Keeping()
         """The last `keep_best`, `mode` and `keep_every` that any call has given, and whether a milestone is owed."""
@@ -133,6 +133,7 @@ class Checkpointer:
         keep = self._keep_for_call(keep, has_metric=metric is not None)
         self._mark(keep)
         self._get_ready()
+        loop.observer.keep_history(self._claimed)
         return self._save_if_due(every, keep, None if attached else metric, trap) or attached
 
     def best(self) -> str | None:
@@ -240,7 +241,8 @@ class Checkpointer:
         """Return once no save is in flight, or raise its error."""
         if self._in_flight is not None:
             try:
-                self._in_flight.wait()
+                with self.run.engine.loop.observer.saving():
+                    self._in_flight.wait()
             except CheckpointError:
                 self._in_flight = self._saved_at = self._newest = None
                 raise
@@ -255,7 +257,8 @@ class Checkpointer:
                 self._rescue = None
                 self._saves_on_failure = environment.switch(environment.SAVE_ON_FAILURE)
             self._custody.release()
-            self._has_claim = False
+            self._claimed = ""
+            self.run.engine.loop.observer.end_history("finished")
         self._spares.free()
         self._buffers = HostBuffers(self._spares)
         if (trap := self._trap) is not None:
@@ -277,9 +280,9 @@ class Checkpointer:
 
     def _get_ready(self) -> None:
         """Long before the first save: find out whether it would be refused, and have its buffers made."""
-        if not self._has_claim:
+        if not self._claimed:
             self._custody.hold_on_main_rank(self.run.engine.topology.world, self._absolute_project())
-            self._has_claim = True
+            self._claimed = self._absolute_project()
         if not self._has_spares and self.run.engine.loop.progress:
             self._has_spares = True
             self._spares.make(save.likely_tensors(self.run, self._writes))
@@ -350,6 +353,7 @@ class Checkpointer:
             if self.run.engine.topology.world.rank == 0:
                 place = f"{'update' if loop.trains else 'batch'} {loop.progress}"
                 print(f"Paceline: saved at {place} after a signal; exiting with {PREEMPTED}.", file=sys.stderr)
+            loop.observer.end_history("signal")
             raise SystemExit(PREEMPTED)
         return location
 
@@ -363,6 +367,8 @@ class Checkpointer:
     ) -> tuple[str, Series]:
         project = self.project_dir("Automatic naming")
         number = self._next_number(project)
+        if name == "checkpoint" and self.project.save_on_each_node:  # One machine may have a checkpoint more.
+            number = max(objects.distinct(self.run.engine.topology.world, number).values())
         location = catalog.numbered_location(project, number)
         series = Series(name, self._absolute_project(), number, keep, frozenset(self.damaged), keeping)
         self._save(location, series, safe, blocking)
@@ -389,6 +395,10 @@ class Checkpointer:
         return None if levels is None else (top, levels)
 
     def _save(self, location: str, series: Series | None, safe: bool, blocking: bool) -> None:
+        with self.run.engine.loop.observer.saving():
+            self._begin_save(location, series, safe, blocking)
+
+    def _begin_save(self, location: str, series: Series | None, safe: bool, blocking: bool) -> None:
         self.run.engine.loop.course.note_save()
         self.run.engine.loop.cycles.refuse()
         options = SaveOptions(location, self.project.save_on_each_node, series, safe, self._frozen_in(location))
@@ -408,7 +418,8 @@ class Checkpointer:
 
     def _note_attempt(self, series: Series | None) -> SaveAttempt:
         """The survivors of a failure leave this save's number alone. Once they have begun, no other may."""
-        attempt = SaveAttempt(series)
+        mark = self._rescue.rescue.marks.newest if self._rescue else None
+        attempt = SaveAttempt(series, after_mark=mark.serial if mark else 0)
         if series is not None and series.name == "checkpoint":
             before = self._last_attempt
             self._last_attempt = attempt

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from paceline.cli import jobs
+from paceline.cli import jobs, report
 from paceline.core.errors import ConfigurationError, PacelineError
 from paceline.storage import catalog
 
@@ -23,10 +23,15 @@ KILL_AFTER = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `paceline demo`."""
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's documentation topics)")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the last run's report as a page")
 
 
 def run(options: argparse.Namespace) -> int:
     """Run the demo. The exit code is 1 if the weights differ."""
+    if options.html is not None:
+        from paceline.history import page
+
+        page.require_matplotlib()
     text = _python_topics() if options.text is None else _read(options.text)
     with tempfile.TemporaryDirectory(prefix="paceline-demo-") as scratch:
         folder = Path(scratch)
@@ -42,11 +47,13 @@ def run(options: argparse.Namespace) -> int:
             digests[f"killed on 2, resumed on {processes}"] = _train(folder, f"resumed-{processes}", processes)
         _say("\n5. A new run on 3 processes, of which one is killed while the launcher goes on")
         digests["one of 3 killed, healed"] = _train_through_failure(folder, "healed")
+        story = report.report(str(folder / "healed"), html=options.html, name="the demo's last run")
     _say("\nSHA-256 of the final weights")
     for name, digest in digests.items():
         _say(f"  {name:<27}{digest}")
     equal = len(set(digests.values())) == 1
     _say("The weights are equal, bit for bit." if equal else "The weights DIFFER.")
+    _say(f"\nWhat `paceline report` says of the last run\n\n{story}")
     return 0 if equal else 1
 
 

@@ -45,6 +45,8 @@ def _describe(checkpoint: str) -> dict[str, Any]:
         "created": datetime.fromtimestamp(info["created"] / 1e9).astimezone().isoformat(" ", "seconds"),
         **{name: info[name] for name in _FROM_MANIFEST},
         "metric": rotation.keeping_of(checkpoint, info).metric,
+        "after_failure": "failure" in info,
+        "lost": info.get("failure", {}).get("lost", ""),
         "main_process_only": None in info["parts"]["process"],
         "size": sum(entry.size for entry in manifest.files.values()),
         "files": {name: entry.size for name, entry in manifest.files.items()},
@@ -75,6 +77,8 @@ def _contents(report: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append((f"loader {loader['loader']}", place))
     if report["metric"] is not None:
         rows.append(("metric", f"{report['metric']:g}"))
+    if report["after_failure"]:
+        rows.append(("failure", f"Saved by those that survived one. {report['lost']}".rstrip()))
     if report["needs_pickle"]:
         rows.append(("loading", "needs weights_only=False"))
     rows.append(("size", f"{report['size']:,} bytes"))

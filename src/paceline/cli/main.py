@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from paceline._version import __version__
-from paceline.cli import compat, config, demo, env, estimate, inspect, launch, merge, verify
+from paceline.cli import compat, config, demo, env, estimate, inspect, launch, merge, report, verify
 from paceline.cli.arguments import Parser
 from paceline.core.errors import PacelineError
 
@@ -15,6 +15,7 @@ _COMMANDS = {
     "demo": demo,
     "verify": verify,
     "inspect": inspect,
+    "report": report,
     "merge-weights": merge,
     "estimate-memory": estimate,
     "compat": compat,

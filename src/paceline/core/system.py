@@ -113,11 +113,18 @@ def process_space() -> str:
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
 
 
+def identity() -> tuple[str, int, float]:
+    """What `is_known_dead` needs to know of this process."""
+    import psutil  # Late, so that the command line starts quickly.
+
+    return process_space(), os.getpid(), psutil.Process().create_time()
+
+
 def is_known_dead(space: str | None, pid: int, started: float) -> bool:
     """Whether a process has ended. Of one in another `process_space`, nothing is known."""
     if space != process_space():
         return False
-    import psutil  # Late, so that the command line starts quickly.
+    import psutil
 
     try:
         process = psutil.Process(pid)

@@ -244,6 +244,11 @@ def collective_counts() -> tuple[int, int]:
     return all_begun, unfinished
 
 
+def after_local_gradients(loss: torch.Tensor, callback: Callable[[], None]) -> None:
+    """Have the backward pass from `loss` call a function once it has computed all, before DDP waits for its sums."""
+    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(callback))
+
+
 def sequence_number(group: Any) -> int:
     """Grows with each call in a group, also with the sends and receives that `collective_counts` leaves out."""
     return int(group._get_sequence_number_for_group())

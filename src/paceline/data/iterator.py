@@ -29,7 +29,7 @@ from paceline.data.workers.pool import ClosedWhenDropped, Workers
 from paceline.distributed import objects
 from paceline.distributed.process import Runtime, first_to_say_if_there
 from paceline.loop import script
-from paceline.loop.batch_info import require_one_start
+from paceline.loop.batch_info import StepCounts, require_one_start
 from paceline.loop.iteration import UNREAD, all_live
 from paceline.loop.replay import Match, Treatment
 from paceline.loop.state import Loop
@@ -94,6 +94,7 @@ class Batches(ClosedWhenDropped):
             raise DataError("This pass failed earlier, and cannot go on without losing samples. Start another one.")
         if not iteration.live:
             raise StopIteration
+        iteration.asked += 1
         self._loop.observer.before_batch(iteration)
         try:
             if iteration.seen_at is not self._loop.course.moment:
@@ -288,6 +289,7 @@ class Batches(ClosedWhenDropped):
             return False
         iteration.batch_info = info
         iteration.rows += counts.rows
+        iteration.samples += StepCounts.of(info.row_counts).real
         if not iteration.batch_infos or iteration.batch_infos[-1][1] != info:
             iteration.batch_infos.append((iteration.delivered, info))
         self._loop.note_batch(iteration)
@@ -326,7 +328,7 @@ class Batches(ClosedWhenDropped):
             )
         self._end(reading)
         self._cursor.start_over_late(reading.spec, reading.claim)
-        iteration.delivered = iteration.rows = iteration.steps = 0
+        iteration.delivered = iteration.rows = iteration.samples = iteration.steps = 0
         iteration.batch_infos.clear()
         self._commit(next(self._begin().steps))  # The same batch again, now with its place in the update.
 

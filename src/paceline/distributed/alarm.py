@@ -45,6 +45,9 @@ class _State:
     has_lost_store: bool = False
     ended: frozenset[int] = frozenset()
     responders: list[Callable[[], None]] = field(default_factory=list)
+    listeners: list[Callable[[BaseException | None], None]] = field(default_factory=list)
+    error: BaseException | None = None
+    hang: str = ""
     writers: list[None] = field(default_factory=list)
     """An entry for each save that is being written."""
 
@@ -75,6 +78,7 @@ def install() -> None:
         is_fatal = _state is state and isinstance(error, Exception) and not is_interactive
         if is_fatal:
             state.has_raised = True
+            state.error = error
             state.has_lost_peer |= error_file.tells_of_lost_peer(error)
             sound(ends=state.has_lost_peer)
         previous_hook(kind, error, frames)
@@ -120,6 +124,30 @@ def add_responder(respond: Callable[[], None]) -> None:
     _state.responders.append(respond)
 
 
+def add_listener(hear: Callable[[BaseException | None], None]) -> None:
+    """Have a function told if the alarm sounds, after the responders, with this rank's exception if it has one."""
+    _state.listeners.append(hear)
+
+
+def remove_listener(hear: Callable[[BaseException | None], None]) -> None:
+    """Undo `add_listener`."""
+    with contextlib.suppress(ValueError):  # It was added before a fork.
+        _state.listeners.remove(hear)
+
+
+def what_is_known() -> str:
+    """Of a failure that is not this rank's exception."""
+    if _state.hang:
+        return _state.hang
+    return f"process {min(_state.ended)} died" if _state.ended else "another process or machine failed"
+
+
+def wait_for_answer() -> None:
+    """If the alarm has sounded, return once the responders and the listeners have."""
+    if has_sounded():
+        _state.answered.wait()
+
+
 def is_responder(respond: Callable[[], None]) -> bool:
     """Whether this very process has added it, and not one from which it was forked."""
     return respond in _state.responders
@@ -127,8 +155,7 @@ def is_responder(respond: Callable[[], None]) -> bool:
 
 def remove_responder(respond: Callable[[], None]) -> None:
     """Undo `add_responder`. If the alarm has sounded, this waits for the responders."""
-    if has_sounded():
-        _state.answered.wait()
+    wait_for_answer()
     with contextlib.suppress(ValueError):  # It was added before a fork.
         _state.responders.remove(respond)
 
@@ -144,9 +171,10 @@ def writing() -> Iterator[None]:
         writers.pop()
 
 
-def sound(ends: bool) -> None:
-    """The job has failed. With `ends`, this process is ended if it does not end by itself."""
+def sound(ends: bool, hang: str = "") -> None:
+    """The job has failed, or has hung in this way. With `ends`, this process is ended if it does not end by itself."""
     state = _state
+    state.hang = state.hang or hang
     if state.first.acquire(blocking=False):
         state.sounded.set()
         threads.start(lambda: _respond(state), "paceline-alarm", daemon=True)
@@ -158,9 +186,7 @@ def sound(ends: bool) -> None:
 
 def introduce(store: Any, rank: int) -> None:
     """Say in the job's store which process this rank is."""
-    import psutil
-
-    store.set(str(rank), json.dumps([system.process_space(), os.getpid(), psutil.Process().create_time()]))
+    store.set(str(rank), json.dumps(system.identity()))
 
 
 def has_ended(store: Any, rank: int) -> bool:
@@ -177,7 +203,8 @@ def _hear(word: alarm_pipe.Word) -> None:
 
 
 def _respond(state: _State) -> None:
-    for respond in list(state.responders):
+    listeners = [lambda hear=hear: hear(state.error) for hear in state.listeners]
+    for respond in (*state.responders, *listeners):
         try:
             respond()
         except Exception:  # The process is failing already, and nobody is left to catch this.

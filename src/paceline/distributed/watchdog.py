@@ -54,6 +54,23 @@ _progress = [0]
 _watched_alone: set[int] = set()
 
 
+class _Waited(threading.local):
+    seconds = 0.0
+
+
+_waited = _Waited()
+
+
+def seconds_waited() -> float:
+    """How long this thread has waited for other ranks in all. It must not be waiting now."""
+    return _waited.seconds
+
+
+def note_wait(seconds: float) -> None:
+    """This thread has waited inside a call of torch's, which `waiting()` could not tell from the work around it."""
+    _waited.seconds += seconds
+
+
 def note_progress() -> None:
     """This rank has got a batch, or has made an update."""
     _progress[0] += 1
@@ -63,10 +80,16 @@ class _Waiting:
     """A class with one instance, because a generator would cost several times as much in each collective."""
 
     def __enter__(self) -> None:
-        _waiting_threads.append(threading.get_ident())
+        thread = threading.get_ident()
+        if thread not in _waiting_threads:
+            _waited.seconds -= time.perf_counter()
+        _waiting_threads.append(thread)
 
     def __exit__(self, *error: object) -> None:
-        _waiting_threads.remove(threading.get_ident())
+        thread = threading.get_ident()
+        _waiting_threads.remove(thread)
+        if thread not in _waiting_threads:
+            _waited.seconds += time.perf_counter()
 
 
 _WAITING = _Waiting()
@@ -118,7 +141,7 @@ def _give_up(rank: int, limit: float) -> None:
     sentence = f"the job hangs: process {rank} has stood still for the hang limit of {limit:g} s."
     print(f"Paceline: {sentence}", file=sys.stderr, flush=True)
     error_file.record_hang(sentence)
-    alarm.sound(ends=True)
+    alarm.sound(ends=True, hang=sentence.removesuffix("."))
 
 
 @contextlib.contextmanager

@@ -98,12 +98,15 @@ def main() -> None:
     for epoch in accelerator.epochs(options.epochs):
         for batch in accelerator.progress(train, mininterval=0.5):
             with accelerator.accumulate(model):
-                accelerator.backward(model(batch).mean())
+                loss = model(batch).mean()
+                accelerator.backward(loss)
                 if accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
+            if accelerator.sync_gradients:
+                accelerator.log({"loss of the main process's batch": loss})
             accelerator.checkpoint(every=15, on_failure=True)
         accelerator.print(f"epoch {epoch}: validation loss {evaluate(accelerator, model, validation):.3f}")
     accelerator.save_model(model, options.project_dir / "model")

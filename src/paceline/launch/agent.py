@@ -34,6 +34,7 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousError, RendezvousTimeoutError
 
+from paceline.config import environment
 from paceline.core.errors import PREEMPTED, ConfigurationError, PacelineError
 from paceline.launch import rank_variables, rendezvous
 from paceline.launch.attempt import Attempt
@@ -63,6 +64,7 @@ class _Agent(SimpleElasticAgent):
         self._ending_signals = ending_signals
         self._next_attempt = 0
         self._restarts = 0
+        self._last_failure = ""
         self._ranks_store: Any = None
         self._standby: Standby | None = None
         keeps_logs = job.tee != "0" or job.log_dir
@@ -93,6 +95,9 @@ class _Agent(SimpleElasticAgent):
         number = self._agree_on_attempt_number(store, machine)
         names = self._exchange_names(store, machine, machines)
         variables = rank_variables.by_local_rank(job, worker_group, address, port, number)
+        for own in variables.values():
+            own[environment.LAST_FAILURE] = self._last_failure
+        self._last_failure = ""
         if job.fewest_machines < job.most_machines:
             self._say("", f"starting {worker_group.workers[0].world_size} process(es) on {machines} machine(s).")
         children = Children(job, variables, self._logs, self._standby)
@@ -160,6 +165,7 @@ class _Agent(SimpleElasticAgent):
         elif verdict.code not in (0, PREEMPTED) and self._restarts < job.max_restarts:
             self._restarts += 1
             traceback, sentence = verdict.summary(job.starts_ranks)
+            self._last_failure = sentence
             self._say(traceback, f"{sentence} Starting again (restart {self._restarts} of {job.max_restarts}).")
         else:
             raise _JobOver

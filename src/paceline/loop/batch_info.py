@@ -28,6 +28,8 @@ class StepCounts(tuple[RowCounts | None, ...]):
     """The row counts of all ranks. Equal ones are one object, so a step neither builds nor scans nor sends them all."""
 
     runs: Runs
+    real: int
+    """The samples of all ranks, without the filling."""
 
     @staticmethod
     @lru_cache(64)
@@ -35,6 +37,7 @@ class StepCounts(tuple[RowCounts | None, ...]):
         """Those that these runs describe."""
         counts = StepCounts(one for one, ranks in runs for _ in range(ranks))
         counts.runs = runs
+        counts.real = sum(one.real * ranks for one, ranks in runs if one is not None)
         return counts
 
     @staticmethod

@@ -52,12 +52,16 @@ class Iteration:
     """Of the batch in hand."""
     batch_infos: deque[tuple[int, BatchInfo]] = field(default_factory=lambda: deque(maxlen=4096))
     """Each change of `batch_info`, with the number of the first batch that had it."""
+    asked: int = 0
+    """The calls of `next`, with one that is under way."""
     delivered: int = 0
     """The batches that this rank's loop has got."""
     steps: int = 0
     """The same with the steps in which only other ranks had a batch."""
     rows: int = 0
     """The rows in those batches."""
+    samples: int = 0
+    """The real ones in all ranks' batches of those steps."""
     key: int = 0
     """Keys the loop's randomness for the batch in hand, under `reproducible=True`."""
 

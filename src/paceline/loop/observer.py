@@ -1,5 +1,6 @@
-"""The seam through which something watches a run without being a part of it, as `paceline verify` does."""
+"""The seam through which a run's history and `paceline verify` watch it without being a part of it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from paceline.loop.iteration import Iteration
@@ -38,6 +39,18 @@ class Observer(Protocol):
     def on_load(self) -> None:
         """A checkpoint has been loaded."""
 
+    def keep_history(self, project: str) -> None:
+        """The loop is between two updates of a run that belongs to this project."""
+
+    def saving(self) -> AbstractContextManager[None]:
+        """The block in which the loop stands still for a save."""
+
+    def on_saved(self, update: int, seconds: float, kind: str) -> None:
+        """This rank has committed a checkpoint, in any thread. `kind` is `checkpoint` or `failure`."""
+
+    def end_history(self, cause: str) -> None:
+        """The training has `finished`, or ends after a `signal`."""
+
     def output_path(self, location: str) -> str:
         """Where to write what the script wants at `location`."""
 
@@ -46,7 +59,7 @@ class Observer(Protocol):
 
 
 class NoObserver(Observer):
-    """The observer of an ordinary run. It does nothing."""
+    """It does nothing."""
 
     is_rehearsal = False
 
@@ -75,6 +88,18 @@ class NoObserver(Observer):
         pass
 
     def on_load(self) -> None:
+        pass
+
+    def keep_history(self, project: str) -> None:
+        pass
+
+    def saving(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def on_saved(self, update: int, seconds: float, kind: str) -> None:
+        pass
+
+    def end_history(self, cause: str) -> None:
         pass
 
     def output_path(self, location: str) -> str:

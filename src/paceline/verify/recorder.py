@@ -26,7 +26,7 @@ from paceline.core.fingerprint import fingerprint
 from paceline.distributed import objects
 from paceline.distributed.process import first_to_say
 from paceline.loop.iteration import Iteration
-from paceline.loop.observer import Observer
+from paceline.loop.observer import NoObserver
 from paceline.training import wrappers
 from paceline.training.engine import Engine
 from paceline.verify import logged_values, save_calls, script_state, trace
@@ -37,7 +37,7 @@ from paceline.verify.taken import TakenBatches
 from paceline.verify.trace import Logged, Moment, Source
 
 
-class Recorder(Observer):
+class Recorder(NoObserver):
     """Records a run by a `Plan`, which is given as JSON. `registered` gives the objects that checkpoints hold."""
 
     is_rehearsal = True

@@ -83,7 +83,7 @@ class Keeper:
         self._small_kinds: list[Any] = []
         """Those of the last state that was small."""
 
-    def keep(self, value: Any, changing: Collection[int]) -> Kept:
+    def keep(self, value: Any, changing: Collection[int], replaces_last: bool = False) -> Kept:
         """`changing` has the ids of the tensors that a forward pass may change."""
         file = io.BytesIO()
         pickler = _Freezer(file)
@@ -100,7 +100,8 @@ class Keeper:
         is_as_before = kinds == self._small_kinds
         if is_as_before or sum(map(_own_bytes, tensors)) <= SMALL_STATE_BYTES:
             self._small_kinds = self._small_kinds if is_as_before else kinds
-            self._sets.reverse()
+            if not replaces_last:
+                self._sets.reverse()
             kept.tensors = self._sets[0].copy(tensors, self._small_kinds, kept)
             return kept
         for number, tensor in enumerate(tensors):

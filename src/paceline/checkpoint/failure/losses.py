@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.checkpoint.failure.marks import Contents, Marks
-from paceline.checkpoint.failure.own_state import SCRIPTS_PARTS, Bequest, Bequests
+from paceline.checkpoint.failure.own_state import Bequest, Bequests, digest_of_part, has_objects
 from paceline.checkpoint.failure.roll_call import Decision, named, no_replica_of
 from paceline.checkpoint.run_state import RunState
+from paceline.storage.codec import Encoded
+
+_IN_BODY = "The code after checkpoint() in that update's turn of the loop had not ended, and does not run again."
 
 
 @dataclass(frozen=True)
@@ -48,22 +51,40 @@ class Losses:
             return "the main process may not have logged the update", False
         if self.borrowing and self.marks.findings.script_differs and self._is_reproducible:
             return "the script's own state is lost", False
+        if self._lacks_main_script:
+            return "the main process may have changed the script's state", False
+        if self.decision.is_in_body:
+            return "the loop's body has not ended", False
         return "", False
 
     def sentence(self, contents: Contents, own_things: Sequence[str]) -> str:
         """Says what is lost, if anything is. `own_things` are those in a part `process` that always differ."""
+        said = _said(named(self.decision.absent), self._lost_things(contents, own_things))
+        return f"{said} {_IN_BODY}".lstrip() if self.decision.is_in_body else said
+
+    def _lost_things(self, contents: Contents, own_things: Sequence[str]) -> list[str]:
         own = contents.snapshot.own
         left = [self.bequests[rank].parts if rank in self.bequests else {} for rank in self.decision.absent]
         lacking = {part for part in own if not all(part in parts for parts in left)}
-        script_differs = self.decision.script_differs or self.marks.findings.script_differs
+        script_differs = any(
+            [self.decision.script_differs, self.marks.findings.script_differs, self._lacks_main_script]
+        )
         conditions = {
             "random generators": self.reseeded,
             "model's buffers": "replica" in lacking and self.marks.has_buffers and not self._is_reproducible,
             "variables": script_differs and self.borrowing and contents.process.get("variables"),
-            "registered objects": script_differs and _has_objects(contents, lacking),
+            "registered objects": self._large_part_differs(own) or (script_differs and has_objects(own, lacking)),
             "place in the trackers' runs": self.lacks_trackers,
         } | dict.fromkeys(own_things, self.borrowing)
-        return _said(named(self.decision.absent), [thing for thing, is_lost in conditions.items() if is_lost])
+        return [thing for thing, is_lost in conditions.items() if is_lost]
+
+    def _large_part_differs(self, own: dict[str, Encoded]) -> bool:
+        digests = [pair for bequest in self.bequests.values() for pair in bequest.left_out.items()]
+        return any(name not in own or digest != digest_of_part(own[name]) for name, digest in digests)
+
+    @property
+    def _lacks_main_script(self) -> bool:
+        return 0 in self.borrowing and self.marks.findings.script_has_state
 
     @property
     def _is_reproducible(self) -> bool:
@@ -75,13 +96,11 @@ class Losses:
         is_alone = self.run.engine.topology.world.size - len(absent) == 1
         if absent and (findings.training_differs or (is_alone and not findings.has_compared)):
             return no_replica_of(absent)
+        if self.decision.is_machine_lost:
+            return "save_on_each_node needs a survivor on each machine"
         needed = self.marks.newest.positions_needed if self.marks.newest else "all"
         unknown = [rank for rank in self.borrowing if needed == "all" or (needed == "main" and rank == 0)]
         return f"the place of {named(unknown)} in the data is not known" if unknown else ""
-
-
-def _has_objects(contents: Contents, parts: set[str]) -> bool:
-    return any(contents.snapshot.own[part].structure["pairs"] for part in parts.intersection(SCRIPTS_PARTS))
 
 
 def _said(who: str, things: list[str]) -> str:

@@ -24,6 +24,7 @@ from paceline.checkpoint.failure.own_state import Bequest, Bequests, MarkDigests
 from paceline.checkpoint.run_state import RunState
 from paceline.core import torch_private
 from paceline.core.errors import CheckpointWarning, warn
+from paceline.loop.iteration import Iteration
 from paceline.storage.writer import Snapshot
 
 _NO_REPLICAS = (
@@ -54,6 +55,20 @@ class Contents:
     """Each optimizer's, in two halves."""
 
 
+class Body:
+    """The turn of the script's loop that is under way. A resume leaves out what remains of it."""
+
+    def __init__(self, iteration: Iteration | None) -> None:
+        self._iteration = iteration
+        self._asked = iteration.asked if iteration else 0
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the loop has asked for its next batch, or has had its last."""
+        iteration = self._iteration
+        return iteration is None or iteration.asked != self._asked or iteration.completed
+
+
 @dataclass
 class Mark:
     """One finished update."""
@@ -64,6 +79,7 @@ class Mark:
     kept: Kept
     positions_needed: str
     """As `own_state.positions_needed` has it."""
+    body: Body
     details: Any = None
     """Whatever the owner needs for saving it."""
 
@@ -75,6 +91,8 @@ class Findings:
     has_compared: bool = False
     training_differs: bool = False
     script_differs: bool = False
+    script_has_state: bool = False
+    """Variables or registered objects, which the main rank may at any time change by itself."""
 
 
 class Marks:
@@ -97,6 +115,7 @@ class Marks:
         self._optimizers: list[OptimizerStates] = []
         self._marks: list[Mark] = []
         self._serial = 0
+        self._updates_marked = 0
         self._calls_at_step = 0
         self._copies_before_step = False
 
@@ -104,6 +123,12 @@ class Marks:
     def newest(self) -> Mark | None:
         """It may no longer be valid."""
         return self._marks[-1] if self._marks else None
+
+    @property
+    def in_body_of(self) -> int:
+        """The serial of the newest mark while the loop's body goes on after it, and otherwise 0."""
+        mark = self.newest
+        return 0 if mark is None or mark.body.has_ended or self.is_stepping else mark.serial
 
     @property
     def has_buffers(self) -> bool:
@@ -123,8 +148,13 @@ class Marks:
         with self.lock:
             self._marks = []
 
-    def take(self, capture: Capture, components: Sequence[Component], progress: int, details: Any = None) -> None:
-        """Mark the run as it is, after what `capture` has already. Every rank calls this."""
+    def take(
+        self, capture: Capture, components: Sequence[Component], progress: int, details: Any, within: Iteration | None
+    ) -> None:
+        """Mark the run as it is, after what `capture` has already. Every rank calls this.
+
+        `within` is the pass whose loop has code left to run for this update. A mark of the same update is replaced.
+        """
         engine = self._run.engine
         if self._world.device.type != "cpu":  # The device may lag behind, in a collective that will never end.
             torch.accelerator.current_stream(self._world.device).synchronize()
@@ -142,17 +172,23 @@ class Marks:
             [optimizer.record() for optimizer in self._optimizers],
         )
         needed = own_state.positions_needed(self._loaders_in(capture.process))
-        self._serial += 1
+        replaces = self.newest is not None and self.newest.progress == progress
+        self._serial += 2 if replaces else 1  # Its bequest then takes the place of the replaced mark's.
+        self._updates_marked += not replaces
         with self.lock:
-            kept = self._keeper.keep(contents, models.buffers)
-            self._marks = [*self._marks[-1:], Mark(self._serial, progress, kept, needed, details)]
+            kept = self._keeper.keep(contents, models.buffers, replaces)
+            before = self._marks[-2:-1] if replaces else self._marks[-1:]
+            self._marks = [*before, Mark(self._serial, progress, kept, needed, Body(within), details)]
             has_waited = self.is_stepping and bool(kept.watched) and self._calls_at_step != self._count_calls()
             self._copies_before_step |= has_waited or needed != "none"
             self.is_stepping = False
         if self._world.size > 1:
-            self._leave_bequest(capture, needed)
+            self._tell_others(capture, kept, needed)
+
+    def _tell_others(self, capture: Capture, kept: Kept, needed: str) -> None:
+        self._leave_bequest(capture, needed)
         has_just_parted = bool(self._run.local_rounds) and not self.findings.training_differs
-        if self._world.size > 1 and (self._serial.bit_count() == 1 or has_just_parted):
+        if self._updates_marked.bit_count() == 1 or has_just_parted:
             self._compare(kept.value())
             self._leave_bequest(capture, needed)  # More may have turned out to be this rank's own.
 
@@ -212,7 +248,8 @@ class Marks:
     def _leave_bequest(self, capture: Capture, needed: str) -> None:
         world = self._world
         has_own_things = self._always_leaves or self.findings.script_differs
-        is_needed = needed == "all" or (needed == "main" and world.rank == 0)
+        self.findings.script_has_state = own_state.has_script_state(capture.process, capture.snapshot.own)
+        is_needed = needed == "all" or (world.rank == 0 and (needed == "main" or self.findings.script_has_state))
         leaves = is_needed or (has_own_things and world.size <= _MOST_RANKS_THAT_ALL_LEAVE)
         trackers = capture.snapshot.info.get("trackers") if world.rank == 0 else None
         if leaves or trackers:

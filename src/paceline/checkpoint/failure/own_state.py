@@ -1,10 +1,12 @@
 """What a rank holds that no other has a copy of, and so what its death would lose.
 
 The ranks compare their weights, their optimizers and the script's own objects at their 1st, 2nd, 4th, ... mark. Where a
-rank's data position or those objects are its own, it leaves them in the job's store at each mark: its *bequest*.
+rank's data position or those objects are its own, it leaves them in the job's store at each mark: its *bequest*. The
+main rank leaves those objects in any case, since many scripts change them there alone.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +41,21 @@ def digests(training: Any, variables: Any, own_parts: dict[str, Encoded]) -> Mar
     return MarkDigests(optimizer_state.digest(training) >> 2, optimizer_state.digest(script) >> 2)
 
 
+def has_script_state(process: dict[str, Any], own_parts: dict[str, Encoded]) -> bool:
+    """Whether there are any variables, or registered or carried objects."""
+    return bool(process.get("variables")) or has_objects(own_parts, SCRIPTS_PARTS)
+
+
+def has_objects(own_parts: dict[str, Encoded], names: Iterable[str]) -> bool:
+    """Whether one of the named parts holds an object of the script's."""
+    return any(own_parts[name].structure["pairs"] for name in names if name in SCRIPTS_PARTS and name in own_parts)
+
+
+def digest_of_part(part: Encoded) -> int:
+    """It reads only a sample of each large tensor."""
+    return optimizer_state.digest((part.structure, part.tensors))
+
+
 def differences(world: Runtime, own: MarkDigests) -> tuple[bool, bool]:
     """For each of the digests, whether some ranks have different ones. Every rank calls this."""
     both = torch.tensor([own, [-digest for digest in own]], dtype=torch.int64, device="cpu")
@@ -67,6 +84,8 @@ class Bequest:
     parts: dict[str, Encoded]
     """Its other own parts."""
     trackers: str | None
+    left_out: dict[str, int] = field(default_factory=dict)
+    """The digest of each of the script's parts that was too large."""
 
 
 class Bequests:
@@ -78,7 +97,9 @@ class Bequests:
     def leave(self, rank: int, serial: int, bequest: Bequest) -> None:
         """Parts that are large stay out. This waits for no answer."""
         small = {name: part for name, part in bequest.parts.items() if _is_small(part)}
-        message = wire.pack((serial, replace(bequest, parts=small)))
+        large = [name for name in SCRIPTS_PARTS if name in bequest.parts and name not in small]
+        left_out = {name: digest_of_part(bequest.parts[name]) for name in large}
+        message = wire.pack((serial, replace(bequest, parts=small, left_out=left_out)))
         if len(message) <= _MOST_BYTES:
             self._store.set(f"{rank}/{serial % 2}", message.tobytes())
 

@@ -31,7 +31,7 @@ from paceline.checkpoint.failure.roll_call import Decision, Presence, RollCall
 from paceline.checkpoint.failure.survivors import AmongSurvivors, DraftForAll, Survivors, replicas_of
 from paceline.checkpoint.run_state import RunState
 from paceline.core.errors import CheckpointError
-from paceline.distributed import alarm
+from paceline.distributed import alarm, objects
 from paceline.distributed.process import Runtime, first_to_say
 from paceline.launch.error_file import tells_of_lost_peer
 from paceline.storage import catalog, codec
@@ -41,6 +41,8 @@ from paceline.storage.writer import CheckpointWriter
 
 _TO_FINISH_UPDATE = 1
 """Seconds that the loop gets to come to `checkpoint()`, if the mark before can be saved in any case."""
+_TO_FINISH_BODY = 0.5
+_TO_CLOSE_TOGETHER = 1
 _TO_CLAIM = 20
 
 _open: list["Rescue"] = []
@@ -57,8 +59,11 @@ class Owner(Protocol):
     def least_number(self) -> int:
         """The lowest that no save of this job has had."""
 
+    def wait_for_save(self) -> None:
+        """Return once no save is in flight, however that has ended."""
+
     def is_saved(self, mark: Mark) -> bool:
-        """Wait for the save in flight. Returns whether a checkpoint has this update, or a later one.
+        """Whether a checkpoint has this mark's point of the run, or a later one.
 
         Raises `CheckpointError` if the run must rather go back to its last checkpoint.
         """
@@ -102,6 +107,7 @@ class Rescue:
         self._job = first_to_say(store, "name", uuid.uuid4().hex)
         bequests = Bequests(dist.PrefixStore("bequests", store))  # type: ignore[attr-defined]
         self.marks = Marks(run, bequests, owner.loaders_in, always_leaves=bool(own_things))
+        self._machine_size = self._count_ranks_here() if owner.on_each_node else 0
         self._closed = threading.Event()
         self._looking: threading.Thread | None = None
         run.engine.loop.before_step.append(self.marks.before_step)
@@ -121,8 +127,27 @@ class Rescue:
                 return False
             self.marks.is_stepping = False  # The update will not be finished.
             alarm.sound(ends=False)
+        elif self._misses_a_rank():
+            alarm.sound(ends=False)
         self._withdraw()
         return True
+
+    def _count_ranks_here(self) -> int:
+        machine = self._world.rank - self._world.local_rank
+        return objects.exchange(self._world, machine).count(machine)
+
+    def _misses_a_rank(self) -> bool:
+        """Whether one has died after the last update. A script may end on one rank only, so this waits briefly."""
+        if self.marks.newest is None or self._world.size == 1 or not alarm.is_responder(self._respond):
+            return False
+        deadline = time.monotonic() + _TO_CLOSE_TOGETHER
+        with suppress(dist.DistError):  # The store's host has ended, because it was done.
+            closed = self._store.add("closed", 1)
+            while closed < self._world.size and time.monotonic() < deadline:
+                if alarm.has_sounded(within=max(0.005, self._world.size / LOOKS_IN_A_SECOND)):
+                    return True
+                closed = self._store.add("closed", 0)
+        return False
 
     def _withdraw(self) -> None:
         with suppress(ValueError):  # It is closed already.
@@ -194,8 +219,12 @@ class Rescue:
 
     def _let_update_finish(self) -> None:
         seconds = _TO_FINISH_UPDATE if self.marks.has_copy() else roll_call.LONGEST_SECONDS - 5
+        self._wait_for_loop(lambda: self.marks.is_stepping, seconds)
+        self._wait_for_loop(lambda: bool(self.marks.in_body_of), _TO_FINISH_BODY)
+
+    def _wait_for_loop(self, is_busy: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self.marks.is_stepping and not alarm.has_raised() and time.monotonic() < deadline:
+        while is_busy() and not alarm.has_raised() and time.monotonic() < deadline:
             if not threading.main_thread().is_alive():
                 return
             time.sleep(0.002)
@@ -209,6 +238,8 @@ class Rescue:
             replicas=[replicas.start, replicas.stop, replicas.step],
             marks=[[serial, *self.marks.digests(contents)] for serial, (_, contents) in marks.items()],
             least_number=self._owner.least_number(),
+            in_body_of=self.marks.in_body_of,
+            machine_size=self._machine_size,
         )
 
     def _objection(self, bequests: Bequests, decision: Decision) -> tuple[str, bool]:
@@ -240,6 +271,7 @@ class Rescue:
         return True
 
     def _save(self, plan: _Share, may_write: bool) -> None:
+        started = time.monotonic()
         survivors = plan.survivors
         owner = self._owner
         coordinator = AmongSurvivors(survivors) if survivors.size > 1 else None
@@ -269,6 +301,7 @@ class Rescue:
         lost = self._note_failure(plan, snapshot.info) if survivors.rank == 0 else ""
         writer.write(snapshot)
         if survivors.rank == 0:
+            self._run.engine.loop.observer.on_saved(plan.mark.progress, time.monotonic() - started, "failure")
             place = f"{'update' if self._run.engine.loop.trains else 'batch'} {plan.mark.progress}"
             print(f"Paceline: saved at {place} after a failure, in {location}. {lost}".rstrip(), file=sys.stderr)
 
@@ -276,13 +309,13 @@ class Rescue:
         """None if the mark is saved already."""
         owner = self._owner
         try:
-            is_saved = owner.is_saved(plan.mark)
+            owner.wait_for_save()
             if not may_write:
                 owner.custody.release()
             if coordinator is not None and coordinator.rank > 0:
                 number: int | None = coordinator.read("number")
                 return number
-            number = None if is_saved else self._claim_next_number(plan)
+            number = None if owner.is_saved(plan.mark) else self._claim_next_number(plan)
         except (CheckpointError, OSError) as error:
             if coordinator is not None:
                 coordinator.fail(error)

@@ -31,6 +31,10 @@ class Presence(NamedTuple):
     """For each: its serial, and its two `MarkDigests`."""
     least_number: int
     """No save of this job has had this number, or a higher one."""
+    in_body_of: int = 0
+    """The serial of the mark after which its loop's body has not ended."""
+    machine_size: int = 0
+    """The ranks on its machine, which are counted only under `save_on_each_node`."""
 
 
 class Decision(NamedTuple):
@@ -44,6 +48,10 @@ class Decision(NamedTuple):
     """The first rank that takes part on each machine."""
     script_differs: bool = False
     least_number: int = 0
+    is_in_body: bool = False
+    """No rank has come to the end of the loop's body after the mark, so the failure may have cut that code short."""
+    is_machine_lost: bool = False
+    """Some machine is to have a copy, and all its ranks are absent."""
     why_not: str = ""
     """If nothing can be saved."""
 
@@ -80,12 +88,26 @@ def _for_mark(serial: int, offers: Sequence[Presence], size: int) -> Decision:
         writers=_first_on_each_machine(present),
         script_differs=len(of_script) > 1,
         least_number=max(offer.least_number for offer in offers),
+        is_in_body=_are_all_in_body(present, serial),
+        is_machine_lost=_is_machine_lost(present, size),
     )
 
 
+def _are_all_in_body(present: Sequence[Presence], serial: int) -> bool:
+    return all(offer.in_body_of == serial for offer in present)
+
+
+def _is_machine_lost(present: Sequence[Presence], size: int) -> bool:
+    return 0 < sum({offer.machine: offer.machine_size for offer in present}.values()) < size
+
+
 def _stand_ins(present: Sequence[Presence]) -> dict[int, int]:
-    """For each rank that has a replica among those present, the first of these."""
-    first_replica = {tuple(offer.replicas): offer.rank for offer in reversed(present)}
+    """For each rank that has a replica among those present, the first of these.
+
+    The main rank comes last, because it is the likeliest to have a state that the others do not.
+    """
+    in_order = sorted(present, key=lambda offer: offer.rank == 0)
+    first_replica = {tuple(offer.replicas): offer.rank for offer in reversed(in_order)}
     return {rank: first for replicas, first in first_replica.items() for rank in range(*replicas)}
 
 

@@ -65,14 +65,16 @@ class TrainersRescue(Owner):
             capture = marks.new_capture(self._trainer.accelerator._run)
             capture.snapshot.info.update(info)
             components = [*components, TrainersOwn(self._trainer)]
-            self.rescue.marks.take(capture, components, state.global_step, details=state.best_model_checkpoint)
+            self.rescue.marks.take(capture, components, state.global_step, state.best_model_checkpoint, within=None)
 
     def least_number(self) -> int:
         return 0
 
-    def is_saved(self, mark: Mark) -> bool:
+    def wait_for_save(self) -> None:
         self._saves.join()
         self._saves.custody.release()
+
+    def is_saved(self, mark: Mark) -> bool:
         folder = self._saves.folder
         if folder is None:
             return False

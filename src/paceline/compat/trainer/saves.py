@@ -9,6 +9,7 @@ Code of the user's own may read the folder, or save the model as it is now. Befo
 """
 
 import copy
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -73,7 +74,10 @@ class Saves:
     def begin(self, stock: Callable[[], Any], run: Path, components: Sequence[Component], info: dict[str, Any]) -> None:
         """Save the present step. `stock` is `Trainer`'s own method. Every rank calls this."""
         self.finish()
+        started = time.monotonic()
         trainer = self._trainer
+        observer = self._run.engine.loop.observer
+        update = trainer.state.global_step
         self.folder = run.absolute() / f"checkpoint-{trainer.state.global_step}"
         draft = folders.FolderDraft(self.folder, self._deferred.run)
         for place in (str(self.folder.parent), *self._places):
@@ -103,6 +107,8 @@ class Saves:
         def write() -> None:
             writer.write(snapshot)
             self.resumable_step = step
+            if self._world.rank == 0:
+                observer.on_saved(update, time.monotonic() - started, "checkpoint")
 
         self._in_flight = self._last = BackgroundSave(write)
         if is_blocking:
@@ -140,7 +146,8 @@ class Saves:
         self._in_flight = None
         self._afterwards = []
         if in_flight is not None:
-            in_flight.wait()
+            with self._run.engine.loop.observer.saving():
+                in_flight.wait()
         for action in afterwards:
             with private.replaced(self._trainer, "state", self._state):
                 action()

@@ -120,6 +120,7 @@ class Session:
             (handler, "on_epoch_begin", self._on_epoch_begin),
             (handler, "on_step_end", self._on_step_end),
             (handler, "on_epoch_end", self._on_epoch_end),
+            (handler, "on_log", self._on_log),
             (handler, "on_save", self._saves.on_save),
             (handler, "on_train_end", self._once_saved),
         ]
@@ -129,6 +130,7 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
+            self._stack.callback(self._engine.loop.observer.end_history, "finished")
             self._stack.callback(self._close_rescue)
             self._saves.finish()
 
@@ -137,11 +139,11 @@ class Session:
             self._rescue.rescue.close()
         has_finished = sys.exception() is None and not alarm.has_sounded()
         if self._saves_on_failure and has_finished and self._trainer.args.should_save:
-            folders.remove_failure_saves(self._place_of_failure_saves())
+            folders.remove_failure_saves(self._place_of_run())
 
-    def _place_of_failure_saves(self) -> str:
+    def _place_of_run(self) -> str:
         mirror = self._settings["mirror"]
-        return str(mirror.location if mirror else self._trainer.args.output_dir)
+        return str(mirror.location if mirror else Path(self._trainer.args.output_dir).absolute())
 
     # Resuming
 
@@ -341,6 +343,7 @@ class Session:
         if not self._has_stepped:
             self._has_stepped = True
             self._saves.get_ready()
+            self._engine.loop.observer.keep_history(self._place_of_run())
         return stock(*args)
 
     def _on_epoch_end(self, stock: Stock, *args: Any) -> Any:
@@ -381,6 +384,12 @@ class Session:
         if self._trainer.control.should_training_stop or not (agreed.due or self._has_just_saved()):
             self._saves.finish()
 
+    def _on_log(self, stock: Stock, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
+        observer = self._engine.loop.observer
+        if not observer.is_rehearsal and "train_runtime" not in logs:  # That is the summary at the end.
+            observer.on_log(logs, state.global_step)
+        return stock(args, state, control, logs, **kwargs)
+
     def _once_saved(self, stock: Stock, *args: Any) -> Any:
         self._saves.finish()
         return stock(*args)
@@ -392,14 +401,15 @@ class Session:
         trainer = self._trainer
         run = Path(self._rehearsal_folder or getattr(trainer, private.RUN_FOLDER)(trial=self._trial))
         components = [EqualReplicas(self._engine), *self._components(), RandomGenerators(self._engine), self._progress]
-        with private.replaced(trainer.args, "gradient_accumulation_steps", self._steps):
+        as_in_script = private.replaced(trainer.args, "gradient_accumulation_steps", self._steps)
+        with as_in_script, self._engine.loop.observer.saving():
             self._saves.begin(stock, run, components, choice.job_facts(self._call))
         self._saved_step = None if trainer.args.save_only_model else trainer.state.global_step
         self._step_of_last_save = trainer.state.global_step
 
     def _mark(self) -> None:
         if self._rescue is None:
-            place = self._place_of_failure_saves()
+            place = self._place_of_run()
             self._rescue = TrainersRescue(self._trainer, place, self._saves, lambda: self._trap.caught)
         components = [*self._components(), RandomGenerators(self._engine), self._progress]
         self._rescue.mark(components, choice.job_facts(self._call))
@@ -421,6 +431,7 @@ class Session:
         self._saves.finish()
         self._trap.forget()
         self._say(f"saved at step {trainer.state.global_step} after a signal; exiting with {PREEMPTED}.")
+        self._engine.loop.observer.end_history("signal")
         raise SystemExit(PREEMPTED)
 
     def _rehearse_save(self, location: str) -> None:

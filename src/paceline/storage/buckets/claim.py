@@ -116,9 +116,7 @@ class BucketClaim(JobClaim):
 
 
 def _this_process() -> dict[str, Any]:
-    import psutil  # Late, so that the command line starts quickly.
-
-    return {"machine": system.process_space(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+    return dict(zip(("machine", "pid", "started"), system.identity(), strict=True))
 
 
 def _owner_in(data: bytes | None) -> dict[str, Any]:

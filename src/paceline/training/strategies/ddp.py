@@ -1,5 +1,6 @@
 """One copy of each model on each rank, with averaged gradients."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -14,7 +15,7 @@ from torch.nn import Module, Parameter
 from paceline.config.options import DDPCommunicationHookType as Hook, DistributedDataParallelKwargs
 from paceline.core import dtensor, nested, torch_private
 from paceline.core.errors import ConfigurationError, TrainingWarning, warn
-from paceline.distributed import objects
+from paceline.distributed import objects, watchdog
 from paceline.distributed.process import Runtime
 from paceline.distributed.topology import Topology
 from paceline.loop.state import Loop
@@ -77,7 +78,7 @@ class DDPStrategy(SingleProcessStrategy):
             self._replica_check.note_pass(self.replicated_parameters)
         for gaps in self._gaps:
             gaps.before_backward(is_only_model=len(self._gaps) == 1)
-        super().backward(loss, weight, options)
+        self._timed_backward(loss, weight, options)
         has_averaged = self._average_what_ddp_has_not()
         if not self._has_looked_for_strays:
             self._warn_of_strays()
@@ -97,6 +98,15 @@ class DDPStrategy(SingleProcessStrategy):
         finally:
             self._is_joining = False
         self._catch_up()
+
+    def _timed_backward(self, loss: Tensor, weight: float | None, options: dict[str, Any]) -> None:
+        """What the pass takes after this rank's own gradients is a wait for the others."""
+        computed_at: list[float] = []
+        if self._loop.sync_gradients and loss.grad_fn is not None and not torch.compiler.is_compiling():
+            torch_private.after_local_gradients(loss, lambda: computed_at.append(time.perf_counter()))
+        super().backward(loss, weight, options)
+        if computed_at:
+            watchdog.note_wait(time.perf_counter() - computed_at[0])
 
     def wrapper_state(self, model: Module) -> dict[str, Any] | None:
         wrapper = wrappers.ddp_of(model)

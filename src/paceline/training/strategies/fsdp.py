@@ -11,6 +11,7 @@ What holds from step to step:
 """
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -26,6 +27,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from paceline.config.fsdp import FullyShardedDataParallelPlugin
 from paceline.core import dtensor, nested, torch_private
 from paceline.core.errors import ConfigurationError, DataError, TrainingWarning, warn
+from paceline.distributed import watchdog
 from paceline.distributed.topology import Topology
 from paceline.loop.batch_info import BatchInfo
 from paceline.loop.iteration import Iteration
@@ -72,6 +74,7 @@ class FSDPStrategy(Strategy):
         self._unmanaged: list[Parameter] = []
         self._owes_average = False
         """The unmanaged parameters have gradients that are not averaged yet."""
+        self._entered_at = 0.0
         self._units_run = 0
         """A digest of the units that have run since the ranks last compared it, in order."""
         self._hooked: dict[int, Tensor] = {}
@@ -192,13 +195,18 @@ class FSDPStrategy(Strategy):
             )
         self._topology.level_rngs()
         self._owes_average |= torch.is_grad_enabled() and self._has_unmanaged_to_average()
+        self._entered_at = time.perf_counter()
 
     def _before_unit(self, number: int, *_: Any) -> None:
+        if self._entered_at:  # The first unit's weights come once every rank has arrived.
+            watchdog.note_wait(time.perf_counter() - self._entered_at)
+            self._entered_at = 0.0
         self._units_run = hash((self._units_run, number))
 
     def _after_model(self, units: list[Any], *_: Any) -> None:
         units_run = self._units_run
         self._units_run = 0
+        self._entered_at = 0.0
         fsdp_checks.check_same_units(self._topology.loss, units_run)
         if not torch.is_grad_enabled():
             for unit in units:
