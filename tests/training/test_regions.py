@@ -1,6 +1,7 @@
 """Regional compilation. The compiler here runs each graph as it is, so the oracle is the uncompiled model."""
 
 import copy
+import inspect
 import pickle
 
 import documented
@@ -77,6 +78,25 @@ def test_torchs_own_modules_are_compiled_as_blocks_and_a_model_without_any_as_a_
         compiler = Counting()
         Accelerator(dynamo_plugin=TorchDynamoPlugin(compiler)).prepare(model)(torch.ones(2, requires_grad=True))
         assert (compiler.graphs, compiler.runs) == (1, runs)
+
+
+class Numbered(nn.Module):
+    def __init__(self, number):
+        super().__init__()
+        self.name = str(number)
+
+    def forward(self, hidden):
+        return hidden + len(self.name)
+
+
+@pytest.mark.skipif(
+    "recompile_limit" not in inspect.signature(torch.compile).parameters, reason="torch has one limit for all."
+)
+def test_blocks_that_can_share_no_graph_are_all_compiled():
+    compiler = Counting()
+    model = Accelerator(**regional(compiler)).prepare(nn.Sequential(*(Numbered(10**power) for power in range(10))))
+    assert model(torch.zeros(1)).item() == 55
+    assert compiler.runs == 10
 
 
 def test_blocks_are_the_items_of_the_outermost_lists_of_one_class():

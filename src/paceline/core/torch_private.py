@@ -406,3 +406,8 @@ def last_seeding() -> tuple[Any, ...]:
 def version(tensor: torch.Tensor) -> int:
     """How often a tensor has been changed in place."""
     return tensor._version
+
+
+def recompile_limit() -> int:
+    """How many graphs `torch.compile` makes for one function, after which that runs uncompiled."""
+    return int(torch._dynamo.config.recompile_limit)

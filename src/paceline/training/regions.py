@@ -3,13 +3,14 @@
 The blocks keep their place and their names. Their hooks, such as FSDP's, stay outside what is compiled.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from paceline.core import pickling
+from paceline.core import pickling, torch_private
 from paceline.core.forward import ForwardWrapper
 from paceline.training import repeated
 
@@ -46,6 +47,9 @@ class CompiledForward(ForwardWrapper):
 def compile_blocks(model: Module, options: dict[str, Any]) -> bool:
     """Change the blocks in place, unless they are compiled already. Returns whether the model has any."""
     blocks = repeated.blocks(model)
+    if "recompile_limit" in inspect.signature(torch.compile).parameters:
+        # Blocks that differ share no graph, as those that find their place in a key-value cache by their number.
+        options = {"recompile_limit": torch_private.recompile_limit() * len(blocks)} | options
     for block in blocks:
         if not is_compiled(block):
             CompiledForward(block, options).install()
