@@ -352,6 +352,24 @@ def test_layers_are_skipped_kept_in_fp32_or_offloaded_as_asked(reused_ranks, tmp
     alone(reused_ranks, work)
 
 
+def test_quantized_layers_keep_their_hooks_and_altered_ones_stay(reused_ranks):
+    def work():
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
+        layer = quantized_layer("nf4", model[0])
+        handle = model[0].register_forward_hook(lambda module, inputs, output: 3 * output)
+        model[1].forward = torch.neg
+        nn.utils.spectral_norm(model[2])
+        with pytest.warns(ConfigurationWarning, match="stay unquantized.*: 1.* 2"):
+            load_and_quantize_model(model, BnbQuantizationConfig(**NF4))
+        assert [type(one).__name__ for one in model] == ["Linear4bit", "Linear", "Linear", "Linear"]
+        inputs = torch.randn(2, WIDTH)
+        torch.testing.assert_close(model[:2](inputs), -3 * layer(inputs))
+        handle.remove()
+        torch.testing.assert_close(model[0](inputs), layer(inputs))
+
+    alone(reused_ranks, work)
+
+
 def test_loading_says_what_does_not_fit(reused_ranks, tmp_path):
     def work():
         state = {name: value.clone() for name, value in saved(tmp_path / "plain").state_dict().items()}
@@ -492,6 +510,7 @@ def test_fp8_leaves_other_layers_alone_and_its_job_is_copied(reused_ranks):
         torch.testing.assert_close(pickle.loads(pickle.dumps(job)).fit(3), job.fit(3), atol=0, rtol=0)
         shared = nn.Linear(16, 16)
         others = nn.Linear(16, 8), nn.utils.parametrizations.weight_norm(nn.Linear(16, 16))
+        others += (nn.utils.spectral_norm(nn.Linear(16, 16)),)
         model = job.accelerator.prepare(nn.Sequential(nn.Linear(16, 16), shared, shared, *others, nn.Linear(16, 16)))
         assert [number for number, one in enumerate(model) if "Float8" in type(one).__name__] == [1, 2]
         assert model[1] is model[2] and job.accelerator.prepare(model) is model

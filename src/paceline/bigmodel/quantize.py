@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module
+from torch.nn import Linear, Module, Parameter
 
 from paceline.bigmodel import device_map as maps, formats, mapped, offload, ties
 from paceline.bigmodel.budgets import get_balanced_memory, get_max_memory
@@ -24,7 +24,7 @@ from paceline.bigmodel.sizes import Classes, CustomDtype
 from paceline.bigmodel.tensors import CPU, every_name, normalize_device, slots
 from paceline.config.low_precision import BnbQuantizationConfig
 from paceline.config.options import StrPath
-from paceline.core import bnb_private, checks
+from paceline.core import bnb_private, checks, torch_private
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, ResumeError, warn
 
 
@@ -128,7 +128,19 @@ def _chosen_layers(model: Module, config: BnbQuantizationConfig) -> dict[str, Li
     defaults = tuple(f"{name}." for name in get_keys_to_not_convert(model)) if config.skip_modules is None else ()
     # A subclass does something that the new layer would not.
     linear = {name: module for name, module in model.named_modules() if name and type(module) is Linear}
-    return {name: one for name, one in linear.items() if not (_is_in(name, given) or f"{name}.".startswith(defaults))}
+    chosen = {name: one for name, one in linear.items() if not (_is_in(name, given) or f"{name}.".startswith(defaults))}
+    return _without_altered(chosen)
+
+
+def _without_altered(layers: dict[str, Linear]) -> dict[str, Linear]:
+    altered = [name for name, one in layers.items() if "forward" in vars(one) or not isinstance(one.weight, Parameter)]
+    if altered:
+        warn(
+            "These layers stay unquantized, because their forward is replaced or their weight is computed: "
+            f"{abridged(altered)}. Quantize the model before changing them, or name them in skip_modules.",
+            ConfigurationWarning,
+        )
+    return {name: one for name, one in layers.items() if name not in altered}
 
 
 def _warn_of_unknown(model: Module, given: list[str]) -> None:
@@ -249,6 +261,7 @@ def _replace(model: Module, old: Linear, source: _Source, config: BnbQuantizatio
     _check_shape(key, bnb_private.unpacked_shape(new), old)
     new.register_parameter("bias", old.bias)
     new.requires_grad_(False).train(old.training)
+    torch_private.hand_over_hooks(old, new)
     for name in [name for name, module in model.named_modules(remove_duplicate=False) if module is old]:
         model.set_submodule(name, new)
 

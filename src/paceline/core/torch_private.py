@@ -411,3 +411,9 @@ def version(tensor: torch.Tensor) -> int:
 def recompile_limit() -> int:
     """How many graphs `torch.compile` makes for one function, after which that runs uncompiled."""
     return int(torch._dynamo.config.recompile_limit)
+
+
+def hand_over_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
+    """Give a module that replaces another that one's forward and backward hooks. Their handles go on working."""
+    prefixes = ("_forward_", "_backward_", "_is_full_backward_hook")
+    vars(new).update({name: hooks for name, hooks in vars(old).items() if name.startswith(prefixes)})
