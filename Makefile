@@ -12,7 +12,7 @@ TORCHAO := 'torchao==0.18.0'
 # The packages hold thousands of modules that are never imported. Python compiles the others on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench minio mpi
+.PHONY: demo test lint docs bench minio mpi browser
 
 demo: $(VENV)/.installed
 	$(BIN)/paceline demo
@@ -30,6 +30,14 @@ minio: $(VENV)/.installed
 mpi: $(VENV)/.installed
 	test -x $(VENV)/mpi/bin/mpirun || ! command -v micromamba || \
 		micromamba create --yes --quiet --prefix $(abspath $(VENV))/mpi --channel conda-forge openmpi || true
+
+# Debian's Chromium, for the test of the report's page, which skips without one. It changes the system, so only CI asks for it.
+browser:
+	command -v chromium || ! command -v apt-get || test "$$(id -u)" != 0 || \
+		(apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium) || true
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -61,6 +69,10 @@ bench: $(VENV)/.installed-dev
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -e .
+	touch $@
+
+$(VENV)/.installed-docs: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' -e '.[docs]'
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -47,15 +47,21 @@ def main() -> None:
     model = nn.Sequential(*layers)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     model, optimizer, train, test = accelerator.prepare(model, optimizer, train, test)
+    run = accelerator.variables(loss=0.0)  # Checkpoints hold these, so a resumed run logs the same means.
 
     accelerator.resume()
     accelerator.init_trackers("digits")
     for epoch in accelerator.epochs(options.epochs):
-        for batch, targets in train:
+        run.loss = 0.0
+        for index, (batch, targets) in accelerator.enumerate(train):
             with accelerator.accumulate(model):
-                accelerator.backward(nn.functional.cross_entropy(model(batch), targets))
+                loss = nn.functional.cross_entropy(model(batch), targets)
+                accelerator.backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
+            run.loss += loss.detach()
+            if index % 10 == 9:
+                accelerator.log({"loss": accelerator.reduce(run.loss / (index + 1), "mean")})
             accelerator.checkpoint(every=50)
         with torch.no_grad():
             hits = torch.cat([accelerator.gather_for_metrics(model(x).argmax(1) == y) for x, y in test])

@@ -6,7 +6,6 @@ It needs transformers, and downloads distilbert/distilgpt2.
 """
 
 import argparse
-import math
 from pathlib import Path
 
 import torch
@@ -35,7 +34,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--project_dir", type=Path, default=Path("run"))
-    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--updates", type=int, default=100)
     parser.add_argument("--context", type=int, default=64)
     options = parser.parse_args()
 
@@ -56,26 +55,31 @@ def main() -> None:
     train = DataLoader(TensorDataset(passages[:cut]), batch_size=2, shuffle=True)
     validation = DataLoader(TensorDataset(passages[cut:]), batch_size=2)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    updates = options.epochs * math.ceil(cut / GLOBAL_BATCH)
-    scheduler = get_linear_schedule_with_warmup(optimizer, num_warmup_steps=0, num_training_steps=updates)
+    scheduler = get_linear_schedule_with_warmup(optimizer, num_warmup_steps=0, num_training_steps=options.updates)
     model, optimizer, scheduler, train, validation = accelerator.prepare(model, optimizer, scheduler, train, validation)
+    run = accelerator.variables(loss=0.0, batches=0)  # Checkpoints hold these.
 
     if accelerator.resume():
         accelerator.print(f"resumed at update {accelerator.updates}")
     else:
         accelerator.print(f"before training: perplexity {perplexity(accelerator, model, validation):.1f}")
     model.train()
-    for epoch in accelerator.epochs(options.epochs):
-        for (batch,) in accelerator.progress(train):
-            with accelerator.accumulate(model):
-                accelerator.backward(model(batch, labels=batch, use_cache=False).loss)
-                if accelerator.sync_gradients:
-                    accelerator.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                scheduler.step()
-                optimizer.zero_grad()
-            accelerator.checkpoint(every=50)
-        accelerator.print(f"epoch {epoch}: perplexity {perplexity(accelerator, model, validation):.1f}")
+    for (batch,) in accelerator.steps(train, options.updates):
+        with accelerator.accumulate(model):
+            loss = model(batch, labels=batch, use_cache=False).loss
+            accelerator.backward(loss)
+            accelerator.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        run.loss += loss.detach()
+        run.batches += 1
+        if accelerator.sync_gradients and accelerator.updates % 10 == 0:
+            accelerator.print(f"update {accelerator.updates}: loss {run.loss / run.batches:.3f} on the main process")
+            run.loss = 0.0
+            run.batches = 0
+        accelerator.checkpoint(every=50)
+    accelerator.print(f"after training: perplexity {perplexity(accelerator, model, validation):.1f}")
     accelerator.checkpoint()
 
     folder = options.project_dir / "model"  # from_pretrained loads this.

@@ -40,15 +40,18 @@ job.fit(10**6, pause)
 
 
 class Command:
-    """With `forking`, the interpreters that the command starts are forks too, which spares each some 5 s of imports."""
+    """With `forking`, the interpreters that the command starts are forks too, which spares each some 5 s of imports.
 
-    def __init__(self, *arguments, env=None, cwd=None, forking=False, namespace=None):
+    `first` is called in the command's process before it begins. With `merged`, stderr goes to stdout.
+    """
+
+    def __init__(self, *arguments, env=None, cwd=None, forking=False, namespace=None, first=None, merged=False):
         self._folder = tempfile.TemporaryDirectory()
-        self._outputs = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
+        self._outputs = [Path(self._folder.name, name) for name in ("stdout", "stdout" if merged else "stderr")]
         for path in self._outputs:
             path.touch()
         variables = {**os.environ, "HF_HOME": self._folder.name, **{k: str(v) for k, v in (env or {}).items()}}
-        settings = list(map(str, arguments)), variables, cwd, self._outputs, forking, namespace
+        settings = list(map(str, arguments)), variables, cwd, self._outputs, forking, namespace, first
         self._process = ranks._CONTEXT.Process(target=_command, args=settings)
         self._process.start()
         self.pid = self._process.pid
@@ -121,7 +124,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def _command(arguments, variables, cwd, outputs, forking, namespace):
+def _command(arguments, variables, cwd, outputs, forking, namespace, first):
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(cwd or ".")
@@ -130,6 +133,8 @@ def _command(arguments, variables, cwd, outputs, forking, namespace):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if namespace:
         assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{namespace}", os.O_RDONLY), 0) == 0
+    if first:
+        first()
     if forking:
         subprocess.Popen = _Forking
     sys.exit(main(arguments))

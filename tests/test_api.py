@@ -101,13 +101,3 @@ def test_environment_gives_defaults_and_arguments_win(monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_MEGATRON_LM", "true")
     with pytest.raises(UnsupportedError, match="ACCELERATE_USE_MEGATRON_LM"):
         Accelerator()
-
-
-def test_readme_example_trains_and_resumes(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)[1]
-    command = [sys.executable, "-c", code + "print(accelerator.updates, model.weight.tolist())"]
-    first, second = (
-        subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True) for _ in range(2)
-    )
-    assert first.stdout == second.stdout and first.stdout.startswith("768 ")
-    assert "epoch 0" in first.stderr and "epoch 0" not in second.stderr

@@ -39,7 +39,7 @@ def test_sharded_fine_tuning_of_a_small_model_of_the_same_kind(tmp_path):
     )
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
     (tmp_path / "book.txt").write_text("abcdefgh" * 40)
-    options = ["--model", tmp_path / "tiny", "--context", 8, "--project_dir", tmp_path]
+    options = ["--model", tmp_path / "tiny", "--context", 8, "--updates", 10, "--project_dir", tmp_path]
     before, after = map(
         float, re.findall(r"perplexity (\S+)", output("finetune_gpt2.py", tmp_path / "book.txt", *options))
     )

@@ -95,6 +95,7 @@ class Accelerator(ProcessControl):
     same arguments. It can be pickled, and the copy attaches to the job that loads it.
 
     Example:
+        ```python
         accelerator = Accelerator(project_dir="run")
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
         accelerator.resume()
@@ -105,6 +106,7 @@ class Accelerator(ProcessControl):
                     optimizer.step()
                     optimizer.zero_grad()
                 accelerator.checkpoint(every=100)
+        ```
 
     Args:
         device_placement: Whether `prepare` moves models, optimizers' state and batches to `device`.

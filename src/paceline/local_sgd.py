@@ -20,11 +20,13 @@ class LocalSGD:
     inside holds each rank's weights and the count of steps, so the run resumes exactly.
 
     Example:
+        ```python
         with LocalSGD(accelerator, model, local_sgd_steps=8) as local_sgd:
             for batch in loader:
                 train_on(batch)
                 local_sgd.step()
                 accelerator.checkpoint(every=100)
+        ```
 
     Args:
         accelerator: The accelerator that has prepared the model.
