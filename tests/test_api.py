@@ -1,10 +1,6 @@
 """The public names, their signatures, and their answers to bad arguments."""
 
 import inspect
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import accelerate
 import pytest

@@ -1,7 +1,7 @@
 """What MkDocs needs to make a site of pages that are written to be read in the repository.
 
-The README and CONTRIBUTING.md become pages, and so does each other file outside docs/ that a page links to. The names in
-the API's overview become links to their docstrings.
+The README and CONTRIBUTING.md become pages, and so does each other file outside docs/ that a page links to. The names
+in the API's overview become links to their docstrings.
 """
 
 import os
