@@ -81,3 +81,9 @@ def test_exact_update_goes_before_a_later_one_that_is_not(objections, serial):
         return ("why", objections[decision.serial]) if decision.serial in objections else ("", False)
 
     assert decide(offers([7, 8], None, [7, 8], [7, 8]), 4, objection).serial == serial
+
+
+@pytest.mark.parametrize(("survivors", "is_lost"), [([0, 1], True), ([1, 3], False)])
+def test_machine_without_a_survivor_is_noticed(survivors, is_lost):
+    present = [Presence(rank, rank // 2 * 2, [0, 4, 1], [[7, 0, 0]], 0, machine_size=2) for rank in survivors]
+    assert decide(present, 4, lambda _: ("", False)).is_machine_lost == is_lost

@@ -1,6 +1,7 @@
 """Saves with hooks, by some ranks only, and on several machines."""
 
 import os
+import shutil
 import warnings
 from pathlib import Path
 
@@ -71,6 +72,19 @@ def test_rank_that_comes_too_late_is_told(tmp_path):
             accelerator.save_state(tmp_path)
 
     ranks.run(2, work, env={"PACELINE_SAVE_WAIT": 0})
+
+
+def test_machines_agree_on_the_number_although_one_has_a_checkpoint_more(tmp_path):
+    def work():
+        rank = int(os.environ["RANK"])
+        job = Job(0, **numbered(tmp_path / str(rank), 5, save_on_each_node=True))
+        job.fit(1)
+        first = Path(job.accelerator.save_state())
+        if rank == 0:
+            shutil.copytree(first, first.with_name("checkpoint_1"))
+        return Path(job.accelerator.checkpoint()).name
+
+    assert ranks.run(2, work, per_machine=1) == ["checkpoint_2"] * 2
 
 
 @pytest.mark.parametrize("shared", [False, True])
