@@ -708,7 +708,7 @@ class Accelerator(ProcessControl):
         """Get a namespace whose attributes each checkpoint holds. It needs no other rank, and each rank has its own.
 
         After a resume they are restored once more when the script is back in the interrupted loop. So it does no harm
-        to reset one at the top of each epoch.
+        to reset one at the top of each epoch. A tensor that was on a GPU comes back on this rank's device.
 
         Args:
             **initial: Names and their first values. A name that has a value, such as a loaded one, keeps it.

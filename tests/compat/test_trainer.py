@@ -39,7 +39,7 @@ def on(reused_ranks):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir() if path.is_dir())
+    return sorted(path.name for path in folder.iterdir() if path.is_dir() and path.name != "_paceline_history")
 
 
 def assert_same(resumed, whole):
@@ -207,6 +207,23 @@ def test_global_batch_is_the_token_weighted_update_of_a_stock_trainer(on, tmp_pa
     (stock,) = on(1, tmp_path / "stock", env=STOCK, gradient_accumulation_steps=5, **settings)
     ours = on(3, tmp_path / "ours", env={"PACELINE_GLOBAL_BATCH_SIZE": "15"}, **settings)[0]
     torch.testing.assert_close(ours.weights, stock.weights, atol=1e-5, rtol=1e-4)
+
+
+def test_final_train_loss_is_that_of_all_ranks_when_their_shares_are_uneven(on, tmp_path):
+    settings = {"dropout": 0.0, "optim": "sgd", "learning_rate": 0.3, "logging_steps": 5}
+    (stock,) = on(1, tmp_path / "stock", env=STOCK, gradient_accumulation_steps=5, **settings)
+    for rank in on(3, tmp_path / "ours", env={"PACELINE_GLOBAL_BATCH_SIZE": "15"}, **settings):
+        assert rank.history[-1]["train_loss"] == pytest.approx(stock.history[-1]["train_loss"], 1e-5)
+
+
+def test_final_train_loss_of_a_resumed_call_has_no_step_from_before_it(on, tmp_path):
+    on(2, tmp_path / "each", logging_steps=1, save_steps=2)
+    on(2, tmp_path / "third", logging_steps=3, save_steps=2)
+    (want, _), got = (
+        on(2, tmp_path / f"{name} again", str(tmp_path / name / "checkpoint-2"), logging_steps=steps)
+        for name, steps in (("each", 1), ("third", 3))
+    )
+    assert [rank.history[-1]["train_loss"] for rank in got] == pytest.approx([want.history[-1]["train_loss"]] * 2, 1e-5)
 
 
 @pytest.mark.parametrize("limit", [1, 2])

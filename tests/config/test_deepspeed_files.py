@@ -173,12 +173,13 @@ def test_offload_counts_at_the_stages_where_it_does_in_deepspeed(zero, offloads)
 def test_flags_give_the_variables_that_accelerate_gives(write):
     flags = f"""--use_deepspeed --zero_stage 3 --offload_optimizer_device cpu --offload_param_device none
     --gradient_clipping 0.5 --gradient_accumulation_steps 4 --mixed_precision bf16 --zero3_init_flag true
-    --zero3_save_16bit_model false --deepspeed_config_file {write(CLEAN)} --num_processes 2 --num_machines 1"""
+    --zero3_save_16bit_model false --deepspeed_config_file {write(CLEAN)} --num_processes 2 --num_machines 1
+    --deepspeed_moe_layer_cls_names Experts,Mixture"""
     theirs = their_launch.launch_command_parser().parse_args([*flags.split(), "x.py"])
     theirs.deepspeed_fields_from_accelerate_config = ""
     _, want = prepare_deepspeed_cmd_env(theirs)
     got = job(flags).variables
-    assert len(got) == 8 and got == {name: want[name] for name in got}
+    assert len(got) == 9 and got == {name: want[name] for name in got}
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

@@ -10,7 +10,8 @@ import scripts
 import torch
 from scripts import faults, forever, run
 
-from paceline import ConfigurationError, DataError
+from paceline import Accelerator, ConfigurationError, DataError
+from paceline.loop.variables import on_device, placed
 
 
 def over_range(accelerator, script):
@@ -178,6 +179,30 @@ def test_variables_go_into_a_pickle(tmp_path):
     accelerator.variables(best=1.0).added = torch.ones(2)
     copy = pickle.loads(pickle.dumps(accelerator)).variables(best=5.0, new=3)
     assert (copy.best, copy.added.tolist(), copy.new) == (1.0, [1.0, 1.0], 3)
+
+
+def test_only_the_variables_tensors_that_were_on_a_device_go_back_to_one():
+    def values(device):
+        return {"sums": {"own": torch.ones(2, device=device), "host": [torch.ones(1)]}, "mean": torch.ones(()), "n": 3}
+
+    loaded = placed(values("cpu"), on_device(values("meta")), torch.device("meta"))
+    assert loaded["sums"]["own"].is_meta and loaded["sums"]["host"][0].is_cpu
+    assert loaded["mean"].is_cpu and loaded["n"] == 3
+
+
+@pytest.mark.gpu
+def test_running_sum_on_a_gpu_goes_on_after_a_resume(tmp_path):
+    def work():
+        first = Accelerator(project_dir=tmp_path)
+        first.variables(loss=torch.ones((), device=first.device), counts=torch.ones(2))
+        first.save_state(tmp_path / "saved")
+        second = Accelerator(project_dir=tmp_path)
+        run = second.variables(loss=0.0)
+        second.load_state(tmp_path / "saved")
+        run.loss += torch.ones((), device=second.device)
+        assert (run.loss.item(), run.loss.device, run.counts.is_cpu) == (2.0, second.device, True)
+
+    ranks.on_gpus(work)
 
 
 @pytest.mark.parametrize("stop", [4, 5, 6, 7])

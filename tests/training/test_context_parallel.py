@@ -402,7 +402,7 @@ def assert_same_training(got, want):
     assert not got.warnings
     for ours, theirs in zip(got.history, want.history, strict=True):
         shared = [key for key in theirs if key.endswith(("loss", "grad_norm", "entropy", "num_tokens", "score"))]
-        shared = [key for key in shared if key != "train_loss"]
+        shared = [key for key in shared if key != "train_loss"]  # A resumed call's covers only its own steps.
         assert {key: ours[key] for key in shared} == pytest.approx({key: theirs[key] for key in shared}, 1e-4)
 
 

@@ -154,7 +154,7 @@ GROUPS = {
         Setting("offload_param_nvme_path", parsers.optional),
         Setting("zero3_init_flag", boolean),
         Setting("zero3_save_16bit_model", boolean),
-        Setting("deepspeed_moe_layer_cls_names", parsers.names),
+        Setting("deepspeed_moe_layer_cls_names", parsers.names, "", environment.DEEPSPEED_MOE_CLASSES),
         Setting("deepspeed_multinode_launcher", one_of(*choices.DEEPSPEED_LAUNCHERS)),
         Setting("deepspeed_hostfile", parsers.optional),
         Setting("deepspeed_exclusion_filter", parsers.optional),

@@ -4,7 +4,9 @@ import copy
 from types import SimpleNamespace
 from typing import Any
 
-from paceline.core import pickling
+import torch
+
+from paceline.core import nested, pickling
 
 
 @pickling.pickled("namespace")
@@ -28,3 +30,19 @@ class Variables:
     def load(self, state: dict[str, Any]) -> None:
         """Take copies of these values, so that they can be loaded once more. Other names keep theirs."""
         vars(self.namespace).update(copy.deepcopy(state))
+
+
+def on_device(state: dict[str, Any]) -> dict[str, list[bool]]:
+    """For each variable with a tensor that is not on the CPU: which of its tensors, in order, are not."""
+    places = {name: [not tensor.is_cpu for tensor in nested.tensors(value)] for name, value in state.items()}
+    return {name: flags for name, flags in places.items() if any(flags)}
+
+
+def placed(state: dict[str, Any], places: dict[str, list[bool]], device: torch.device) -> dict[str, Any]:
+    """Loaded values, with those tensors on `device` that `on_device` had found there."""
+    result = dict(state)
+    for name, flags in places.items():
+        pairs = zip(nested.tensors(state[name]), flags, strict=True)
+        moved = [tensor.to(device) if was_on_device else tensor for tensor, was_on_device in pairs]
+        result[name] = nested.with_tensors(state[name], moved)
+    return result

@@ -7,7 +7,7 @@ A checkpoint has these parts, whose keys are the format:
 | a file for each model | once | its weights |
 | `optimizer`, `optimizer_1`, ... | once | an optimizer's state |
 | `state` | once | `loop`, `models`, `optimizers`, `schedulers`, `scaler`, `settings` |
-| `process` | for each rank | `generators`, `loaders`, and optionally `journal` and `variables` |
+| `process` | for each rank | `generators`, `loaders`, and optionally `journal`, `variables`, `variables_on_device` |
 | `replica` | for each rank | buffers, and the gradients of an open window |
 | `registered` | for each rank | the states of registered objects |
 | `carried` | for each rank, if there are any | the states of other objects that `prepare` was given |

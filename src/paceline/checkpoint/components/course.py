@@ -12,6 +12,7 @@ from paceline.core import rng
 from paceline.loop.journal import Journal, Stage, Way
 from paceline.loop.replay import Destination
 from paceline.loop.resume_point import Resume
+from paceline.loop.variables import on_device, placed
 from paceline.training.engine import Engine
 
 
@@ -45,13 +46,16 @@ class LoopCourse(Component):
         if loop.work or loop.trains or replay:
             capture.process["journal"] = point.journal.to_dict()
         capture.process["variables"] = replay.destination.variables if replay else loop.variables.state()
+        if places := on_device(capture.process["variables"]):
+            capture.process["variables_on_device"] = places
         if replay and replay.destination.rngs and not replay.is_through:
             capture.process["generators"] = rng.thaw(replay.destination.rngs)
 
     def plan_restore(self, saved: SavedCheckpoint, options: LoadOptions) -> Restore:
         point = saved.state["loop"]
         own = saved.processes.get(self.engine.topology.data.rank) or saved.processes[0]
-        variables = own.get("variables", {})
+        device = self.engine.topology.world.device
+        variables = placed(own.get("variables", {}), own.get("variables_on_device", {}), device)
         follows = options.seek and not options.restart_epoch and (point["in_epochs"] or options.is_resume)
         journal = Journal.from_dict(own["journal"]) if follows and "journal" in own else None
         if journal is not None and saved.is_resized:

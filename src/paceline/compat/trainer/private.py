@@ -113,7 +113,12 @@ def last_logged_step(trainer: Any) -> int:
 def go_on_summing_loss(trainer: Any, since: int, carried: float) -> None:
     """The next log covers the steps since that one. The final `train_loss` must not have the `carried` sum twice."""
     trainer._globalstep_last_logged = since
-    trainer._total_loss_scalar -= carried
+    add_to_total_loss(trainer, -carried)
+
+
+def add_to_total_loss(trainer: Any, amount: float) -> None:
+    """That is the sum behind the final `train_loss`."""
+    trainer._total_loss_scalar += amount
 
 
 def stateful_callbacks(trainer: Any) -> list[Any]:

@@ -11,6 +11,7 @@ from paceline.checkpoint.components.position import loader_summary
 from paceline.compat.trainer import private
 from paceline.compat.trainer.layout import Layout
 from paceline.data.loader import PreparedLoader, batches_behind
+from paceline.distributed import objects
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Progress(Component):
     """In that epoch."""
     loss: Any = 0.0
     """This rank's sum since the last log."""
+    restored_loss: float | None = None
+    """The part of that sum from before a resume, until the ranks' mean is next taken."""
     last_update: tuple[Any, Any] = (None, None)
     """Its gradients' norm and its learning rate, which a log at the end of the epoch shows."""
     after_epoch: dict[str, Any] | None = None
@@ -58,6 +61,7 @@ class Progress(Component):
             self.updates = point["updates"]
             self.last_update = tuple(point["last_update"])
             self.loss = sum(losses) / len(losses) if saved.is_resized else own["loss"]
+            self.restored_loss = self.loss
             private.restore_trl_state(self.trainer, own["trl"])
             if options.seek and self.loader is not None and own["loader"] is not None:
                 self._seek(self.loader, own["loader"], Layout(**point["layout"]))
@@ -68,6 +72,20 @@ class Progress(Component):
         """Their counters, such as early stopping's. Their arguments stay the script's."""
         for name, callback in self._callbacks().items():
             vars(callback).update(saved.state["trainer"]["callbacks"].get(name, {}))
+
+    def settle_loss(self, has_uneven_shares: bool) -> None:
+        """After a step's log, if it has one: keep what is this rank's alone out of the final `train_loss`.
+
+        `Trainer` logs the ranks' mean, but adds the steps after its last log as this rank has summed them.
+        """
+        trainer = self.trainer
+        is_averaged = private.last_logged_step(trainer) == trainer.state.global_step
+        if has_uneven_shares and trainer.control.should_training_stop and not is_averaged:
+            self.loss.fill_(self._mean(self.loss.item()))
+            is_averaged = True
+        if is_averaged and self.restored_loss is not None:
+            private.add_to_total_loss(trainer, self.restored_loss - self._mean(self.restored_loss))
+            self.restored_loss = None
 
     def end_epoch(self) -> None:
         """Go on to the next."""
@@ -83,6 +101,10 @@ class Progress(Component):
             return float(self.trainer.state.epoch).is_integer()
         position = self.loader.state_dict()["position"]
         return self.after_epoch is not None or position["finished"] or position["epoch"] > self.epoch
+
+    def _mean(self, own: float) -> float:
+        values = objects.exchange(self.trainer.accelerator._engine.topology.world, own)
+        return sum(values) / len(values)
 
     def _callbacks(self) -> dict[str, Any]:
         return by_class(private.stateful_callbacks(self.trainer))

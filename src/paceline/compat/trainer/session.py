@@ -373,6 +373,7 @@ class Session:
             self._carried_loss = 0.0
         progress.loss = loss
         stock(loss, norm, *args, **kwargs)
+        progress.settle_loss(has_uneven_shares=self._windows is not None)
         if not self._engine.loop.observer.on_checkpoint():
             return
         if self._saves_on_failure and self._has_stepped:
