@@ -404,7 +404,7 @@ def test_new_machine_resumes_from_the_bucket_with_the_best_checkpoint(on, minio,
     resumed = on(2, tmp_path / "run", True, env=env, **settings)[0]
     assert_same(resumed, whole)
     assert min(resumed.seen) >= 5 and not resumed.warnings
-    assert sorted({name.split("/")[0] for name in minio.names(bucket)}) == ["checkpoint-2", "checkpoint-9"]
+    assert {name.split("/")[0] for name in minio.names(bucket)} == {"_paceline_history", "checkpoint-2", "checkpoint-9"}
     named = on(2, tmp_path / "named", f"{bucket}/checkpoint-2", env={"AWS_ENDPOINT_URL": minio.endpoint}, **settings)
     assert_same(named[0], whole)
 
@@ -418,7 +418,7 @@ def test_new_machine_resumes_from_copies_in_a_folder(on, tmp_path):
     resumed = on(3, tmp_path / "run", True, env=env, **settings)[0]
     assert_same(resumed, whole)
     assert min(resumed.seen) >= 5 and not resumed.warnings
-    assert [path.name for path in (tmp_path / "copies").iterdir()] == [next((tmp_path / "whole").glob("check*")).name]
+    assert names(tmp_path / "copies") == [next((tmp_path / "whole").glob("check*")).name]
 
 
 @pytest.mark.parametrize("loss", ["mean", "by the count", "own tokens"])

@@ -57,4 +57,5 @@ def test_trainer_goes_on_from_its_last_step(tmp_path, size, flags):
     assert began == [0, 2, 4, 7]
     assert ended == launch(tmp_path / "b", size, [], flags, save_steps=4)[1]
     left = {path.name for path in (tmp_path / "a" / "run").iterdir()}
-    assert left - {"checkpoint-4"} == {"checkpoint-8", "checkpoint-9"}  # The second kill may cut that one short.
+    left.discard("checkpoint-4")  # The second kill may cut that one short.
+    assert left == {"_paceline_history", "checkpoint-8", "checkpoint-9"}
