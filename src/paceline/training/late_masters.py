@@ -41,6 +41,8 @@ class LateMasters:
 
     def before_pass(self, *_: Any) -> None:
         """Convert the unfrozen shards."""
+        if not self._waiting:
+            return
         for model, due in self._due().items():
             if self._reproducible:
                 raise self._refusal(model)
@@ -50,6 +52,8 @@ class LateMasters:
 
     def after_backward(self) -> None:
         """Convert the other unfrozen parameters."""
+        if not self._waiting:
+            return
         for model, due in self._due().items():
             self._widen(model, due)
 
