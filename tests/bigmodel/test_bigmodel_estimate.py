@@ -6,6 +6,7 @@ import re
 
 import accelerate
 import pytest
+import torch
 from bigmodel_nets import saved
 
 from paceline import (
@@ -32,6 +33,13 @@ def test_estimate_counts_a_folders_weights_once(tmp_path, capsys, safe):
         "int8": {"largest_layer": block, "total": total, "training_with_adam": None},
     }
     assert re.search(rf"float32 +{block / 256:.2f} KiB +{total / 256:.2f} KiB", estimated(capsys, tmp_path))
+
+
+def test_estimate_counts_tied_weights_once_in_a_file_that_is_read_whole(tmp_path, capsys):
+    weight = torch.ones(2, 5)
+    state = {"embed": weight, "head": weight.detach(), "other": weight.clone()}
+    torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    assert json.loads(estimated(capsys, tmp_path, "--json"))["elements"] == 20
 
 
 def test_estimate_needs_only_a_configuration(tmp_path, capsys):

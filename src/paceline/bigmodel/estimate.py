@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from paceline.bigmodel import formats
@@ -65,12 +66,19 @@ def _transformers_can_build(config: dict[str, Any], trust_remote_code: bool) -> 
 
 def _local_shapes(path: Path) -> list[tuple[str, Any]]:
     # A .bin file holds a tied tensor under each of its names.
-    first_names: dict[TensorInFile | Tensor, str] = {}
+    shapes: dict[object, tuple[str, Any]] = {}
     contents, _ = formats.read_checkpoint(path)
     for name, value in contents.items():
         if isinstance(value, TensorInFile | Tensor):
-            first_names.setdefault(value, name)
-    return [(name, tensor.shape) for tensor, name in first_names.items()]
+            shapes.setdefault(_place_of(value), (name, value.shape))
+    return list(shapes.values())
+
+
+def _place_of(tensor: TensorInFile | Tensor) -> object:
+    """Equal for tied tensors. In a file that was read whole they are different objects on the same memory."""
+    if isinstance(tensor, TensorInFile) or tensor.layout != torch.strided:
+        return tensor
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _transformers() -> Any:
