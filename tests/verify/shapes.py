@@ -289,6 +289,15 @@ def unprepared_loader():
     Run(prepares_loader=False).fit()
 
 
+def only_torch_is_seeded(draws="nothing"):
+    random.seed()
+    torch.manual_seed(0)
+    run = Run(seed=None)
+    if draws == "in each step":
+        run.model.register_forward_hook(lambda *_: random.random() and None)
+    run.fit()
+
+
 def unseeded():
     Run(seed=None).fit()
 

@@ -75,7 +75,7 @@ def test_it_stops_at_each_kind_of_place_and_prefers_the_scripts_own_saves(verify
     assert "Not compared: the logged clock," in output
 
 
-@pytest.mark.parametrize("arguments", ["read_ahead", "inference 100", "watched_globals"])
+@pytest.mark.parametrize("arguments", ["read_ahead", "inference 100", "watched_globals", "only_torch_is_seeded"])
 def test_sound_shape_is_exact(verify, arguments):
     verdict, output = verify(*arguments.split())
     assert verdict.startswith("exact") and "Note" not in output, output
@@ -109,6 +109,7 @@ def test_values_that_a_resume_logs_again_or_that_follow_the_save_are_no_fault(ve
         (["own_turns"], r"differs in data.*takes them at other updates.*enumerate"),
         (["unprepared_loader"], r"Cause: CheckpointWarning.*no prepared loader"),
         (["unseeded"], r"update 1 differs.*Call set_seed before building"),
+        (["only_torch_is_seeded", "in each step"], r"update 1 differs in random generators.*Call set_seed"),
         (["drawing_hook"], r"differs in random generators.*saving changes the run"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",

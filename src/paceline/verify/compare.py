@@ -38,6 +38,8 @@ class Noise:
 
     variables: set[str] = field(default_factory=set)
     logs: set[str] = field(default_factory=set)
+    generators: set[str] = field(default_factory=set)
+    """Global ones that are neither seeded nor drawn from, as numpy's often is after `torch.manual_seed`."""
 
 
 def noise(first: Trace, second: Trace) -> Noise:
@@ -50,7 +52,20 @@ def noise(first: Trace, second: Trace) -> Noise:
             variables |= {name for name in one if two.get(name) != one[name]}
     ones = _by_update_and_name(first.logs)
     twos = _by_update_and_name(second.logs)
-    return Noise(variables, {key[1] for key in ones | twos if ones.get(key) != twos.get(key)})
+    logs = {key[1] for key in ones | twos if ones.get(key) != twos.get(key)}
+    idle = _idle_generators(second)
+    unseeded = {name for name, states in _idle_generators(first).items() if idle.get(name, states) != states}
+    return Noise(variables, logs, unseeded)
+
+
+def _idle_generators(trace: Trace) -> dict[str, set[tuple[int, int]]]:
+    """Those that have one state on each rank in all of a run's updates, with the ranks and those states."""
+    states: dict[str, set[tuple[int, int]]] = {}
+    for records in trace.updates.values():
+        for rank, entry in records.items():
+            for name, state in entry[Part.GENERATORS.value].items():
+                states.setdefault(name, set()).add((rank, state))
+    return {name: found for name, found in states.items() if len(found) == len(dict(found))}
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,12 +135,18 @@ class Comparison:
         # After a resize, only the main rank has a counterpart.
         ranks = [0] if self.is_resized else expected.keys() | found.keys()
         for part in (Part.GENERATORS, Part.RATE, Part.WEIGHTS):
-            if any(expected.get(rank, {}).get(part.value) != found.get(rank, {}).get(part.value) for rank in ranks):
+            if any(self._value(expected, rank, part) != self._value(found, rank, part) for rank in ranks):
                 return part if has_same_batches or self._has_read_as_far(number) else Part.DATA
         # Without training, no weights would show that a batch came twice.
         if not (self.reference.trains or has_same_batches or self._has_read_as_far(number)):
             return Part.DATA
         return Part.STATE if not self.is_resized and self.changed(number, "other state") else None
+
+    def _value(self, records: UpdateRecords, rank: int, part: Part) -> object:
+        value = records.get(rank, {}).get(part.value)
+        if part is Part.GENERATORS and value is not None:
+            return {name: state for name, state in value.items() if name not in self.noise.generators}
+        return value
 
     def _has_read_as_far(self, number: int) -> bool:
         """Whether both runs stand at the same batch of each loader that the update has read."""

@@ -144,7 +144,7 @@ class Recorder(NoObserver):
             "number": update,
             "epoch": self._extent.epoch,
             "data": data,
-            "random generators": self._generators(),
+            "random generators": self._each_generator(),
             "learning rate": self._rates,
             "weights": self._digest([weights, parameters]),
             "other state": script.state,
@@ -217,6 +217,11 @@ class Recorder(NoObserver):
 
     def _generators(self) -> int:
         return fingerprint(rng.capture(self._engine.topology.world.device))
+
+    def _each_generator(self) -> dict[str, int]:
+        states = rng.capture(self._engine.topology.world.device)
+        states |= zip(("torch", "numpy", "Python"), states.pop("host"), strict=True)
+        return {name: fingerprint(state) for name, state in states.items()}
 
     def _learning_rates(self) -> list[float]:
         groups = [group for optimizer in self._engine.prepared.optimizers for group in optimizer.param_groups]
