@@ -21,6 +21,7 @@ from paceline import (
     GradientAccumulationPlugin,
     GradScalerKwargs,
     PacelineWarning,
+    TrainingWarning,
 )
 
 CLIPS = {
@@ -337,6 +338,30 @@ def counting(optimizer, size):
 )
 def test_scheduler_steps_once_for_each_process(settings, want):
     assert ranks.run(3, lambda: scheduled(counting, 2, **settings))[0] == want
+
+
+def test_scheduler_that_is_stepped_by_epochs_gets_a_warning_with_the_remedy():
+    def work(by_epoch, **settings):
+        accelerator = Accelerator(**settings)
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        loader = DataLoader(torch.ones(12, 1))
+        scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
+        model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
+        for batch in loader:
+            accelerator.backward(model(batch).sum())
+            optimizer.step()
+            if not by_epoch:
+                scheduler.step()
+        scheduler.step()
+        return scheduler.last_epoch
+
+    def job():
+        with pytest.warns(TrainingWarning, match="3 times.*step_scheduler_with_optimizer=False"):
+            as_in_accelerate = work(by_epoch=True)
+        return as_in_accelerate, work(by_epoch=True, step_scheduler_with_optimizer=False), work(by_epoch=False)
+
+    assert ranks.run(3, job)[0] == (3, 1, 15)
 
 
 SCHEDULES = {

@@ -15,7 +15,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from paceline.core import pickling
-from paceline.core.errors import ResumeWarning, warn
+from paceline.core.errors import ResumeWarning, TrainingWarning, warn
 from paceline.distributed.process import Runtime
 from paceline.loop.state import Loop
 from paceline.training import hidden_state, lr_curve
@@ -116,6 +116,8 @@ class PreparedScheduler:
             count = 1
         elif self._pace is not None:
             count, self._owed = divmod(self._owed + self._stride(), 1)
+        if count > 1:
+            self._warn_if_stepped_by_epoch(loop, count)
         if self._is_copy:
             self._is_copy = False
             with warnings.catch_warnings():
@@ -223,6 +225,17 @@ class PreparedScheduler:
 
     def _current_loop(self) -> Loop:
         return self.optimizers[0]._loop if self.optimizers else self._loop
+
+    def _warn_if_stepped_by_epoch(self, loop: Loop, count: int) -> None:
+        """One that is stepped with each update may also step after a pass, but has then kept up with the updates."""
+        is_between_passes = loop.course.leader is None and loop.course.last_leader is not None
+        if is_between_passes and getattr(self.scheduler, "last_epoch", loop.updates) < loop.updates - 1:
+            warn(
+                f"The scheduler is stepped between passes over the loader, and each call advances it {count} times, as "
+                "suits one that is stepped with each update. For a schedule by epochs, pass "
+                "step_scheduler_with_optimizer=False to the Accelerator.",
+                TrainingWarning,
+            )
 
     def _stride(self) -> Fraction:
         if self._pace is None:
