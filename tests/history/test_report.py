@@ -12,6 +12,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import failing
+import launches
 import pytest
 import ranks
 import torch
@@ -22,7 +23,7 @@ from torch.utils.data import DataLoader
 
 from paceline import Accelerator, PartialState
 from paceline.cli.main import main
-from paceline.history import advice, log, story
+from paceline.history import advice, log, story, wording
 from paceline.history.writer import HistoryWriter
 
 STORED = Path(__file__).parents[1] / "stored" / "history-v1"
@@ -178,6 +179,59 @@ def test_signal_is_no_failure(tmp_path, told):
     ]
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_launcher_names_the_dead_process_also_if_it_does_not_restart(tmp_path, told, rank):
+    settings = json.dumps({"faults": [Fault(4, rank, "backward")], "on_failure": False})
+    done = launches.run("launch", "--num_processes=3", failing.__file__, tmp_path, settings, forking=True)
+    assert done.returncode == 137
+    assert told(tmp_path)["attempts"][0]["cause"] == f"process {rank} was ended by SIGKILL"
+
+
+@pytest.mark.parametrize(("goes_on", "stops"), [(False, ["finished"]), (True, ["loaded", "finished"])])
+def test_load_ends_an_attempt_only_if_training_goes_on(tmp_path, told, goes_on, stops):
+    accelerator = Accelerator(project_dir=tmp_path)
+    model = torch.nn.Linear(2, 1)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.01))
+
+    def make_updates(count):
+        for _ in range(count):
+            accelerator.backward(model(torch.ones(2)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            accelerator.checkpoint(every=4)
+
+    make_updates(6)
+    accelerator.resume()
+    make_updates(3 * goes_on)
+    accelerator.end_training()
+    attempts = told(tmp_path)["attempts"]
+    assert [one["stop"] for one in attempts] == stops and attempts[0]["last_update"] == 6
+
+
+def test_silent_job_is_told_from_a_slow_one():
+    def at(now, seconds_per_update):
+        tip = log.Totals(5 * seconds_per_update, 5, 0, 5 * seconds_per_update, 0, 0, 0, 0)
+        attempt = log.AttemptLog({"time": 0.0, "update": 0, "processes": 1}, tip=tip)
+        told = story.tell([attempt], is_running=True, now=tip.time + now)
+        return dict(wording.summary(told))["state"], "--hang_limit" in "".join(advice.advise(told))
+
+    assert at(50, 0.1) == ("running, but with no update for 50.0 s", True)
+    assert at(5, 0.1) == at(50, 20) == ("running", False)
+
+
+def test_advice_fits_what_the_run_did_already():
+    """Rank 1 loads for four times as long as it computes, and the launcher has restarted the job."""
+    shares = {"data": 0.4, "waiting": 0.4, "saving": 0, "slowest_data": 0.79, "slowest_busy": 1, "others_busy": 0.2}
+    progress = [{"totals": [10.0, 100, 0, 10.0, 0, 8, 0, 0], "ranks": {"slowest": 1, **shares}}]
+    saves = [{"time": 1.0, "update": update, "seconds": 0.0, "kind": "checkpoint"} for update in (20, 40, 60, 67)]
+    start = {"time": 0.0, "update": 0, "processes": 2, "workers": 0}
+    again = start | {"time": 20.0, "update": 100, "after": "process 1 died."}
+    told = story.tell([log.AttemptLog(start, progress, saves), log.AttemptLog(again)], is_running=True)
+    advised = " ".join(advice.advise(told))
+    assert "more workers: 4," in advised and "--standby_imports" in advised and "--max_restarts" not in advised
+    assert told.save_interval == 20
+
+
 def test_million_updates_leave_a_small_log(tmp_path, told):
     metrics = {}
     totals = [(1.0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0)]
@@ -241,6 +295,7 @@ def test_stored_history_is_read(told, capsys):
 def test_missing_or_newer_history_is_refused_with_the_cause(tmp_path, capsys):
     assert main(["report", str(tmp_path / "none")]) == 2 and "does not exist" in capsys.readouterr().err
     assert main(["report", str(tmp_path)]) == 2 and "has no history" in capsys.readouterr().err
+    assert main(["report", str(STORED), "--html", str(tmp_path)]) == 2 and "is a folder" in capsys.readouterr().err
     (tmp_path / log.FOLDER).mkdir()
     (tmp_path / log.FOLDER / "0a-0.log").write_text('{"version": 2, "event": "start"}\n')
     assert main(["report", str(tmp_path)]) == 2 and "Upgrade Paceline" in capsys.readouterr().err

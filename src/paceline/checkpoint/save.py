@@ -145,7 +145,7 @@ def finished(run: RunState, capture: Capture, series: str | None) -> Snapshot:
     engine = run.engine
     snapshot = capture.snapshot
     snapshot.shared["state"] = codec.encode(capture.state, "The state")
-    snapshot.own["process"] = codec.encode(capture.process, "A loader's state")
+    snapshot.own["process"] = codec.encode(capture.process, "A process's state")
     if any(part.sharded for part in snapshot.parts().values()):
         snapshot.own[sharded_tensors.PART] = sharded_tensors.collect(snapshot.parts())
     if not capture.writes:

@@ -32,6 +32,9 @@ def report(location: str, as_json: bool = False, html: Path | None = None, name:
     """What the command prints. It calls the run `name`, or else by its location."""
     from paceline.history import advice, log, page, story, text
 
+    if html is not None and html.is_dir():
+        raise PacelineError(f"--html {html} is a folder. Give the name of a file, such as {html / 'report.html'}.")
+    name = name or (Path.cwd().name if location == "." else location)
     logs = log.read(location)
     if not logs:
         state = "has no history" if storage_for(location).exists(location) else "does not exist"
@@ -39,17 +42,17 @@ def report(location: str, as_json: bool = False, html: Path | None = None, name:
             f"{location} {state}. Give the project_dir of a loop that has called checkpoint(), or the output_dir or "
             "--checkpoint_url of a Trainer that has run under Paceline."
         )
-    told = story.tell(logs, _is_running(logs[-1].start, story.last_totals(logs[-1])))
+    told = story.tell(logs, _is_running(logs[-1].start, story.last_totals(logs[-1])), time.time())
     advised = advice.advise(told)
     if html is not None:
-        content = page.render(name or location, told, advised)
+        content = page.render(name, told, advised)
         html.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(html) as draft:
             draft.write_text(content, "utf-8")
     if as_json:
         whole = {"run": location, "running": told.is_running, **dataclasses.asdict(told), "advice": advised}
         return json.dumps(whole, indent=2)
-    return text.render(name or location, told, advised)
+    return text.render(name, told, advised)
 
 
 def _is_running(start: dict[str, Any], totals: Any) -> bool:

@@ -30,6 +30,8 @@ from paceline.launch import alarm_pipe, error_file
 DEFAULT_GRACE = 5
 _GRACE_AFTER_SAVE = 1
 """Seconds for a training thread that shows no sign of having noticed, once the responders have saved the run."""
+_FOR_THE_WORD = 1
+"""Seconds for the launcher to say what became of a peer, whose loss a collective may notice first."""
 
 
 @dataclass
@@ -38,6 +40,8 @@ class _State:
     is_listening: bool = False
     sounded: threading.Event = field(default_factory=threading.Event)
     answered: threading.Event = field(default_factory=threading.Event)
+    heard: threading.Event = field(default_factory=threading.Event)
+    """The launcher's first word has come."""
     first: threading.Lock = field(default_factory=threading.Lock)
     has_raised: bool = False
     is_to_end: bool = False
@@ -48,6 +52,7 @@ class _State:
     listeners: list[Callable[[BaseException | None], None]] = field(default_factory=list)
     error: BaseException | None = None
     hang: str = ""
+    cause: str = ""
     writers: list[None] = field(default_factory=list)
     """An entry for each save that is being written."""
 
@@ -139,6 +144,10 @@ def what_is_known() -> str:
     """Of a failure that is not this rank's exception."""
     if _state.hang:
         return _state.hang
+    if _state.is_listening:
+        _state.heard.wait(_FOR_THE_WORD)
+    if _state.cause:
+        return _state.cause.removesuffix(".")
     return f"process {min(_state.ended)} died" if _state.ended else "another process or machine failed"
 
 
@@ -199,6 +208,8 @@ def _hear(word: alarm_pipe.Word) -> None:
     state.ended |= frozenset(word.ended)
     state.has_lost_peer |= bool(word.ended) or word.is_machine_lost
     state.has_lost_store |= word.is_store_lost
+    state.cause = state.cause or word.cause
+    state.heard.set()
     sound(ends=not state.has_raised)
 
 

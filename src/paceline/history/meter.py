@@ -26,6 +26,8 @@ class Meter(NoObserver):
         self._loop = loop
         self._world = world
         self._writer: HistoryWriter | None = None
+        self._before_load: HistoryWriter | None = None
+        """A load ends an attempt only if training goes on. A script may just be fetching its best model."""
         self._reset()
 
     def _reset(self) -> None:
@@ -84,13 +86,17 @@ class Meter(NoObserver):
             self._keep_numbers(values, "")
 
     def on_load(self) -> None:
-        self.end_history("loaded")
+        if self._writer is not None:
+            self._writer.freeze()
+            self._before_load = self._writer
+            self._writer = None
         self._reset()
 
     # The history
 
     def keep_history(self, project: str) -> None:
         if self._writer is None:
+            self.end_history("loaded")
             if self._began is None:
                 self._begin()
             self._count_samples()
@@ -120,6 +126,8 @@ class Meter(NoObserver):
             self._writer.note_save(update, seconds, kind)
 
     def end_history(self, cause: str) -> None:
+        if self._before_load is not None and self._before_load.close(cause):
+            self._before_load = None
         if self._writer is not None and self._writer.close(cause):
             self._writer = None
             self._reset()

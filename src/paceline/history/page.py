@@ -98,7 +98,7 @@ def _timeline(story: Story) -> str:
     saved = [at(save["time"] - save["seconds"]) for save in story.saves], [save["update"] for save in story.saves]
     progress.plot(*saved, "o", color=_COLOURS["saving"], ms=5, label="save")
     by_label = {label: handle for handle, label in zip(*progress.get_legend_handles_labels(), strict=True)}
-    progress.legend(by_label.values(), by_label, frameon=False, loc="upper left", ncols=4)
+    progress.legend(by_label.values(), by_label, edgecolor="none", framealpha=1, loc="upper left", ncols=4)
     progress.set_ylabel(story.unit if story.unit in ("update", "batch") else "")
     speed.set(xlabel=unit, ylabel="samples/s", ylim=(0, 1.15 * speed.get_ylim()[1]))
     return _svg(figure, "timeline")

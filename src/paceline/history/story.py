@@ -1,5 +1,6 @@
 """From a run's log to its figures. Times are seconds since 1970, and nothing here reads a file or a clock."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
@@ -18,7 +19,7 @@ SHARES = {
 
 _CAUSES = {
     "finished": "finished",
-    "exit": "the script ended without end_training()",
+    "exit": "the script exited without end_training()",
     "loaded": "the script loaded another checkpoint",
     "signal": "saved and exited after a signal",
     "interrupt": "interrupted with Ctrl-C",
@@ -27,6 +28,8 @@ _CAUSES = {
 }
 _BY_CHOICE = ("finished", "exit", "loaded", "running")
 _FAILURES = ("exception", "failure", "killed")
+_ALL_SAVES = 50
+"""So many of an attempt's saves are logged without a gap."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Stint:
     """Those that the next attempt had to make again. None until there is one."""
     restart_seconds: float
     """From its end to the next attempt's first batch."""
+    was_relaunched: bool
+    """The launcher began the next attempt by itself."""
     seconds: dict[str, float]
     """By the keys of `SHARES`, without the restart."""
     saves: int
@@ -86,6 +91,10 @@ class Story:
     shares: dict[str, float]
     goodput: float
     """The share of the time that went into updates which were kept, apart from saving them."""
+    silent_seconds: float | None
+    """Since the last update of a run that has not stopped, if that is far longer than its updates take."""
+    save_interval: int | None
+    """The usual number of updates between two saves, lately."""
     slowest: Slowest | None
     attempts: list[Stint]
     saves: list[dict[str, Any]]
@@ -101,8 +110,8 @@ class Story:
         return self.attempts[-1].stop == "running"
 
 
-def tell(logs: Sequence[AttemptLog], is_running: bool) -> Story:
-    """`is_running` says that the last attempt's main process may be alive."""
+def tell(logs: Sequence[AttemptLog], is_running: bool, now: float = 0.0) -> Story:
+    """`is_running` says that the last attempt's main process may be alive at the time `now`."""
     attempts = [_stint(own, following, is_running) for own, following in zip_longest(logs, logs[1:])]
     spent = {name: sum(one.seconds.get(name, 0.0) for one in attempts) for name in SHARES}
     running = sum(spent.values())
@@ -118,6 +127,8 @@ def tell(logs: Sequence[AttemptLog], is_running: bool) -> Story:
         seconds=total,
         shares={name: seconds / total for name, seconds in spent.items()},
         goodput=max(running - spent["saving"] - redone, 0.0) / total,
+        silent_seconds=_silence(attempts[-1], now),
+        save_interval=next(filter(None, map(_save_interval, reversed(logs))), None),
         slowest=_slowest(logs),
         attempts=attempts,
         saves=[{key: save[key] for key in ("time", "update", "seconds", "kind")} for own in logs for save in own.saves],
@@ -154,9 +165,21 @@ def _stint(own: AttemptLog, following: AttemptLog | None, is_running: bool) -> S
         cause=cause,
         updates_lost=None if following is None else max(last_update - following.start["update"], 0),
         restart_seconds=max(following.start["time"] - ended, 0.0) if following and is_restarted else 0.0,
+        was_relaunched=bool(following and following.start.get("after")),
         seconds=_seconds(own, totals),
         saves=max(int(totals.saves), len(own.saves)),
     )
+
+
+def _silence(last: Stint, now: float) -> float | None:
+    seconds = now - last.ended
+    return seconds if last.stop == "running" and seconds > 10 * max(last.seconds_per_update, 1) else None
+
+
+def _save_interval(own: AttemptLog) -> int | None:
+    updates = [save["update"] for save in own.saves[:_ALL_SAVES] if save["kind"] == "checkpoint"]
+    gaps = [later - earlier for earlier, later in pairwise(updates)]
+    return int(statistics.median_high(gaps)) if gaps else None
 
 
 def _why_stopped(own: AttemptLog, following: AttemptLog | None, is_running: bool) -> tuple[str, str]:

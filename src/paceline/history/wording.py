@@ -28,12 +28,8 @@ def moment(time: float) -> str:
 
 def summary(story: Story) -> list[tuple[str, str]]:
     """The run's main figures, each with its label."""
-    last = story.attempts[-1]
     rows = [
-        (
-            "state",
-            "running" if story.is_running else f"stopped: {last.cause}" if last.stop != "finished" else "finished",
-        ),
+        ("state", _state(story)),
         ("progress", f"{counted(story.updates, story.unit)} in {duration(story.seconds)}"),
         ("speed", f"{story.samples_per_second:,.1f} samples/s" if story.samples_per_second else "no prepared loader"),
         ("goodput", f"{story.goodput:.1%}"),
@@ -46,12 +42,20 @@ def summary(story: Story) -> list[tuple[str, str]]:
     return rows
 
 
+def _state(story: Story) -> str:
+    if story.silent_seconds is not None:
+        return f"running, but with no {story.unit} for {duration(story.silent_seconds)}"
+    last = story.attempts[-1]
+    return last.cause if last.stop in ("running", "finished") else f"stopped: {last.cause}"
+
+
 def cost(attempt: Stint, unit: str) -> str:
     """What an attempt's stop has cost, once that is known."""
     if attempt.updates_lost is None or (not attempt.updates_lost and not attempt.restart_seconds):
         return ""
     restart = f", {duration(attempt.restart_seconds)} to restart" if attempt.restart_seconds else ""
-    return f"{counted(attempt.updates_lost, unit)} lost{restart}"
+    fate = "made again" if attempt.stop in ("finished", "loaded") else "lost"
+    return f"{counted(attempt.updates_lost, unit)} {fate}{restart}"
 
 
 def printable(text: str) -> str:

@@ -113,6 +113,11 @@ class HistoryWriter:
             self._next_save = following(self._saves)
             self._append(log.line("save", time=time.time(), update=update, seconds=float(seconds), kind=kind))
 
+    def freeze(self) -> None:
+        """A load has taken the run to another update. Why the attempt ends is not known yet."""
+        totals = Totals(*self._present_totals())._replace(update=Totals(*self._totals).update)
+        self._present_totals = lambda: totals
+
     def close(self, cause: str) -> bool:
         """Returns False, and stays open, if the script's exception is on its way out. That may yet be caught."""
         if cause == "finished" and isinstance(error := sys.exception(), Exception):

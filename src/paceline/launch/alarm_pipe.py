@@ -24,6 +24,8 @@ class Word(NamedTuple):
     """The ranks that have failed and exited so far."""
     is_machine_lost: bool = False
     is_store_lost: bool = False
+    cause: str = ""
+    """A sentence on the rank of this machine that failed first, once it has exited."""
 
 
 class AlarmPipe:

@@ -148,7 +148,10 @@ class Attempt:
         """Tell the ranks and the other machines of a failure, and of each further rank that has ended."""
         own = [ending for ending in self._children.endings.values() if ending.code not in (0, PREEMPTED)]
         has_failed = self._word is not None or not all(ending.lost_peer for ending in own)
-        word = Word(sorted(ending.rank for ending in own)) if has_failed or self._children.has_one_raised() else None
+        word = None
+        if has_failed or self._children.has_one_raised():
+            causes = tuple(ending for ending in own if not (ending.lost_peer or ending.was_stopped))
+            word = Word(sorted(ending.rank for ending in own), cause=Verdict(causes).summary()[1])
         if self._peers:
             word = self._peers.exchange_word(word)
         if word is not None and word != self._word:

@@ -83,7 +83,7 @@ class Peers:
         if own is None and self._failed_ranks is None and not is_machine_lost:
             return None
         ended = {*(own.ended if own else ()), *(self._failed_ranks or ())}
-        return Word(sorted(ended), is_machine_lost, is_store_lost=self._lost == 0)
+        return Word(sorted(ended), is_machine_lost, is_store_lost=self._lost == 0, cause=own.cause if own else "")
 
     def report(self, report: MachineReport) -> None:
         """Tell all machines, this one too, at the next tick."""

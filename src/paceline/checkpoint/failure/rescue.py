@@ -356,7 +356,7 @@ def _own_store(world: Runtime) -> Any:
 def _parts_in(bequest: Bequest) -> dict[str, Any]:
     if bequest.process is None:
         return {}
-    return bequest.parts | {"process": codec.encode(bequest.process, "A loader's state")}
+    return bequest.parts | {"process": codec.encode(bequest.process, "A process's state")}
 
 
 def _last_trackers(project: str) -> str | None:
