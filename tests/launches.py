@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import old_torch
 import psutil
 import ranks
 import torch
@@ -56,7 +57,7 @@ class Command:
         self._process.start()
         self.pid = self._process.pid
 
-    stdout = property(lambda self: self._outputs[0].read_text())
+    stdout = property(lambda self: old_torch.own_output(self._outputs[0].read_text()))
     stderr = property(lambda self: self._outputs[1].read_text())
     returncode = property(lambda self: self._process.exitcode)
 

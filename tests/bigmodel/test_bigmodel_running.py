@@ -10,6 +10,7 @@ from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import old_torch
 import pytest
 import ranks
 import safetensors.torch
@@ -364,7 +365,7 @@ def test_documented_example_runs(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out == re.search(r"```text\n(.*?)```", page, re.DOTALL)[1]
 
 
-def test_private_names_of_torch(tmp_path):
+def test_private_names_of_torch():
     module = nn.BatchNorm1d(1)
     module.register_buffer("scratch", torch.ones(1), persistent=False)
     assert torch_private.unsaved_buffers(module) == {"scratch"} and not torch_private.has_forward_pre_hooks(module)
@@ -373,6 +374,10 @@ def test_private_names_of_torch(tmp_path):
     torch_private.tensor_table(module, "weight")["weight"] = 2
     assert (module.weight, module.bias, module.scratch, torch_private.has_forward_pre_hooks(module)) == (2, 1, 1, True)
     assert torch_private.write_count(torch.ones(1).add_(1)) == 1
+
+
+@old_torch.skips("a .bin file is read whole")
+def test_torch_notes_where_a_tensor_lies_in_its_file(tmp_path):
     torch.save(torch.tensor(list(b"marker"), dtype=torch.uint8), tmp_path / "file")
     found = torch_private.offset_in_file(torch.load(tmp_path / "file", map_location="meta"))
     assert found == (tmp_path / "file").read_bytes().index(b"marker")

@@ -7,6 +7,7 @@ import sys
 
 import failing
 import launches
+import old_torch
 import pytest
 import torch
 from failing import Fault
@@ -48,7 +49,7 @@ def test_job_goes_on_from_the_last_finished_update_wherever_a_rank_fails(tmp_pat
     done = failing.run(tmp_path, 3, EVERYWHERE, logs=True, workers=1)
     assert done.resumed == last_finished(EVERYWHERE)
     assert (done.results, logged(tmp_path)) == undisturbed
-    assert "Warning" not in done.stderr and "Lost with" not in done.stderr
+    assert not [line for line in done.stderr.splitlines() if "Warning" in line or "Lost with" in line]
     assert len(list(catalog.newest_first(str(tmp_path)))) == 2
 
 
@@ -124,6 +125,7 @@ def test_no_code_of_the_script_is_lost_around_an_evaluation_or_with_the_main_ran
 
 
 @pytest.mark.parametrize("large", [False, True])
+@old_torch.skips("reproducible=True cannot shard")
 def test_replicas_of_the_shards_save(tmp_path, large):
     settings = {"layout": [2, 2, 1], "noisy": False, "large": large}
     faults = [Fault(5, 0, "backward"), Fault(11, 3, "gather")]

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import old_torch
 import pytest
 import ranks
 from launches import script
@@ -29,7 +30,7 @@ def test_launch_gives_the_ranks_their_settings_and_untouched_arguments(tmp_path)
     flags = ["--num-processes", 2, "--mixed_precision", "BF16", "--gradient_accumulation_steps=3"]
     done = paceline("launch", *flags, job, *arguments, env={**os.environ, "HF_HOME": str(tmp_path)})
     assert (done.returncode, done.stderr) == (0, "")
-    assert json.loads(done.stdout) == [[0, 1], "bf16", 3, arguments]
+    assert json.loads(old_torch.own_output(done.stdout)) == [[0, 1], "bf16", 3, arguments]
 
 
 def test_torchrun_without_a_gpu_forms_one_job(tmp_path):
@@ -44,7 +45,8 @@ def test_torchrun_without_a_gpu_forms_one_job(tmp_path):
         "--nproc-per-node=2",
         job,
     ]
-    assert subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout == "[0, 1]\n"
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    assert old_torch.own_output(done.stdout) == "[0, 1]\n"
 
 
 def test_exit_leaves_no_thread_of_the_process_group(tmp_path):
@@ -58,7 +60,7 @@ def test_exit_leaves_no_thread_of_the_process_group(tmp_path):
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run([*torchrun, "--nproc-per-node=2", script(tmp_path, text)], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "00")
+    assert (done.returncode, old_torch.own_output(done.stdout)) == (0, "00")
 
 
 @pytest.mark.parametrize(

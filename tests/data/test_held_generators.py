@@ -113,6 +113,25 @@ def test_dataset_resumes_with_any_number_of_workers(name, before, after):
     assert len({str(sample[1:]) for batch in first for sample in batch}) > 6
 
 
+class Settings:
+    """Like many a config, it answers an unknown name with a KeyError."""
+
+    def __init__(self):
+        self.values = {"generator": np.random.default_rng(0)}
+
+    def __getattr__(self, name):
+        return vars(self)["values"][name]
+
+
+def test_generator_is_found_behind_an_object_that_raises_for_unknown_names():
+    def transform():
+        settings = Settings()
+        return lambda _: settings.generator.random()
+
+    first, second = check_resume(lambda _: DataLoader(Transformed(transform()), 2, collate_fn=list), 0, 0)
+    assert first != second
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_stream_resumes(name, workers):

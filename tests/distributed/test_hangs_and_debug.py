@@ -4,6 +4,7 @@ import re
 import threading
 import time
 
+import old_torch
 import pytest
 import ranks
 import torch
@@ -41,7 +42,10 @@ def report_on(folder, odd, usual):
     [
         ("time.sleep(100)", "accelerator.gather(one)", "busy", r"waiting in gather\(\)"),
         ("dist.barrier()", "dist.all_reduce(one)", r"waiting in barrier\(\)", r"waiting in all_reduce\(\)"),
-        ("dist.recv(one, 0)", "model(one).backward()", r"waiting in recv\(\)", r"waiting in backward\(\)"),
+        pytest.param(
+            *("dist.recv(one, 0)", "model(one).backward()", r"waiting in recv\(\)", r"waiting in backward\(\)"),
+            marks=old_torch.skips("gloo counts no collectives"),
+        ),
     ],
     ids=["skipped", "reordered", "DDP"],
 )
@@ -90,6 +94,7 @@ def test_healthy_job_never_uses_the_store_for_the_report():
     ]
 
 
+@old_torch.skips("gloo counts no collectives")
 def test_torchs_counters_show_a_collective_in_flight():
     def work():
         rank, store = PartialState().process_index, torch_private.default_store()

@@ -10,6 +10,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
 
+import old_torch
 import psutil
 import pytest
 import ranks
@@ -137,6 +138,7 @@ def test_hostfile_that_cannot_be_used_is_refused(tmp_path, text, message):
         mpirun.Hostfile.read(str(tmp_path / "hosts"))
 
 
+@old_torch.skips("a store cannot list its keys")
 def test_ranks_whose_agents_count_restarts_differently_save_together_in_a_used_store(tmp_path):
     def work():
         store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
@@ -235,4 +237,4 @@ def test_restart_under_torchrun_does_not_meet_the_addresses_of_the_dead(tmp_path
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", "--max-restarts=1", script(tmp_path, text)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert (done.returncode, done.stdout) == (0, "[0, 1]\n"), done.stderr
+    assert (done.returncode, old_torch.own_output(done.stdout)) == (0, "[0, 1]\n"), done.stderr

@@ -5,6 +5,7 @@ import functools
 import itertools
 
 import documented
+import old_torch
 import pytest
 import ranks
 import sharded
@@ -156,6 +157,7 @@ def test_run_resumes_bit_for_bit_after_any_batch_and_between_updates_on_another_
     torch.testing.assert_close(reused_ranks.run(4, resized), [train()] * 4, **CLOSE)
 
 
+@old_torch.skips("torch's attention layers cannot be split")
 def test_attention_takes_masks_that_are_whole_or_split_and_torchs_layers(reused_ranks):
     def work():
         accelerator = Accelerator(parallelism_config=ParallelismConfig(cp_size=3))
@@ -295,6 +297,8 @@ def test_what_would_see_only_a_stretch_is_refused(reused_ranks):
             "lstm works along": lambda hidden, _: nn.LSTM(5, 5, batch_first=True)(hidden),
             "need_weights=False": lambda hidden, _: nn.MultiheadAttention(5, 1, batch_first=True)(*[hidden] * 3),
         }
+        if old_torch.IS_OLD:
+            refused["needs torch 2.13"] = refused.pop("need_weights=False")
         for message, mix in refused.items():
             with pytest.raises(ConfigurationError, match=message):
                 step(mix)

@@ -8,6 +8,7 @@ import pickle
 
 import deepspeed_jobs as jobs
 import documented
+import old_torch
 import pytest
 import ranks
 import torch
@@ -177,6 +178,7 @@ class Experts(nn.Module):
         ({}, "Router, Experts"),
     ],
 )
+@old_torch.skips("all ranks must use the same sharded weights")
 def test_ranks_may_choose_different_experts_in_a_leaf_module_at_stage_3(reused_ranks, leaf, field):
     def step(model, optimizer, backward, choices):
         for choice in choices:

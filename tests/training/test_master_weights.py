@@ -6,6 +6,7 @@ import functools
 import json
 
 import documented
+import old_torch
 import pytest
 import ranks
 import sharded
@@ -129,6 +130,19 @@ def test_checkpoints_hold_all_bits_and_exports_have_the_models_type(reused_ranks
     assert_equal(dict(alone.accelerator.get_state_dict(alone.model)), want)
 
 
+@old_torch.skips("reproducible=True cannot shard")
+def test_reproducible_run_refuses_to_unfreeze_what_has_no_master(reused_ranks):
+    def work():
+        job = Job({}, reproducible=True, global_batch_size=3)
+        job.model.frozen.requires_grad_()
+        with pytest.raises(
+            ConfigurationError, match=r"frozen\.1\.weight of model 0 was frozen .* Freeze it only after"
+        ):
+            job.train(1)
+
+    reused_ranks.run(3, work)
+
+
 def test_checkpoint_without_master_weights_resumes_and_what_cannot_have_them_is_named(reused_ranks, tmp_path):
     def work():
         old = Job({}, mode="no", seed=1)
@@ -145,12 +159,6 @@ def test_checkpoint_without_master_weights_resumes_and_what_cannot_have_them_is_
         with torch.inference_mode():
             job.model(torch.arange(6))
         assert job.train(1).masters()["frozen.1.weight"].dtype == torch.float32
-        job = Job({}, reproducible=True, global_batch_size=3)
-        job.model.frozen.requires_grad_()
-        with pytest.raises(
-            ConfigurationError, match=r"frozen\.1\.weight of model 0 was frozen .* Freeze it only after"
-        ):
-            job.train(1)
         accelerator = Accelerator(mixed_precision="bf16", **sharded.settings({}))
         with pytest.warns(TrainingWarning, match="came sharded, with weight in torch.bfloat16"):
             accelerator.prepare(fsdp.fully_shard(nn.Linear(3, 3).to(BF16), mesh=accelerator.torch_device_mesh))

@@ -6,6 +6,7 @@ import pickle
 
 import documented
 import loops
+import old_torch
 import pytest
 import ranks
 import torch
@@ -69,6 +70,7 @@ def test_blocks_share_one_graph_keep_their_names_and_are_compiled_again_in_a_cop
     assert torch.equal(model(inputs), plain(inputs))
 
 
+@old_torch.skips("torch's own modules share no graph")
 def test_torchs_own_modules_are_compiled_as_blocks_and_a_model_without_any_as_a_whole(monkeypatch):
     monkeypatch.setenv("ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION", "true")
     for model, runs in [
@@ -144,6 +146,7 @@ def test_run_resumes_exactly_under_inductor_on_gpus(tmp_path, layout):
     ranks.on_gpus(check_training, tmp_path, layout, "inductor")
 
 
+@old_torch.skips("torch's own modules share no graph")
 def test_documented_example():
     code, printed = documented.example("training.md", "Regional compilation")
     assert documented.printed_by(code) == printed

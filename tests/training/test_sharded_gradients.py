@@ -2,6 +2,7 @@
 
 import copy
 
+import old_torch
 import pytest
 import sharded
 import torch
@@ -33,6 +34,7 @@ def prepared(**settings):
 
 
 @pytest.mark.parametrize("reshards", [True, False])
+@old_torch.skips("FSDP fails on a unit that is checkpointed twice")
 def test_unit_that_runs_twice_under_reentrant_checkpointing_gets_both_gradients(reused_ranks, reshards):
     def work():
         accelerator, model, plain, batches = prepared(reshard_after_forward=reshards)
@@ -46,6 +48,7 @@ def test_unit_that_runs_twice_under_reentrant_checkpointing_gets_both_gradients(
     reused_ranks.run(3, work)
 
 
+@old_torch.skips("FSDP fails on a unit that is checkpointed twice")
 def test_penalty_on_gathered_shards_is_exact_without_weights_and_warns_with_them(reused_ranks):
     def work():
         accelerator, model, plain, (batch, _) = prepared()

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+import old_torch
 import pytest
 from launches import run
 from ranks import paceline
@@ -49,6 +50,7 @@ def test_planted_fault_is_found_and_named(tmp_path, fault, counts, finding):
     assert re.search(f"not exact: {finding}", done.stdout, re.DOTALL), done.stdout
 
 
+@old_torch.skips("reproducible=True cannot shard")
 def test_reproducible_sharded_script_is_compared_by_its_whole_weights(verify):
     verdict, output = verify("sharded", flags=("--num_processes", "2,1"))
     assert verdict.startswith("exact"), output

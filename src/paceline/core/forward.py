@@ -4,9 +4,12 @@ A wrapper module would change the parameters' names, and a closure can be neithe
 So a stand-in is an object among the module's own attributes, where it hides the `forward` of the class.
 """
 
+import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, ClassVar, Self
 
+import torch
 from torch.nn import Module
 
 from paceline.core import pickling
@@ -74,5 +77,8 @@ class ForwardWrapper(ForwardStandIn):
 
 
 def _class_forward(module: Module) -> Callable[..., Any]:
-    bound: Callable[..., Any] = type(module).forward.__get__(module)
+    forward = type(module).forward
+    if torch.compiler.is_compiling() and isinstance(forward, FunctionType):  # torch 2.9 cannot trace `__get__`.
+        return functools.partial(forward, module)
+    bound: Callable[..., Any] = forward.__get__(module)
     return bound

@@ -30,8 +30,11 @@ Many objects keep a loaded state aside for their next `__iter__`, and go on show
 
 def has_state(value: Any) -> bool:
     """Whether it has a `load_state_dict`, and a `state_dict` that needs no arguments, as litdata's does."""
-    method = getattr(value, "state_dict", None)
-    if not (callable(method) and callable(getattr(value, "load_state_dict", None))):
+    try:
+        method = value.state_dict
+        if not (callable(method) and callable(value.load_state_dict)):
+            return False
+    except Exception:  # A `__getattr__` may raise anything, as a config's or a missing module's stand-in's does.
         return False
     function = getattr(method, "__func__", None)
     return not inspect.isfunction(function) or function.__code__.co_argcount - len(function.__defaults__ or ()) <= 1

@@ -37,9 +37,10 @@ def used_on_any_rank(group: Runtime, units_run: int, used: Collection[int], coun
     flags = np.zeros(count, np.uint8)
     flags[list(used)] = 1
     smallest, largest = _extremes(group, np.concatenate([_bytes_of(units_run), flags]))
-    compared = slice(_DIGEST_BYTES if may_differ else None)
-    if not np.array_equal(smallest[compared], largest[compared]):
+    if not np.array_equal(smallest[:_DIGEST_BYTES], largest[:_DIGEST_BYTES]):
         raise DataError(_MIXED_UP)
+    if not (may_differ or np.array_equal(smallest, largest)):
+        raise DataError(f"{_MIXED_UP} From torch 2.13 on, they may use different weights inside one wrapped module.")
     return set(np.flatnonzero(largest[_DIGEST_BYTES:]).tolist())
 
 
