@@ -6,7 +6,8 @@ import pytest
 import torch
 
 IS_OLD = torch.__version__ < "2.13"
-_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. [\w ]+ : \d+\n")
+_END = "Expected number of connected peer ranks is : "
+_GREETINGS = re.compile(rf"\[Gloo\] Rank (?:\[Gloo\] Rank | is connected to | peer ranks\. |{_END}|\d|\n)*{_END}")
 
 
 def skips(reason):
@@ -14,5 +15,8 @@ def skips(reason):
 
 
 def own_output(text):
-    """Without the line that 2.9 prints for each gloo group."""
-    return _GREETING.sub("", text)
+    """Without the line that 2.9 prints for each gloo group. The ranks write it in pieces, which may be mixed."""
+    while match := _GREETINGS.search(text):
+        unfinished = match[0].count("[Gloo]") - match[0].count("\n")
+        text = text[: match.start()] + text[match.end() :].split("\n", max(unfinished, 1))[-1]
+    return text

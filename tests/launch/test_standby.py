@@ -65,7 +65,7 @@ def test_standby_can_be_turned_off(tmp_path):
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
-        ("import torch\ntorch.cuda._initialized = True", "importing mine starts the GPU's driver"),
+        ("import torch\ntorch.cuda.is_initialized = lambda: True", "importing mine starts the GPU's driver"),
         ("1 / 0", "ZeroDivision"),
         ("import accelerate", "loads Accelerate itself"),
     ],
