@@ -58,7 +58,7 @@ class Command:
         self.pid = self._process.pid
 
     stdout = property(lambda self: old_torch.own_output(self._outputs[0].read_text()))
-    stderr = property(lambda self: self._outputs[1].read_text())
+    stderr = property(lambda self: old_torch.own_errors(self._outputs[1].read_text()))
     returncode = property(lambda self: self._process.exitcode)
 
     def send_signal(self, number):

@@ -14,6 +14,11 @@ def skips(reason):
     return pytest.mark.skipif(IS_OLD, reason=f"before torch 2.13, {reason}")
 
 
+def own_errors(text):
+    """Without the line that 2.9 prints now and then when it frees a tensor."""
+    return re.sub(r".* Warning: Deallocating Tensor that still has live PyObject.*\n", "", text) if IS_OLD else text
+
+
 def own_output(text):
     """Without the line that 2.9 prints for each gloo group. The ranks write it in pieces, which may be mixed."""
     while match := _GREETINGS.search(text):
