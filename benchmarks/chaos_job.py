@@ -17,8 +17,9 @@ EVERY = 10
 
 
 def note(folder: Path, event: str, value: object = "-") -> None:
+    line = f"{time.time():.4f} {os.getpid()} {os.environ.get('RANK', 0)} {event} {value}"
     with (folder / "events").open("a") as events:
-        events.write(f"{time.time():.4f} {os.getpid()} {os.environ.get('RANK', 0)} {event} {value}\n")
+        events.write(f"{line:<63}\n")  # No line then crosses a page, where a reader or a kill could find half of it.
 
 
 def is_last(folder: Path, update: int) -> bool:
