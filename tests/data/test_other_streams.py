@@ -40,9 +40,9 @@ def web(kind, folder, **options):
     import webdataset as wds
 
     files = str(folder / "part{0..5}.tar")
-    if kind == "resampled":
+    if kind == "resampled":  # Ten shards in an epoch, so that two epochs do not draw the same by chance.
         return DataLoader(
-            wds.WebDataset(files, resampled=True, shardshuffle=False).map(number).with_epoch(12), 4, **options
+            wds.WebDataset(files, resampled=True, shardshuffle=False).map(number).with_epoch(120), 4, **options
         )
     splitting = {} if kind == "unsplit" else {"nodesplitter": wds.split_by_node}
     data = wds.WebDataset(files, shardshuffle=4, detshuffle=kind == "detshuffle", **splitting)
