@@ -132,6 +132,16 @@ def test_generator_is_found_behind_an_object_that_raises_for_unknown_names():
     assert first != second
 
 
+def test_state_dict_that_fails_is_not_taken_for_none():
+    class Broken(Transformed):
+        @property
+        def state_dict(self):
+            raise KeyError("planted")
+
+    with pytest.raises(KeyError, match="planted"):
+        Accelerator().prepare(DataLoader(Broken(abs)))
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_stream_resumes(name, workers):

@@ -30,14 +30,21 @@ Many objects keep a loaded state aside for their next `__iter__`, and go on show
 
 def has_state(value: Any) -> bool:
     """Whether it has a `load_state_dict`, and a `state_dict` that needs no arguments, as litdata's does."""
-    try:
-        method = value.state_dict
-        if not (callable(method) and callable(value.load_state_dict)):
-            return False
-    except Exception:  # A `__getattr__` may raise anything, as a config's or a missing module's stand-in's does.
+    method = _attribute(value, "state_dict")
+    if not (callable(method) and callable(_attribute(value, "load_state_dict"))):
         return False
     function = getattr(method, "__func__", None)
     return not inspect.isfunction(function) or function.__code__.co_argcount - len(function.__defaults__ or ()) <= 1
+
+
+def _attribute(value: Any, name: str) -> Any:
+    """None if it has none. A `__getattr__` may say so with any error, as a config's or a missing module's does."""
+    try:
+        return getattr(value, name, None)
+    except Exception:
+        if inspect.getattr_static(value, name, None) is not None:
+            raise
+        return None
 
 
 def tell_epoch(target: Any, epoch: int) -> None:
