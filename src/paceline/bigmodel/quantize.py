@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module, Parameter
+from torch.nn import Linear, Module
 
 from paceline.bigmodel import device_map as maps, formats, mapped, offload, ties
 from paceline.bigmodel.budgets import get_balanced_memory, get_max_memory
@@ -26,6 +26,7 @@ from paceline.config.low_precision import BnbQuantizationConfig
 from paceline.config.options import StrPath
 from paceline.core import bnb_private, checks, torch_private
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, ResumeError, warn
+from paceline.core.forward import is_plain_linear
 
 
 def load_and_quantize_model(
@@ -133,7 +134,7 @@ def _chosen_layers(model: Module, config: BnbQuantizationConfig) -> dict[str, Li
 
 
 def _without_altered(layers: dict[str, Linear]) -> dict[str, Linear]:
-    altered = [name for name, one in layers.items() if "forward" in vars(one) or not isinstance(one.weight, Parameter)]
+    altered = [name for name, one in layers.items() if not is_plain_linear(one)]
     if altered:
         warn(
             "These layers stay unquantized, because their forward is replaced or their weight is computed: "

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any, ClassVar, Self
 
 import torch
-from torch.nn import Module
+from torch.nn import Linear, Module, Parameter
 
 from paceline.core import pickling
 
@@ -74,6 +74,11 @@ class ForwardWrapper(ForwardStandIn):
         del self.module.forward
         if self.replaced is not None:
             self.module.forward = self.replaced
+
+
+def is_plain_linear(layer: Module) -> bool:
+    """Whether another layer can take its place. No subclass, stand-in or hook that computes its weight is lost then."""
+    return type(layer) is Linear and "forward" not in vars(layer) and isinstance(layer.weight, Parameter)
 
 
 def _class_forward(module: Module) -> Callable[..., Any]:

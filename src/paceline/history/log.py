@@ -19,6 +19,8 @@ from paceline.storage.choose import storage_for
 FOLDER = "_paceline_history"
 """With this beginning, `Trainer` does not push it to the Hub."""
 VERSION = 1
+GROWTH = 50
+"""So many updates and saves get a line each, and later ones whenever their count has grown by 1 in so many."""
 TIP = struct.Struct("<8d")
 _NAME = re.compile(r"([0-9a-f]+)(?:-[0-9]+\.log|\.tip)")
 _FIELDS: dict[str, dict[str, type]] = {

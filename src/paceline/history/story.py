@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 from typing import Any
 
-from paceline.history.log import AttemptLog, Event, Totals
+from paceline.history.log import GROWTH, AttemptLog, Event, Totals
 
 SHARES = {
     "computing": "computing",
@@ -28,8 +28,6 @@ _CAUSES = {
 }
 _BY_CHOICE = ("finished", "exit", "loaded", "running")
 _FAILURES = ("exception", "failure", "killed")
-_ALL_SAVES = 50
-"""So many of an attempt's saves are logged without a gap."""
 
 
 @dataclass(frozen=True)
@@ -177,7 +175,7 @@ def _silence(last: Stint, now: float) -> float | None:
 
 
 def _save_interval(own: AttemptLog) -> int | None:
-    updates = [save["update"] for save in own.saves[:_ALL_SAVES] if save["kind"] == "checkpoint"]
+    updates = [save["update"] for save in own.saves[:GROWTH] if save["kind"] == "checkpoint"]
     gaps = [later - earlier for earlier, later in pairwise(updates)]
     return int(statistics.median_high(gaps)) if gaps else None
 

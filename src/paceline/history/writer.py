@@ -34,14 +34,13 @@ from paceline.storage import small_files
 from paceline.storage.small_files import SmallFile
 
 _log = logging.getLogger("paceline")
-_GROWTH = 50
 _FLUSH_SECONDS = 3
 _LONGEST_TEXT = 300
 
 
 def following(count: int) -> int:
     """The count of updates or saves at which the next line is due."""
-    return count + 1 + count // _GROWTH
+    return count + 1 + count // log.GROWTH
 
 
 class HistoryWriter:

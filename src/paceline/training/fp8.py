@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn import Linear, Module, Parameter
+from torch.nn import Linear, Module
 
 from paceline.config.low_precision import AORecipeKwargs
 from paceline.core.errors import ConfigurationError, ConfigurationWarning, warn
+from paceline.core.forward import is_plain_linear
 
 _MULTIPLE = 16
 """fp8 kernels need both sizes of a weight to be multiples of this."""
@@ -59,7 +60,7 @@ def has_ao_layers(model: Module) -> bool:
 
 def _chosen_layers(model: Module, recipe: AORecipeKwargs) -> set[Module]:
     linear = {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
-    plain = {name: one for name, one in linear.items() if name and _is_plain(one)}
+    plain = {name: one for name, one in linear.items() if name and is_plain_linear(one)}
     if recipe.module_filter_func is not None:
         return {layer for name, layer in plain.items() if recipe.module_filter_func(layer, name)}
     inner = set(list(linear.values())[1:-1])
@@ -68,11 +69,6 @@ def _chosen_layers(model: Module, recipe: AORecipeKwargs) -> set[Module]:
         for one in plain.values()
         if one in inner and not (one.in_features % _MULTIPLE or one.out_features % _MULTIPLE)
     }
-
-
-def _is_plain(layer: Linear) -> bool:
-    """A subclass, a stand-in for `forward` and a weight that a hook computes do what the new layer would not."""
-    return type(layer) is Linear and "forward" not in vars(layer) and isinstance(layer.weight, Parameter)
 
 
 def _config(recipe: AORecipeKwargs, device: torch.device) -> Any:

@@ -216,7 +216,7 @@ class Recorder(NoObserver):
                 self._write("saved", key)
 
     def _generators(self) -> int:
-        return fingerprint(rng.capture(self._engine.topology.world.device))
+        return fingerprint(self._each_generator())
 
     def _each_generator(self) -> dict[str, int]:
         states = rng.capture(self._engine.topology.world.device)
